@@ -1,0 +1,1 @@
+"""Tilework: a tensor compiler and runtime in pure Python."""

@@ -1,0 +1,53 @@
+"""Every error that a user can cause. Each also derives from the built-in class one would expect."""
+
+
+class TileworkError(Exception):
+    """The base of all of Tilework's errors."""
+
+
+class ArgumentError(TileworkError, ValueError):
+    """An argument or a setting has a value that cannot be used."""
+
+
+class DTypeError(TileworkError, TypeError):
+    """An element type does not suit the operation or the memory that it is given to."""
+
+
+class ShapeError(TileworkError, ValueError):
+    """Shapes do not fit together."""
+
+
+class IndexOutOfRangeError(TileworkError, IndexError):
+    """An index lies outside its tensor."""
+
+
+class TraceError(TileworkError, TypeError):
+    """Traced code did something that a trace cannot record."""
+
+
+class CompileError(TileworkError, RuntimeError):
+    """A graph or a kernel cannot be compiled."""
+
+
+class RegistryError(TileworkError, LookupError):
+    """A registry lacks an entry, or already has it."""
+
+
+class DeviceError(TileworkError, RuntimeError):
+    """A device is unknown or cannot be used."""
+
+
+class OutOfMemoryError(TileworkError, MemoryError):
+    """A device or the container has too little memory."""
+
+
+class FormatError(TileworkError, ValueError):
+    """A file or a serialized value is damaged, or is not what it should be."""
+
+
+class NotFoundError(TileworkError, FileNotFoundError):
+    """A model or one of its files does not exist."""
+
+
+class UnsupportedError(TileworkError, NotImplementedError):
+    """The input is valid, but Tilework cannot run it."""

@@ -1,0 +1,76 @@
+"""A compiled graph: kernels, the buffers that they work on, and the order of their launches."""
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import msgspec
+
+from tilework.dtypes import ElementType
+from tilework.ir import Dim, Scalar, Shape, decode_hook, encode_hook
+from tilework.runtime.memory import Buffer
+from tilework.tile.layout import Packing
+
+
+class BufferSpec(msgspec.Struct, frozen=True):
+    """What the caller binds at one position."""
+
+    dtype: ElementType
+    shape: Shape
+    nbytes: Dim
+    # Set for a constant that the kernels read in their own layout: see `compiler.pack`.
+    packing: Packing | None = None
+
+
+class Binary(msgspec.Struct, frozen=True):
+    """One kernel, as its back end emitted it."""
+
+    name: str
+    code: bytes
+    scratch_bytes: int
+
+
+class Launch(msgspec.Struct, frozen=True):
+    kernel: int
+    slots: tuple[int, ...]
+    # False if it may overlap with every launch back to the last one that waits.
+    waits: bool
+
+
+class Program(msgspec.Struct, frozen=True):
+    """Launches name their arguments by slot: buffers, temporaries, symbols, then scalars."""
+
+    # The graph's inputs in order, then each output that is not an input updated in place.
+    buffers: tuple[BufferSpec, ...]
+    # For each of the graph's outputs, its position in `buffers`.
+    outputs: tuple[int, ...]
+    # For each temporary, the sizes in bytes of the values that take turns in it.
+    temporaries: tuple[tuple[Dim, ...], ...]
+    symbols: tuple[str, ...]
+    scalar_count: int
+    kernels: tuple[Binary, ...]
+    launches: tuple[Launch, ...]
+
+    def to_bytes(self) -> bytes:
+        return msgspec.msgpack.encode(self, enc_hook=encode_hook)
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Program":
+        return msgspec.msgpack.decode(data, type=cls, dec_hook=decode_hook)
+
+
+class Executable(Protocol):
+    """A Program loaded on a device. What is bound stays bound; one thread uses it at a time."""
+
+    program: Program
+
+    def bind(self, position: int, buffer: Buffer | None) -> None:
+        """Use `buffer` for `program.buffers[position]`; `None` lets go of it."""
+
+    def bind_scalars(self, scalars: Sequence[Scalar]) -> None:
+        """Use these values for the graph's scalar operands, in the order of `Graph.scalars`."""
+
+    def run(self, sizes: Mapping[str, int]) -> None:
+        """Run to completion with these values for the symbols.
+
+        Raises `IndexOutOfRangeError` if a kernel met an index outside its tensor.
+        """
