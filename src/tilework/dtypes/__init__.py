@@ -1,0 +1,53 @@
+"""Element types: plain ones, block-quantized ones, and how the host holds each."""
+
+from tilework.dtypes.blocks import (
+    Affine,
+    Block,
+    BlockFormat,
+    ElementType,
+    Field,
+    Namespace,
+    Quantized,
+    storage_bytes,
+)
+from tilework.dtypes.dtype import DType, FloatFormat, promote
+from tilework.dtypes.formats import INT4_BLOCKS, INT8_ACTIVATIONS, INT8_BLOCKS
+from tilework.dtypes.host import (
+    Array,
+    cast,
+    from_bits,
+    from_numpy_dtype,
+    from_storage,
+    to_bits,
+    to_numpy_dtype,
+    to_storage,
+)
+from tilework.dtypes.reference import NumpyNamespace, dequantize, quantize
+
+__all__ = [
+    "INT4_BLOCKS",
+    "INT8_ACTIVATIONS",
+    "INT8_BLOCKS",
+    "Affine",
+    "Array",
+    "Block",
+    "BlockFormat",
+    "DType",
+    "ElementType",
+    "Field",
+    "FloatFormat",
+    "Namespace",
+    "NumpyNamespace",
+    "Quantized",
+    "cast",
+    "dequantize",
+    "from_bits",
+    "from_numpy_dtype",
+    "from_storage",
+    "promote",
+    "quantize",
+    "storage_bytes",
+    "to_bits",
+    "to_numpy_dtype",
+    "to_storage",
+]

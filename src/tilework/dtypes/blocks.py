@@ -1,0 +1,175 @@
+"""Block quantization: a format is a record whose decoding and encoding are written once.
+
+Both are handed the namespace that they compute in, so the same few lines are the NumPy reference,
+the weight packer and a part of every target's kernels.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, Protocol, TypeAlias
+
+import msgspec
+
+from tilework.dtypes.dtype import DType, Size
+from tilework.errors import ArgumentError, RegistryError
+
+# An array or a tile. Its operators take operands of one dtype, or a Python scalar.
+Value: TypeAlias = Any
+
+
+class Namespace(Protocol):
+    """What a format may compute with, besides operators. Nothing promotes implicitly."""
+
+    def astype(self, x: Value, dtype: DType, /) -> Value: ...
+
+    def where(self, condition: Value, a: Value, b: Value, /) -> Value:
+        """Either choice may be a Python scalar. Two Python floats give FP32."""
+
+    def abs(self, x: Value, /) -> Value: ...
+
+    def round(self, x: Value, /) -> Value:
+        """To nearest, ties to even."""
+
+    def minimum(self, a: Value, b: Value, /) -> Value: ...
+
+    def maximum(self, a: Value, b: Value, /) -> Value: ...
+
+    def lookup(self, table: tuple[float, ...], codes: Value, /) -> Value:
+        """`table[codes]`, in FP32."""
+
+    def block_max(self, x: Value, /) -> Value:
+        """The block's largest element, in a form that broadcasts against the block."""
+
+    def block_sum(self, x: Value, /) -> Value:
+        """The block's sum, in a form that broadcasts against the block."""
+
+
+class Block(Protocol):
+    def __call__(self, field: str, index: Value = 0, /) -> Value:
+        """Load one item of a field of the current block, in the field's own dtype."""
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    dtype: DType
+    count: int = 1
+
+    @property
+    def nbytes(self) -> int:
+        return self.dtype.nbytes(self.count)
+
+
+@dataclass(frozen=True)
+class Affine:
+    """An element as `level * scale + offset`, kept apart so that `dot` can use the codes."""
+
+    codes: Value
+    scale: Value
+    offset: Value | None = None
+
+
+# Given the namespace, the block, and the element's index in the block.
+Decoder: TypeAlias = Callable[[Namespace, Block, Value], Affine]
+# From FP32 elements to each field's items, in the field's dtype.
+Encoder: TypeAlias = Callable[[Namespace, Value], Mapping[str, Value]]
+
+_FORMATS: dict[str, "BlockFormat"] = {}
+
+
+class BlockFormat:
+    """`group` elements stored together as `fields`, one after the other.
+
+    A code's level is `levels[code]`, or the code itself if there is no table. Files and cache
+    entries refer to a format by its name, so no two formats may share one.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        group: int,
+        fields: tuple[Field, ...],
+        *,
+        levels: tuple[float, ...] | None = None,
+        decode: Decoder,
+        encode: Encoder | None = None,
+    ) -> None:
+        self.name: Final = name
+        self.group: Final = group
+        self.fields: Final = fields
+        self.levels: Final = levels
+        self.decode: Final = decode
+        self.encode: Final = encode
+        self.block_bytes: Final = sum(field.nbytes for field in fields)
+        if _FORMATS.setdefault(name, self) is not self:
+            raise RegistryError(f"There is already a block format {name!r}. Choose another name.")
+
+    @staticmethod
+    def named(name: str) -> "BlockFormat":
+        if name not in _FORMATS:
+            raise RegistryError(f"Unknown block format {name!r}. Use one of {', '.join(_FORMATS)}.")
+        return _FORMATS[name]
+
+    def __repr__(self) -> str:
+        return f"BlockFormat({self.name!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BlockFormat.named, (self.name,)
+
+    def field(self, name: str) -> Field:
+        for field in self.fields:
+            if field.name == name:
+                return field
+        names = ", ".join(field.name for field in self.fields)
+        raise ArgumentError(f"The format {self.name} has no field {name!r}. It has {names}.")
+
+    def offset(self, name: str) -> int:
+        """Where a field starts in its block, in bytes."""
+        return sum(field.nbytes for field in self.fields[: self.fields.index(self.field(name))])
+
+    def value(self, xp: Namespace, block: Block, index: Value) -> Value:
+        """The block's element at `index`, in FP32."""
+        affine = self.decode(xp, block, index)
+        if self.levels is None:
+            level = xp.astype(affine.codes, DType.FP32)
+        else:
+            level = xp.lookup(self.levels, affine.codes)
+        value = level * xp.astype(affine.scale, DType.FP32)
+        return value if affine.offset is None else value + xp.astype(affine.offset, DType.FP32)
+
+
+class Quantized(msgspec.Struct, frozen=True):
+    """The element type of a tensor whose blocks run along `axis`, which counts from the end.
+
+    The tensor is stored as a row-major array of blocks: its own shape, with that axis divided by
+    the format's group.
+    """
+
+    format: BlockFormat
+    axis: int = -1
+
+    def __post_init__(self) -> None:
+        if self.axis >= 0:
+            raise ArgumentError(
+                f"A quantized type counts its axis from the end, but got {self.axis}. "
+                "Subtract the tensor's rank."
+            )
+
+    def __str__(self) -> str:
+        return f"blocks({self.format.name}{'' if self.axis == -1 else f', axis={self.axis}'})"
+
+
+ElementType: TypeAlias = DType | Quantized
+
+
+def storage_bytes(element_type: ElementType, shape: Sequence[Size]) -> Size:
+    """The bytes that a tensor takes. Its sizes may be symbolic."""
+    sizes: Sequence[Any] = shape
+    count = math.prod(sizes)
+    nbytes: Size
+    if isinstance(element_type, Quantized):
+        nbytes = count // element_type.format.group * element_type.format.block_bytes
+    else:
+        nbytes = element_type.nbytes(count)
+    return nbytes

@@ -1,0 +1,130 @@
+"""Tilework's own block formats."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+from tilework.dtypes.blocks import Affine, Block, BlockFormat, Field, Namespace, Value
+from tilework.dtypes.dtype import DType
+
+# Lloyd's iteration on blocks of Gaussian and Student's t weights, each with its own searched scale,
+# and one level pinned at zero. They fit in INT8, so one byte shuffle feeds an integer dot product.
+# The scale's sign turns the long end towards the block's peak.
+_LEVELS = (-127, -97, -75, -59, -45, -32, -21, -10, 0, 11, 22, 34, 48, 63, 82, 106)
+
+# Where the search tries putting a block's peak: around each end of the levels.
+_INT4_PEAKS = (-127, -143, -137, -131, -123, -118, -104, -97, 97, 103, 108, 113)
+_INT8_PEAKS = (127, 126, 125, 124, 123, 122, 121, 120)
+
+
+def _decode_scaled(xp: Namespace, block: Block, index: Value) -> Affine:
+    return Affine(block("codes", index), block("scale"))
+
+
+def _encode_int4(xp: Namespace, x: Value) -> dict[str, Value]:
+    magnitude = _peak_magnitude(xp, x)
+    peak = xp.where(xp.block_max(x) == magnitude, magnitude, -magnitude)
+    # With the peak at 1, no square below can overflow or vanish.
+    unit = _divide(xp, x, peak)
+
+    best_ratio, best_gain = _fit_levels(xp, unit, _INT4_PEAKS[0])
+    for target in _INT4_PEAKS[1:]:
+        ratio, gain = _fit_levels(xp, unit, target)
+        best_ratio = xp.where(gain > best_gain, ratio, best_ratio)
+        best_gain = xp.maximum(gain, best_gain)
+
+    scale = xp.astype(best_ratio * peak, DType.FP16)
+    codes = _nearest_level(xp, _divide(xp, x, xp.astype(scale, DType.FP32)), range(len(_LEVELS)))
+    return {"codes": xp.astype(codes, DType.UINT4), "scale": scale}
+
+
+def _fit_levels(xp: Namespace, unit: Value, target: int) -> tuple[Value, Value]:
+    """The least-squares scale with the peak at `target`, and the squared error that it removes."""
+    levels = _nearest_level(xp, unit * float(target), _LEVELS)
+    overlap = xp.block_sum(levels * unit)
+    ratio = _divide(xp, overlap, xp.block_sum(levels * levels))
+    return ratio, ratio * overlap
+
+
+def _nearest_level(xp: Namespace, x: Value, results: Sequence[int]) -> Value:
+    """`results[i]` in FP32, where level `i` is the nearest to `x`."""
+    nearest = float(results[0])
+    for (below, above), result in zip(pairwise(_LEVELS), results[1:], strict=True):
+        nearest = xp.where(x > (below + above) / 2, float(result), nearest)
+    return nearest
+
+
+def _encode_int8(xp: Namespace, x: Value) -> dict[str, Value]:
+    magnitude = _peak_magnitude(xp, x)
+
+    def codes_for(scale: Value) -> Value:
+        # A subnormal FP16 scale can be rounded far down, which pushes codes out of range.
+        return xp.minimum(xp.maximum(xp.round(_divide(xp, x, scale)), -127.0), 127.0)
+
+    def attempt(target: int) -> tuple[Value, Value]:
+        scale = xp.astype(xp.astype(magnitude / float(target), DType.FP16), DType.FP32)
+        error = x - codes_for(scale) * scale
+        return scale, xp.block_sum(error * error)
+
+    best_scale, best_error = attempt(_INT8_PEAKS[0])
+    for target in _INT8_PEAKS[1:]:
+        scale, error = attempt(target)
+        best_scale = xp.where(error < best_error, scale, best_scale)
+        best_error = xp.where(error < best_error, error, best_error)
+
+    return {
+        "codes": xp.astype(codes_for(best_scale), DType.INT8),
+        "scale": xp.astype(best_scale, DType.FP16),
+    }
+
+
+def _encode_activations(xp: Namespace, x: Value) -> dict[str, Value]:
+    magnitude = xp.block_max(xp.abs(x))
+    # The floor keeps the quotient finite for a block of zeros.
+    codes = xp.round(x * (127.0 / xp.maximum(magnitude, 2.0**-120)))
+    return {
+        "codes": xp.astype(codes, DType.INT8),
+        "scale": magnitude * (1 / 127),
+        "correction": xp.block_sum(xp.astype(codes, DType.INT32)) * -128,
+    }
+
+
+def _peak_magnitude(xp: Namespace, x: Value) -> Value:
+    """The block's largest magnitude, or NaN if it holds NaN or infinity."""
+    return xp.block_max(xp.abs(x)) + xp.block_sum(x * 0.0)
+
+
+def _divide(xp: Namespace, x: Value, divisor: Value) -> Value:
+    """A zero divisor comes from a block that is all but zero, which may stay as it is."""
+    return x / xp.where(divisor == 0.0, 1.0, divisor)
+
+
+# Weights. A block that cannot be represented gets a scale that is not finite.
+INT4_BLOCKS = BlockFormat(
+    "int4",
+    group=32,
+    fields=(Field("codes", DType.UINT4, 32), Field("scale", DType.FP16)),
+    levels=_LEVELS,
+    decode=_decode_scaled,
+    encode=_encode_int4,
+)
+INT8_BLOCKS = BlockFormat(
+    "int8",
+    group=32,
+    fields=(Field("codes", DType.INT8, 32), Field("scale", DType.FP16)),
+    decode=_decode_scaled,
+    encode=_encode_int8,
+)
+
+# The other operand of a quantized matmul. A dot instruction that wants unsigned weights gets them
+# raised by 128, and starts its accumulator at `correction` to cancel that.
+INT8_ACTIVATIONS = BlockFormat(
+    "int8_activations",
+    group=32,
+    fields=(
+        Field("codes", DType.INT8, 32),
+        Field("scale", DType.FP32),
+        Field("correction", DType.INT32),
+    ),
+    decode=_decode_scaled,
+    encode=_encode_activations,
+)
