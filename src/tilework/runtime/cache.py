@@ -1,0 +1,174 @@
+"""The disk cache, shared by threads and processes. No fault in it is ever an error, only a miss.
+
+An entry is one file: a payload, a header, then a trailer with their lengths and a checksum. The
+payload comes first so that it is aligned for mapping, and is the one part that is not checksummed.
+A small entry is all header.
+"""
+
+import functools
+import hashlib
+import io
+import os
+import struct
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+import numpy as np
+
+from tilework import settings
+from tilework.runtime.host import Bytes, map_anonymous, map_file
+
+# Writes a payload to the file and returns a header.
+Writer = Callable[[BinaryIO], bytes]
+
+_TRAILER = struct.Struct("<QQ32s")
+
+
+class DiskCache:
+    """Entries in `folder`, of which the least recently used go when they pass `limit` bytes."""
+
+    def __init__(self, folder: Path, limit: int) -> None:
+        self.folder = folder
+        self.limit = limit
+        # The bytes that may be written before the folder has to be measured again.
+        self._allowance = 0
+
+    @staticmethod
+    def instance() -> "DiskCache":
+        """The cache that the settings name at this moment."""
+        return _shared(settings.cache_folder() / "entries", settings.cache_bytes())
+
+    @staticmethod
+    def key(*parts: object) -> str:
+        """A digest of everything that shapes an entry: any values that msgspec can encode."""
+        return hashlib.sha256(msgspec.msgpack.encode(parts, order="deterministic")).hexdigest()
+
+    def get(self, key: str) -> bytes | None:
+        entry = self.map(key)
+        return None if entry is None else entry[0]
+
+    def get_or_build(self, key: str, build: Callable[[], bytes]) -> bytes:
+        """The entry's bytes. On a miss one caller builds them, and the others wait for it."""
+        build_once = functools.cache(build)
+        return self.map_or_build(key, lambda _: build_once())[0]
+
+    def map(self, key: str) -> tuple[bytes, Bytes] | None:
+        """The entry's header, and its payload mapped read-only. It takes no lock."""
+        path = self._path(key, "entry")
+        try:
+            with path.open("rb") as file:
+                entry = _read(file, key)
+        except OSError:
+            return None
+        # Eviction goes by modification time, since many file systems do not record access.
+        with suppress(OSError):
+            os.utime(path)
+        return entry
+
+    def map_or_build(self, key: str, write: Writer) -> tuple[bytes, Bytes]:
+        """As `map`, with `write` making the entry on a miss.
+
+        If the disk fails or fills, `write` is called afresh on a file in memory.
+        """
+        if entry := self.map(key):
+            return entry
+        with suppress(OSError), self._lock(key):
+            return self.map(key) or self._build(key, write)
+        return _build_in_memory(write)
+
+    def _path(self, key: str, kind: str) -> Path:
+        return self.folder / f"{key}.{kind}"
+
+    @contextmanager
+    def _lock(self, key: str, timeout: float = -1) -> Iterator[None]:
+        """The lock only saves work: two builders at once would still publish whole entries."""
+        import filelock
+
+        self.folder.mkdir(parents=True, exist_ok=True)
+        path = self._path(key, "lock")
+        with filelock.FileLock(path, timeout):
+            try:
+                yield
+            finally:
+                path.unlink(missing_ok=True)
+
+    def _build(self, key: str, write: Writer) -> tuple[bytes, Bytes]:
+        partial = self._path(key, f"{os.urandom(8).hex()}.partial")
+        with ExitStack() as cleanup:
+            cleanup.callback(partial.unlink, missing_ok=True)
+            file = cleanup.enter_context(partial.open("x+b"))
+            header = write(file)
+            length = file.seek(0, os.SEEK_END)
+            file.write(header + _TRAILER.pack(length, len(header), _checksum(key, length, header)))
+            file.flush()
+            if length:
+                # No checksum would notice a payload that a power cut had left unwritten.
+                os.fsync(file.fileno())
+            if file.tell() <= self.limit:
+                partial.replace(self._path(key, "entry"))
+                self._account(file.tell())
+            return header, map_file(file.fileno(), length)
+
+    def _account(self, nbytes: int) -> None:
+        self._allowance -= nbytes
+        if self._allowance < 0:
+            self._remove_leftovers()
+            # Other processes write here too, so look again before long even if there is room.
+            self._allowance = min(self.limit - self._evict(), self.limit // 16)
+
+    def _evict(self) -> int:
+        """Bring the entries within the limit, and return their total size."""
+        entries = []
+        for path in self.folder.glob("*.entry"):
+            with suppress(OSError):
+                status = path.stat()
+                entries.append((status.st_mtime_ns, status.st_size, path))
+        total = sum(size for _, size, _ in entries)
+        # Making room to spare keeps a full cache from being measured at every write.
+        goal = self.limit if total <= self.limit else self.limit * 7 // 8
+        for _, size, path in sorted(entries)[:-1]:
+            if total <= goal:
+                break
+            with suppress(OSError):
+                path.unlink()
+                total -= size
+        return total
+
+    def _remove_leftovers(self) -> None:
+        """A builder that was killed leaves its files behind, but no longer holds its lock."""
+        for path in [*self.folder.glob("*.partial"), *self.folder.glob("*.lock")]:
+            with suppress(OSError), self._lock(path.name.partition(".")[0], timeout=0):
+                path.unlink(missing_ok=True)
+
+
+_shared = functools.cache(DiskCache)
+
+
+def _checksum(key: str, length: int, header: bytes) -> bytes:
+    return hashlib.sha256(f"{key} {length} ".encode() + header).digest()
+
+
+def _read(file: BinaryIO, key: str) -> tuple[bytes, Bytes] | None:
+    body = file.seek(0, os.SEEK_END) - _TRAILER.size
+    if body < 0:
+        return None
+    file.seek(body)
+    length, header_length, checksum = _TRAILER.unpack(file.read(_TRAILER.size))
+    if length + header_length != body:
+        return None
+    file.seek(length)
+    header = file.read(header_length)
+    if checksum != _checksum(key, length, header):
+        return None
+    return header, map_file(file.fileno(), length)
+
+
+def _build_in_memory(write: Writer) -> tuple[bytes, Bytes]:
+    file = io.BytesIO()
+    header = write(file)
+    aligned = map_anonymous(file.seek(0, os.SEEK_END))
+    aligned[:] = file.getbuffer()
+    return header, np.frombuffer(aligned.toreadonly(), np.uint8)

@@ -1,0 +1,154 @@
+"""What a device is: its name, and the interface that a back end implements."""
+
+import re
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
+
+from tilework import settings
+from tilework.errors import DeviceError
+from tilework.runtime.host import usable_memory
+from tilework.runtime.memory import HostMemory, MemoryResource
+
+if TYPE_CHECKING:
+    from tilework.lower import Function
+    from tilework.runtime.program import Binary, Executable, Program
+    from tilework.tile import TileTarget
+
+_TYPE_NAME = "[a-z][a-z0-9_]*"
+
+
+@dataclass(frozen=True)
+class DeviceType:
+    """A family of devices, named in any case. A plugin makes its own: `DeviceType("npu")`."""
+
+    name: str
+
+    CPU: ClassVar["DeviceType"]
+    CUDA: ClassVar["DeviceType"]
+    ROCM: ClassVar["DeviceType"]
+    METAL: ClassVar["DeviceType"]
+    OPENCL: ClassVar["DeviceType"]
+    WEBGPU: ClassVar["DeviceType"]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "name", self.name.lower())
+        if not re.fullmatch(_TYPE_NAME, self.name):
+            raise DeviceError(
+                f"{self.name!r} cannot name a device type. "
+                "Use a letter, then letters, digits or underscores."
+            )
+
+    def __str__(self) -> str:
+        return self.name
+
+
+DeviceType.CPU = DeviceType("cpu")
+DeviceType.CUDA = DeviceType("cuda")
+DeviceType.ROCM = DeviceType("rocm")
+DeviceType.METAL = DeviceType("metal")
+DeviceType.OPENCL = DeviceType("opencl")
+DeviceType.WEBGPU = DeviceType("webgpu")
+
+
+@dataclass(frozen=True)
+class DeviceId:
+    type: DeviceType
+    index: int = 0
+
+    def __post_init__(self) -> None:
+        if self.index < 0:
+            raise DeviceError(f"There is no device {self}: indices start at 0.")
+
+    def __str__(self) -> str:
+        return f"{self.type}:{self.index}"
+
+    @classmethod
+    def parse(cls, text: str) -> "DeviceId":
+        """Read `"cuda:1"` in any case. A missing index means 0."""
+        parts = re.fullmatch(f"({_TYPE_NAME})(?::([0-9]+))?", text.strip().lower())
+        if parts is None:
+            raise DeviceError(
+                f"{text!r} is not a device name. Give a type and an optional index, "
+                "such as 'cpu' or 'cuda:1'."
+            )
+        return cls(DeviceType(parts[1]), int(parts[2] or 0))
+
+
+@dataclass(frozen=True)
+class DeviceProperties:
+    name: str
+    memory_bytes: int
+    compute_units: int
+    features: tuple[str, ...] = ()
+
+
+class ConstructionKey:
+    """Leave to build a device. The registry hands one to a factory, and nothing else makes one."""
+
+    def __init__(self) -> None:
+        raise DeviceError("Only the registry makes construction keys. Call `get_device` instead.")
+
+
+class ExecutionContext:
+    """A device's stream: the work given to it runs in order."""
+
+    def __init__(self, device: "Device") -> None:
+        self.device = device
+
+    @property
+    def device_type(self) -> DeviceType:
+        return self.device.id.type
+
+    def synchronize(self) -> None:
+        """Wait for all work given so far. A device that queues work overrides this."""
+
+
+class Device(ABC):
+    """Compiles kernels and runs Programs.
+
+    The defaults describe a device that computes synchronously in the host's memory. Any other
+    replaces `properties`, `context`, `pinned_memory` and `device_memory`.
+    """
+
+    def __init__(self, key: ConstructionKey, id: DeviceId) -> None:
+        if not isinstance(key, ConstructionKey):
+            raise DeviceError(f"Only the registry builds devices. Call `get_device('{id}')`.")
+        self.id = id
+        self.context = ExecutionContext(self)
+        self.host_memory: MemoryResource = HostMemory()
+        self.pinned_memory: MemoryResource = HostMemory(device_accessible=True)
+        self.device_memory: MemoryResource = HostMemory(device_accessible=True)
+
+    def __str__(self) -> str:
+        return str(self.id)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.id}>"
+
+    @cached_property
+    def properties(self) -> DeviceProperties:
+        return DeviceProperties(str(self.id), usable_memory(), settings.threads())
+
+    @property
+    @abstractmethod
+    def target(self) -> "TileTarget":
+        """The tile target that kernels are scheduled and lowered for."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """All about the hardware and the code generator that shapes code, for cache keys."""
+
+    @abstractmethod
+    def emit(self, function: "Function") -> "Binary":
+        """Compile one lowered kernel."""
+
+    @abstractmethod
+    def listings(self, function: "Function") -> dict[str, str]:
+        """The kernel's text at each stage of `emit`, by the stage's name."""
+
+    @abstractmethod
+    def load(self, program: "Program", threads: int | None = None) -> "Executable":
+        """Make a Program ready to run. `threads` bounds the host threads that it may use."""
