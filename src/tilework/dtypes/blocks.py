@@ -166,7 +166,7 @@ ElementType: TypeAlias = DType | Quantized
 def storage_bytes(element_type: ElementType, shape: Sequence[Size]) -> Size:
     """The bytes that a tensor takes. Its sizes may be symbolic."""
     sizes: Sequence[Any] = shape
-    count = math.prod(sizes)
+    count: Any = math.prod(sizes)
     nbytes: Size
     if isinstance(element_type, Quantized):
         nbytes = count // element_type.format.group * element_type.format.block_bytes

@@ -31,7 +31,8 @@ def to_numpy_dtype(dtype: DType) -> np.dtype[Any]:
     if dtype in _ML_DTYPES_NAMES:
         import ml_dtypes  # Slow to import, so only those who use its types pay.
 
-        return np.dtype(getattr(ml_dtypes, _ML_DTYPES_NAMES[dtype]))
+        scalar_type: type[np.generic] = getattr(ml_dtypes, _ML_DTYPES_NAMES[dtype])
+        return np.dtype(scalar_type)
     return np.dtype(np.float32 if dtype is DType.FP4_E3M0 else dtype.value)
 
 

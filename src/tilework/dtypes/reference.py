@@ -63,7 +63,8 @@ def dequantize(data: Array, format: BlockFormat | Quantized, shape: Sequence[int
 
     with np.errstate(all="ignore"):
         values = blocked.value(NumpyNamespace(), block, np.arange(blocked.group, dtype=np.int32))
-    return np.moveaxis(values.reshape(*grid, blocked.group), -1, axis + 1).reshape(shape)
+    split: Array = np.moveaxis(values.reshape(*grid, blocked.group), -1, axis + 1)
+    return split.reshape(shape)
 
 
 def _layout(
