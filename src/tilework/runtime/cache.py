@@ -19,7 +19,7 @@ import msgspec
 import numpy as np
 
 from tilework import settings
-from tilework.runtime.host import Bytes, map_anonymous, map_file
+from tilework.runtime.host import Bytes, map_anonymous, map_file, settle_file
 
 # Writes a payload to the file and returns a header.
 Writer = Callable[[BinaryIO], bytes]
@@ -106,7 +106,7 @@ class DiskCache:
             file.flush()
             if length:
                 # No checksum would notice a payload that a power cut had left unwritten.
-                os.fsync(file.fileno())
+                settle_file(file.fileno(), length)
             if file.tell() <= self.limit:
                 partial.replace(self._path(key, "entry"))
                 self._account(file.tell())

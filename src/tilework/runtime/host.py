@@ -60,6 +60,14 @@ def map_file(descriptor: int, nbytes: int) -> Bytes:
     return np.frombuffer(mapping, np.uint8)
 
 
+def settle_file(descriptor: int, nbytes: int) -> None:
+    """Get a file that was just written onto the disk, and ready it for `map_file`."""
+    os.fsync(descriptor)
+    if sys.platform == "linux" and nbytes >= _HUGE_PAGES_FROM:
+        # Writing leaves it cached in small pages. Read back, it comes in huge ones.
+        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def _ask_for_huge_pages(mapping: mmap.mmap) -> None:
     if sys.platform == "linux":
         # A kernel built without transparent huge pages refuses the advice.
