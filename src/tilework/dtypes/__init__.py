@@ -22,7 +22,7 @@ from tilework.dtypes.host import (
     to_numpy_dtype,
     to_storage,
 )
-from tilework.dtypes.reference import NumpyNamespace, dequantize, quantize
+from tilework.dtypes.reference import NumpyNamespace, dequantize, is_finite, quantize
 
 __all__ = [
     "INT4_BLOCKS",
@@ -44,6 +44,7 @@ __all__ = [
     "from_bits",
     "from_numpy_dtype",
     "from_storage",
+    "is_finite",
     "promote",
     "quantize",
     "storage_bytes",

@@ -56,15 +56,25 @@ def dequantize(data: Array, format: BlockFormat | Quantized, shape: Sequence[int
     rows = data.reshape(-1, blocked.block_bytes)
 
     def block(name: str, index: Value = 0) -> Value:
-        field, start = blocked.field(name), blocked.offset(name)
-        stored = rows[:, start : start + field.nbytes]
-        per_row = field.nbytes * 8 // field.dtype.bits
-        return from_storage(stored, field.dtype, (len(rows), per_row))[:, np.atleast_1d(index)]
+        return _load_field(rows, blocked, name)[:, np.atleast_1d(index)]
 
     with np.errstate(all="ignore"):
         values = blocked.value(NumpyNamespace(), block, np.arange(blocked.group, dtype=np.int32))
     split: Array = np.moveaxis(values.reshape(*grid, blocked.group), -1, axis + 1)
     return split.reshape(shape)
+
+
+def is_finite(data: Array, format: BlockFormat) -> bool:
+    """False if any stored block was made from NaN or infinity, or overflowed its scale."""
+    rows = data.reshape(-1, format.block_bytes)
+    floats = (_load_field(rows, format, f.name) for f in format.fields if f.dtype.is_float)
+    return all(np.isfinite(items).all() for items in floats)
+
+
+def _load_field(rows: Array, format: BlockFormat, name: str) -> Array:
+    field, start = format.field(name), format.offset(name)
+    per_row = field.nbytes * 8 // field.dtype.bits
+    return from_storage(rows[:, start : start + field.nbytes], field.dtype, (len(rows), per_row))
 
 
 def _layout(

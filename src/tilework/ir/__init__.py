@@ -30,9 +30,9 @@ from tilework.ir.operation import (
     OperationIr,
     make_operation,
 )
-from tilework.ir.rules import broadcast_shapes
+from tilework.ir.rules import broadcast_shapes, normalize_axis, plain_dtype, slice_margins
 from tilework.ir.table import OPERATIONS, Definition, Family, definition
-from tilework.ir.traced import Traced
+from tilework.ir.traced import Traced, as_shape, record_promoted, tensor_type
 from tilework.ir.values import (
     Attributes,
     Number,
@@ -77,6 +77,7 @@ __all__ = [
     "TensorStatus",
     "TensorType",
     "Traced",
+    "as_shape",
     "assign_statuses",
     "bind_sizes",
     "broadcast_shapes",
@@ -89,7 +90,12 @@ __all__ = [
     "exact_div",
     "is_nonnegative",
     "make_operation",
+    "normalize_axis",
+    "plain_dtype",
+    "record_promoted",
     "replay",
+    "slice_margins",
     "symbol",
     "symbols",
+    "tensor_type",
 ]

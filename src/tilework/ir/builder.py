@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 from tilework.dtypes import ElementType
 from tilework.errors import ArgumentError, ShapeError, TraceError
 from tilework.ir.dims import Dim, Expr, evaluate, symbol, symbols
-from tilework.ir.graph import Custom, Graph, check_donations, check_type
+from tilework.ir.graph import Custom, Graph, check_donations
 from tilework.ir.operation import Drop, Init, OperationIr, make_operation
-from tilework.ir.traced import Traced, as_shape, record_promoted
+from tilework.ir.traced import Traced, record_promoted, tensor_type
 from tilework.ir.values import (
     Attributes,
     Number,
@@ -55,7 +55,7 @@ class GraphBuilder:
         self._operations: list[OperationIr] = []
 
     def input(self, shape: Sequence[Dim], dtype: ElementType) -> Node:
-        tensor = TensorIr(next(self._ids), *check_type(TensorType(as_shape(shape), dtype)))
+        tensor = TensorIr(next(self._ids), *tensor_type(shape, dtype))
         return self._append(Init.of(tensor))[0]
 
     def apply(self, name: str, /, *operands: Node | Scalar | Number, **attributes: Any) -> Node:

@@ -29,7 +29,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise ShapeError(f"there is no axis {axis}. Use one in [{-rank}, {rank}).")
+        raise ShapeError(f"axis {axis} does not exist. Use one in [{-rank}, {rank}).")
     return axis % rank
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tilework.dtypes import DType, ElementType, Quantized, promote
 from tilework.errors import ArgumentError, DTypeError, ShapeError
 from tilework.ir.dims import Dim, Expr, Shape, element_count
-from tilework.ir.graph import Graph
+from tilework.ir.graph import Graph, check_type
 from tilework.ir.indexing import resolve_index
 from tilework.ir.table import Definition, definition
 from tilework.ir.values import Number, Scalar, TensorType
@@ -201,6 +201,13 @@ def as_shape(sizes: Dim | Sequence[Dim]) -> Shape:
         raise ShapeError(f"{sizes!r} is not a shape. Use integers and symbols.") from None
 
 
+def tensor_type(shape: Dim | Sequence[Dim], dtype: ElementType) -> TensorType:
+    """A checked type, from a user's arguments."""
+    if not isinstance(dtype, DType | Quantized):
+        raise DTypeError(f"{dtype!r} is not an element type. Use a member of `DType`.")
+    return check_type(TensorType(as_shape(shape), dtype))
+
+
 # Records one operation exactly as it is given, and returns its results.
 Record = Callable[[str, Sequence[T | Scalar], Mapping[str, Any]], tuple[T, ...]]
 
@@ -225,7 +232,7 @@ def _as_scalar(value: Any) -> Scalar:
     value = value.item() if isinstance(value, np.generic) else value
     if type(value) not in (bool, int, float):
         raise DTypeError(
-            f"An operand cannot be a {type(value).__name__}. Use a tensor or a Python number."
+            f"An operand cannot be a {type(value).__name__}. Use a Python number, or `asarray`."
         )
     return Scalar(value)
 

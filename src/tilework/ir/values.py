@@ -31,7 +31,7 @@ class TensorType(NamedTuple):
         return f"{self.dtype}{list(self.shape)}"
 
 
-class TensorIr(msgspec.Struct, frozen=True, array_like=True):
+class TensorIr(msgspec.Struct, frozen=True, array_like=True, tag="tensor"):
     """One use of a tensor."""
 
     id: int
@@ -52,7 +52,7 @@ class TensorIr(msgspec.Struct, frozen=True, array_like=True):
         return f"%{self.id}{'!' if self.status is TensorStatus.READ_WRITE else ''}"
 
 
-class Scalar(msgspec.Struct, frozen=True):
+class Scalar(msgspec.Struct, frozen=True, array_like=True, tag="scalar"):
     """A Python number as an operand. Scalars are equal if their types and bits are."""
 
     value: Number

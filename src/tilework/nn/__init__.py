@@ -1,0 +1,53 @@
+"""Neural-network functions and modules."""
+
+from tilework.nn.functions import (
+    attention,
+    embedding,
+    gelu,
+    layer_norm,
+    linear,
+    paged_attention,
+    relu,
+    rms_norm,
+    rope,
+    sample,
+    sigmoid,
+    silu,
+    softmax,
+    write_pages,
+)
+from tilework.nn.module import (
+    Embedding,
+    LayerNorm,
+    Linear,
+    Module,
+    Parameter,
+    RMSNorm,
+    loaded,
+    parameter,
+)
+
+__all__ = [
+    "Embedding",
+    "LayerNorm",
+    "Linear",
+    "Module",
+    "Parameter",
+    "RMSNorm",
+    "attention",
+    "embedding",
+    "gelu",
+    "layer_norm",
+    "linear",
+    "loaded",
+    "paged_attention",
+    "parameter",
+    "relu",
+    "rms_norm",
+    "rope",
+    "sample",
+    "sigmoid",
+    "silu",
+    "softmax",
+    "write_pages",
+]

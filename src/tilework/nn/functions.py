@@ -1,0 +1,120 @@
+"""Neural-network operations as functions of tensors."""
+
+import math
+
+from tilework.dtypes import DType
+from tilework.errors import ArgumentError
+from tilework.ir import plain_dtype
+from tilework.tensor.tensor import Tensor, apply
+
+
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, *, dtype: DType | None = None
+) -> Tensor:
+    """x[..., K] @ weight[N, K].T + bias, as `dtype` or else x's. Either may be quantized."""
+    y = apply("linear", x, weight, dtype=dtype)
+    return y if bias is None else y + bias.astype(plain_dtype(y.dtype))
+
+
+def embedding(table: Tensor, ids: Tensor, *, dtype: DType | None = None) -> Tensor:
+    """The rows table[ids], as `dtype` or else the table's. A quantized table gives FP32."""
+    return apply("embedding", table, ids, dtype=dtype)
+
+
+def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-5) -> Tensor:
+    return apply("rms_norm", x, weight, eps=float(eps))
+
+
+def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:
+    return apply("layer_norm", x, weight, bias, eps=float(eps))
+
+
+def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    return apply("softmax", x, axis=axis)
+
+
+def sigmoid(x: Tensor) -> Tensor:
+    return apply("sigmoid", x)
+
+
+def silu(x: Tensor) -> Tensor:
+    return apply("silu", x)
+
+
+def relu(x: Tensor) -> Tensor:
+    return apply("relu", x)
+
+
+def gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    """`approximate` is "none" or "tanh"."""
+    return apply("gelu", x, approximate=approximate)
+
+
+def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotate x[T, H, i] with x[T, H, i + D/2] by the angles of cos[T, D/2] and sin[T, D/2]."""
+    return apply("rope", x, cos, sin)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+) -> Tensor:
+    """q[..., L, D] over k[..., S, D] and v[..., S, E]. `scale` defaults to 1 / sqrt(D).
+
+    A boolean mask[..., L, S] is true where a query sees a key, and a float one is added to the
+    scores. With `causal`, query i sees keys 0 to i. A query that sees no key gives zeros.
+    """
+    operands = (q, k, v) if mask is None else (q, k, v, mask)
+    return apply("attention", *operands, scale=_scale(q, scale), causal=causal)
+
+
+def write_pages(pages: Tensor, rows: Tensor, slots: Tensor, *, transposed: bool = False) -> Tensor:
+    """pages[P, H, S, D] with rows[t, H, D] at place slots[t] % S of page slots[t] // S.
+
+    Keys' pages are `transposed`: [P, H, D, S]. The pages are updated in place, so they must be a
+    donated argument of `jit` or `trace`.
+    """
+    return apply("write_pages", pages, rows, slots, transposed=transposed)
+
+
+def paged_attention(
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    positions: Tensor,
+    starts: Tensor,
+    page_table: Tensor,
+    *,
+    scale: float | None = None,
+) -> Tensor:
+    """Causal attention of q[T, Hq, D] over keys[P, H, D, S] and values[P, H, S, D].
+
+    Tokens starts[b] to starts[b + 1] belong to the request whose pages are page_table[b].
+    """
+    operands = (q, keys, values, positions, starts, page_table)
+    return apply("paged_attention", *operands, scale=_scale(q, scale))
+
+
+def sample(
+    logits: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    seeds: Tensor,
+    positions: Tensor,
+) -> Tensor:
+    """A token for each row of logits[R, V], each with its own settings, seed and position."""
+    return apply("sample", logits, temperature, top_k, top_p, seeds, positions)
+
+
+def _scale(q: Tensor, scale: float | None) -> float:
+    if scale is not None:
+        return float(scale)
+    if not q.shape or not isinstance(q.shape[-1], int) or q.shape[-1] == 0:
+        raise ArgumentError(f"Queries of {q.type} have no default scale. Give a `scale`.")
+    return 1 / math.sqrt(q.shape[-1])

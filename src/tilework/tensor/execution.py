@@ -1,0 +1,71 @@
+"""Compiling a Graph, and running its Program on buffers."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import TYPE_CHECKING
+
+from tilework.ir import Graph, Scalar, evaluate
+from tilework.runtime import Buffer, BufferSpec, Device, Executable, Program
+
+if TYPE_CHECKING:
+    from tilework.ops import Precision
+
+# The compiler is imported where it is called: a warm start never needs it.
+
+
+def compile_program(
+    graph: Graph,
+    device: Device,
+    precision: "Precision | None" = None,
+    constants: frozenset[int] = frozenset(),
+) -> Program:
+    from tilework.compiler import compile_graph
+    from tilework.ops import Precision
+
+    precision = Precision.ACCURACY if precision is None else precision
+    return compile_graph(graph, device, precision=precision, constants=constants)
+
+
+def pack_constant(buffer: Buffer, spec: BufferSpec, device: Device) -> Buffer:
+    from tilework.compiler import pack
+
+    return buffer if spec.packing is None else pack(buffer, spec, device)
+
+
+def run_program(
+    program: Program,
+    device: Device,
+    inputs: Sequence[Buffer],
+    scalars: Sequence[Scalar],
+    sizes: Mapping[str, int],
+    idle: list[Executable] | None = None,
+) -> list[Buffer]:
+    """The buffers of the graph's outputs.
+
+    `idle` holds the Program's executables that no thread is using. By default they are shared with
+    other callers, and kept only for the most recent Programs.
+    """
+    buffers = list(inputs)
+    for spec in program.buffers[len(inputs) :]:
+        buffers.append(device.device_memory.allocate(evaluate(spec.nbytes, sizes), spec.dtype))
+
+    idle = _recent_executables(program, device) if idle is None else idle
+    try:
+        executable = idle.pop()
+    except IndexError:
+        executable = device.load(program)
+    try:
+        for position, buffer in enumerate(buffers):
+            executable.bind(position, buffer)
+        executable.bind_scalars(scalars)
+        executable.run(sizes)
+    finally:
+        for position in range(len(buffers)):
+            executable.bind(position, None)
+        idle.append(executable)
+    return [buffers[position] for position in program.outputs]
+
+
+@lru_cache(maxsize=64)
+def _recent_executables(program: Program, device: Device) -> list[Executable]:
+    return []
