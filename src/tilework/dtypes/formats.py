@@ -9,7 +9,7 @@ from tilework.dtypes.dtype import DType
 # Lloyd's iteration on blocks of Gaussian and Student's t weights, each with its own searched scale,
 # and one level pinned at zero. They fit in INT8, so one byte shuffle feeds an integer dot product.
 # The scale's sign turns the long end towards the block's peak.
-_LEVELS = (-127, -97, -75, -59, -45, -32, -21, -10, 0, 11, 22, 34, 48, 63, 82, 106)
+_LEVELS = (-127, -97, -76, -59, -45, -33, -21, -10, 0, 10, 21, 33, 47, 62, 80, 104)
 
 # Where the search tries putting a block's peak: around each end of the levels.
 _INT4_PEAKS = (-127, -143, -137, -131, -123, -118, -104, -97, 97, 103, 108, 113)

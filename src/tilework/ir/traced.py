@@ -65,6 +65,8 @@ class Traced:
         return self.permute_dims([*range(self.ndim - 2), -1, -2])
 
     def astype(self, dtype: DType) -> Self:
+        if not isinstance(dtype, DType):
+            raise DTypeError(f"{dtype!r} is not a dtype. Use one such as `tw.float32`.")
         return self if dtype is self.dtype else self.apply("cast", self, dtype=dtype)
 
     def reshape(self, *shape: Dim | Sequence[Dim]) -> Self:

@@ -17,15 +17,9 @@ from tilework.dtypes import (
 )
 from tilework.errors import ArgumentError, DTypeError, ShapeError
 from tilework.ir import Dim, Expr, Number, Scalar, as_shape, normalize_axis, plain_dtype
+from tilework.runtime import get_device
 from tilework.tensor import stream
-from tilework.tensor.tensor import (
-    DeviceLike,
-    Tensor,
-    apply,
-    copy_buffer,
-    expect_tensor,
-    resolve_device,
-)
+from tilework.tensor.tensor import DeviceLike, Tensor, apply, copy_buffer, expect_tensor
 
 Sizes = Dim | Sequence[Dim]
 
@@ -58,7 +52,7 @@ def _from_python(data: Any, dtype: DType | None) -> tuple[Array, DType]:
 
 
 def _move(x: Tensor, device: DeviceLike) -> Tensor:
-    target = resolve_device(device)
+    target = get_device(device)
     if x.device is target:
         return x
     return Tensor.from_buffer(copy_buffer(x.buffer, target), x.shape, x.dtype, target)

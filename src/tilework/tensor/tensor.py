@@ -26,13 +26,13 @@ from tilework.ir import (
     replay,
     tensor_type,
 )
-from tilework.runtime import Buffer, Device, get_device
+from tilework.runtime import Buffer, Device, DeviceId, get_device
 from tilework.tensor import stream
 from tilework.tensor.stream import Value
 
 # A tensor's shape and dtype, without data.
 TensorSpec: TypeAlias = TensorType
-DeviceLike: TypeAlias = Device | str | None
+DeviceLike: TypeAlias = Device | DeviceId | str | None
 
 
 class Tensor(Traced):
@@ -58,14 +58,14 @@ class Tensor(Traced):
         nbytes = storage_bytes(dtype, spec.shape)
         if not isinstance(nbytes, int) or buffer.nbytes < nbytes:
             raise ShapeError(f"{spec} takes {nbytes} bytes, but the buffer has {buffer.nbytes}.")
-        return cls(stream.leaf(spec, resolve_device(device), buffer))
+        return cls(stream.leaf(spec, get_device(device), buffer))
 
     @classmethod
     def from_storage(
         cls, data: Array, shape: Sequence[Dim], dtype: ElementType, device: DeviceLike = None
     ) -> "Tensor":
         """A tensor whose stored bytes are a copy of `data`."""
-        device = resolve_device(device)
+        device = get_device(device)
         buffer = device.device_memory.allocate(data.nbytes, dtype)
         buffer.write(data)
         return cls.from_buffer(buffer, shape, dtype, device)
@@ -96,7 +96,7 @@ class Tensor(Traced):
 
     def surrender(self) -> Buffer:
         """End this tensor, and return its bytes in a buffer that may be overwritten."""
-        buffer, device, value = self.buffer, resolve_device(self.device), weakref.ref(self.value)
+        buffer, device, value = self.buffer, get_device(self.device), weakref.ref(self.value)
         self._value = None
         if value() is None:
             return buffer
@@ -183,7 +183,7 @@ def apply_many(
         name: str, operands: Sequence[Tensor | Scalar], attributes: Mapping[str, Any]
     ) -> tuple[Tensor, ...]:
         creates = all(isinstance(x, Scalar) for x in operands)
-        home = resolve_device(device) if creates and not stream.tracing.get() else None
+        home = get_device(device) if creates and not stream.tracing.get() else None
         return tuple(map(Tensor, stream.record(name, _values(operands), attributes, home)))
 
     return record_promoted(record, name, operands, attributes)
@@ -198,10 +198,6 @@ def expect_tensor(x: object) -> Tensor:
     if not isinstance(x, Tensor):
         raise DTypeError(f"Expected a Tensor, not a {type(x).__name__}. Convert it with `asarray`.")
     return x
-
-
-def resolve_device(device: DeviceLike) -> Device:
-    return device if isinstance(device, Device) else get_device(device)
 
 
 def copy_buffer(buffer: Buffer, device: Device) -> Buffer:

@@ -20,11 +20,11 @@ from tilework.ir import (
     symbol,
     tensor_type,
 )
-from tilework.runtime import Buffer, Device, Executable
+from tilework.runtime import Buffer, Device, Executable, get_device
 from tilework.tensor import stream
 from tilework.tensor.execution import compile_program, pack_constant, run_program
 from tilework.tensor.stream import Value
-from tilework.tensor.tensor import Tensor, TensorSpec, copy_buffer, expect_tensor, resolve_device
+from tilework.tensor.tensor import Tensor, TensorSpec, copy_buffer, expect_tensor
 
 if TYPE_CHECKING:
     from tilework.ops import Precision
@@ -124,7 +124,7 @@ class Jitted(Generic[Result]):
         specs = self._specs([expect_tensor(x).type for x in arguments])
         stream.flush([x.value for x in arguments])
         home = stream.common_device(x.value for x in arguments) if arguments else None
-        device = resolve_device(home)
+        device = get_device(home)
         compiled = self.compiled.get((device, specs))
         if compiled is None:
             traced = _trace(self._function, specs, self._donate)
