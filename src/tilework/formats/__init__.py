@@ -1,0 +1,1 @@
+"""Checkpoints as they are published: hub folders, JSON configs and safetensors files."""

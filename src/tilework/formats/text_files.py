@@ -1,0 +1,39 @@
+"""The small files of a checkpoint, read as editors on any system save them."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from tilework.errors import FormatError, NotFoundError
+
+T = TypeVar("T")
+
+REPAIR = "Download or copy the file again."
+
+
+def read_text(path: Path) -> str:
+    """Read UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except OSError as error:
+        raise unreadable(path, error) from error
+    except UnicodeDecodeError as error:
+        raise FormatError(f"{path} is not text: {error}. {REPAIR}") from error
+
+
+def read_json(path: Path, schema: type[T]) -> T:
+    """Read a JSON file and check it against `schema`."""
+    try:
+        # Python writes NaN and Infinity into JSON files, and only its own parser reads them.
+        return msgspec.convert(json.loads(read_text(path)), schema)
+    except json.JSONDecodeError as error:
+        raise FormatError(f"{path} is not valid JSON: {error}. {REPAIR}") from error
+    except msgspec.ValidationError as error:
+        raise FormatError(f"{path} has a wrong setting: {error}. Correct it.") from error
+
+
+def unreadable(path: Path, error: OSError) -> NotFoundError:
+    return NotFoundError(f"Cannot read {path}: {error.strerror}. {REPAIR}")

@@ -1,0 +1,114 @@
+import json
+import os
+
+import pytest
+import safetensors.torch
+import torch
+from checkpoints import END, edit_json, reference_model, save_llama
+
+from tilework.dtypes import DType
+from tilework.errors import FormatError, NotFoundError
+from tilework.formats.checkpoint import Checkpoint
+from tilework.formats.safetensors import read_header
+
+
+def raw_bytes(tensor):
+    return tensor.reshape(-1).view(torch.uint8).numpy().tobytes()
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        (torch.float32, DType.FP32),
+        (torch.float16, DType.FP16),
+        (torch.bfloat16, DType.BF16),
+        (torch.float8_e4m3fn, DType.FP8_E4M3),
+        (torch.int64, DType.INT64),
+    ],
+)
+def test_tensors_read_back_as_safetensors_wrote_them(tmp_path, theirs, ours):
+    shapes = {"matrix": (3, 5), "scalar": (), "empty": (0, 4)}
+    torch.manual_seed(0)
+    tensors = {name: (9 * torch.randn(shape)).to(theirs) for name, shape in shapes.items()}
+    safetensors.torch.save_file(tensors, tmp_path / "file", metadata={"format": "pt"})
+    stored = read_header(tmp_path / "file")
+    assert {name: (t.dtype, t.shape, bytes(t.read())) for name, t in stored.items()} == {
+        name: (ours, shapes[name], raw_bytes(t)) for name, t in tensors.items()
+    }
+
+
+def test_a_file_cut_anywhere_is_an_error(tmp_path):
+    data = safetensors.torch.save({"weight": torch.ones(4, 4)})
+    for length in range(len(data)):
+        (tmp_path / "file").write_bytes(data[:length])
+        with pytest.raises(FormatError, match="cut short"):
+            read_header(tmp_path / "file")
+
+
+@pytest.mark.parametrize(
+    "header",
+    [
+        b"{not json",
+        b"[1, 2]",
+        b'{"w": {"dtype": "F32", "shape": [3], "data_offsets": [0, 16]}}',
+        b'{"w": {"dtype": "F32", "shape": [-2, -2], "data_offsets": [0, 16]}}',
+        b'{"w": {"dtype": "F32", "shape": [4]}}',
+    ],
+)
+def test_a_damaged_header_is_an_error(tmp_path, header):
+    (tmp_path / "file").write_bytes(len(header).to_bytes(8, "little") + header + bytes(16))
+    with pytest.raises(FormatError, match="damaged header"):
+        read_header(tmp_path / "file")
+
+
+def test_shards_hold_the_whole_model(tmp_path):
+    checkpoint = Checkpoint(save_llama(tmp_path, shard_size="100KB"))
+    assert len(checkpoint.weight_files()) > 1
+    assert {name: bytes(t.read()) for name, t in checkpoint.tensors().items()} == {
+        name: raw_bytes(t) for name, t in reference_model(tmp_path).state_dict().items()
+    }
+
+
+def test_a_missing_shard_is_named(tmp_path):
+    checkpoint = Checkpoint(save_llama(tmp_path, shard_size="100KB"))
+    shard = checkpoint.weight_files()[1]
+    shard.unlink()
+    with pytest.raises(NotFoundError, match=shard.name):
+        checkpoint.tensors()
+
+
+def test_an_index_cannot_lead_out_of_its_folder(tmp_path):
+    index = {"weight_map": {"weight": "../model.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    with pytest.raises(FormatError, match="next to their index"):
+        Checkpoint(tmp_path).tensors()
+
+
+def test_identity_changes_when_weights_are_saved_again(tmp_path):
+    checkpoint = Checkpoint(save_llama(tmp_path))
+    before = checkpoint.weights_identity()
+    assert checkpoint.weights_identity() == before
+    os.utime(tmp_path / "model.safetensors", ns=(1, 1))
+    assert checkpoint.weights_identity() != before
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_a_config_reads_as_any_editor_saves_it(tmp_path, encoding):
+    text = '{\r\n"name": "café", "limit": Infinity}\r\n'
+    (tmp_path / "config.json").write_bytes(text.encode(encoding))
+    assert Checkpoint(tmp_path).config(dict) == {"name": "café", "limit": float("inf")}
+
+
+@pytest.mark.parametrize("data", [b"", b'{"a": 1', b"[]", b'{"a": "\xff"}'])
+def test_a_damaged_config_is_named(tmp_path, data):
+    (tmp_path / "config.json").write_bytes(data)
+    with pytest.raises(FormatError, match=r"config\.json"):
+        Checkpoint(tmp_path).config(dict)
+
+
+def test_end_tokens_come_from_the_generation_config_first(tmp_path):
+    checkpoint = Checkpoint(save_llama(tmp_path))
+    edit_json(tmp_path / "generation_config.json", eos_token_id=[3, 4])
+    assert checkpoint.end_tokens() == {3, 4}
+    (tmp_path / "generation_config.json").unlink()
+    assert checkpoint.end_tokens() == {END}

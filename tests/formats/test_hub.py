@@ -1,0 +1,134 @@
+import http.server
+import shutil
+import threading
+
+import huggingface_hub
+import pytest
+from checkpoints import save_llama
+
+from tilework.errors import ArgumentError, NotFoundError, UnsupportedError
+from tilework.formats.hub import open_checkpoint
+
+COMMIT = "c0ffee" * 6 + "abcd"
+
+
+class Hub:
+    """Stands in for the client's download, and fills a cache in the client's layout."""
+
+    def __init__(self, source, cache):
+        self.source, self.cache = source, cache
+        self.downloaded = []
+
+    def snapshot_download(self, name, revision, allow_patterns):
+        repository = self.cache / f"models--{name.replace('/', '--')}"
+        folder = repository / "snapshots" / COMMIT
+        folder.mkdir(parents=True, exist_ok=True)
+        if revision != COMMIT:
+            (repository / "refs").mkdir(exist_ok=True)
+            (repository / "refs" / revision).write_text(COMMIT)
+        for path in self.source.iterdir():
+            if path.name in allow_patterns and not (folder / path.name).exists():
+                shutil.copy(path, folder)
+                self.downloaded.append(path.name)
+        return str(folder)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    hub = Hub(save_llama(tmp_path / "source", shard_size="100KB"), tmp_path / "hub")
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub.cache))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    return hub
+
+
+def test_only_the_needed_files_are_downloaded(hub):
+    needed = {path.name for path in hub.source.iterdir()}
+    for name in ("pytorch_model.bin", "consolidated.safetensors", "README.md"):
+        (hub.source / name).touch()
+    assert open_checkpoint("owner/model").tensors()
+    assert set(hub.downloaded) == needed
+
+
+@pytest.mark.parametrize("revision", [None, "v2", COMMIT])
+def test_a_cached_model_does_not_call_the_client(hub, monkeypatch, revision):
+    first = open_checkpoint("owner/model", revision)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    assert open_checkpoint("owner/model", revision) == first
+
+
+def test_an_interrupted_download_is_completed(hub):
+    shard = open_checkpoint("owner/model").weight_files()[-1]
+    shard.unlink()
+    open_checkpoint("owner/model")
+    assert shard.exists()
+
+
+def test_a_model_is_found_after_the_hub_cache_moves(hub, tmp_path, monkeypatch):
+    open_checkpoint("owner/model")
+    moved = hub.cache.rename(tmp_path / "moved")
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(moved))
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    assert open_checkpoint("owner/model").folder.is_relative_to(moved)
+
+
+def test_a_refused_model_costs_no_download_of_weights(hub):
+    def refuse(checkpoint):
+        raise UnsupportedError(checkpoint.config(dict)["model_type"])
+
+    with pytest.raises(UnsupportedError, match="llama"):
+        open_checkpoint("owner/model", vet=refuse)
+    assert not any(name.endswith(".safetensors") for name in hub.downloaded)
+
+
+def test_a_failed_download_gives_the_name_and_the_cause(hub, monkeypatch):
+    def fail(*arguments, **keywords):
+        raise TimeoutError("timed out")
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", fail)
+    with pytest.raises(NotFoundError, match=r"owner/model.*timed out"):
+        open_checkpoint("owner/model")
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("RepoNotFound", "neither a folder nor a model"),
+        ("RevisionNotFound", "no revision 'main'"),
+        ("GatedRepo", "gated"),
+        ("", "404"),
+    ],
+)
+def test_what_the_hub_refuses_is_explained(monkeypatch, code, cause):
+    class Refusal(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response_only(404)
+            self.send_header("X-Error-Code", code)
+            self.end_headers()
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Refusal) as server:
+        endpoint = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(huggingface_hub.constants, "ENDPOINT", endpoint)
+        threading.Thread(target=server.serve_forever, args=[0.01]).start()
+        try:
+            with pytest.raises(NotFoundError, match=cause):
+                open_checkpoint("owner/absent")
+        finally:
+            server.shutdown()
+
+
+@pytest.mark.parametrize("name", ["", "not a name", "a/b/c"])
+def test_what_cannot_be_a_hub_name_is_an_error(name):
+    with pytest.raises(NotFoundError, match="neither a folder nor a model"):
+        open_checkpoint(name)
+
+
+def test_a_path_is_never_taken_for_a_hub_name(hub, tmp_path):
+    for name in (tmp_path / "absent", str(tmp_path / "absent"), "./absent"):
+        with pytest.raises(NotFoundError, match="no folder"):
+            open_checkpoint(name)
+    with pytest.raises(NotFoundError, match="is a file"):
+        open_checkpoint(hub.source / "config.json")
+    with pytest.raises(ArgumentError, match="no revisions"):
+        open_checkpoint(hub.source, "main")
+    assert not hub.downloaded
