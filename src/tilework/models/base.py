@@ -1,0 +1,89 @@
+"""What every architecture provides, and the settings that they share."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar
+
+import msgspec
+
+from tilework import nn
+from tilework.errors import FormatError, UnsupportedError
+from tilework.nn.kv_cache import LayerCache
+from tilework.tensor import Tensor
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": nn.silu,
+    "swish": nn.silu,
+    "relu": nn.relu,
+    "gelu": nn.gelu,
+    "gelu_new": functools.partial(nn.gelu, approximate="tanh"),
+    "gelu_pytorch_tanh": functools.partial(nn.gelu, approximate="tanh"),
+}
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """The sizes that shape a model's KV cache."""
+
+    context: int
+    layers: int
+    kv_heads: int
+    head_width: int
+
+
+class LanguageModel(nn.Module, ABC):
+    """A decoder over a flat batch of tokens. Its activations are FP32, whatever its weights are."""
+
+    # The struct that config.json is read as, with transformers' names and defaults.
+    config_type: ClassVar[type[Any]]
+    # The parameter that embeds tokens, and that is also the output layer if `lm_head` is None.
+    embedding_key: ClassVar[str]
+    # Tables that are only ever indexed, and so keep the checkpoint's type.
+    position_keys: ClassVar[tuple[str, ...]] = ()
+    # The endings of the keys of the matrices that checkpoints hold as [inputs, outputs].
+    transposed_keys: ClassVar[tuple[str, ...]] = ()
+
+    geometry: Geometry
+    lm_head: nn.Linear | None
+
+    @abstractmethod
+    def __init__(self, config: Any) -> None: ...
+
+    @abstractmethod
+    def __call__(
+        self, tokens: Tensor, positions: Tensor, caches: Sequence[LayerCache], rows: Tensor
+    ) -> Tensor:
+        """The logits [R, vocabulary] that follow tokens[rows]."""
+
+    @property
+    def output_key(self) -> str:
+        return self.embedding_key if self.lm_head is None else "lm_head.weight"
+
+    def project(self, x: Tensor, embedding: nn.Embedding) -> Tensor:
+        """The output layer."""
+        return nn.linear(x, nn.loaded((self.lm_head or embedding).weight))
+
+
+def activation(name: str) -> Callable[[Tensor], Tensor]:
+    if name not in _ACTIVATIONS:
+        raise UnsupportedError(
+            f"The config asks for the activation {name!r}. "
+            f"Choose a model that uses one of {', '.join(_ACTIVATIONS)}."
+        )
+    return _ACTIVATIONS[name]
+
+
+def divide(config: object, whole: str, parts: str) -> int:
+    """The quotient of two settings, which must be exact."""
+    quotient, remainder = divmod(getattr(config, whole), getattr(config, parts))
+    if remainder:
+        raise FormatError(
+            f"The config's {whole} ({getattr(config, whole)}) is not a multiple of its {parts} "
+            f"({getattr(config, parts)}). Correct config.json."
+        )
+    return int(quotient)
