@@ -1,0 +1,8 @@
+"""Language models: `load` one, then `generate`, `stream` or ask for `logits`."""
+
+from tilework.llm.generation import Completion, Timings
+from tilework.llm.loading import load
+from tilework.llm.model import Model, Prompt
+from tilework.llm.options import GenerationOptions
+
+__all__ = ["Completion", "GenerationOptions", "Model", "Prompt", "Timings", "load"]

@@ -1,0 +1,132 @@
+"""Chat messages to prompt text, by the checkpoint's own template."""
+
+import functools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+import jinja2.nodes
+import jinja2.parser
+import jinja2.sandbox
+import msgspec
+
+from tilework.errors import ArgumentError, FormatError
+from tilework.formats.checkpoint import CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG
+from tilework.formats.text_files import read_json, read_text
+
+Message = Mapping[str, Any]
+
+
+class _Token(msgspec.Struct):
+    content: str
+
+
+class _NamedTemplate(msgspec.Struct):
+    name: str
+    template: str
+
+
+class _SpecialTokens(msgspec.Struct):
+    bos_token: str | _Token | None = None
+    eos_token: str | _Token | None = None
+    unk_token: str | _Token | None = None
+    sep_token: str | _Token | None = None
+    pad_token: str | _Token | None = None
+    cls_token: str | _Token | None = None
+    mask_token: str | _Token | None = None
+
+
+class _TokenizerConfig(msgspec.Struct):
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    special_tokens: Mapping[str, str]
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The conversation so far, and the opening of the assistant's reply."""
+        for index, message in enumerate(messages):
+            if not all(isinstance(message.get(key), str) for key in ("role", "content")):
+                raise ArgumentError(
+                    f"Message {index} needs a role and a content that are strings, as in "
+                    '{"role": "user", "content": "Hello"}.'
+                )
+        template = _compile(self.source)
+        try:
+            return template.render(
+                messages=messages,
+                add_generation_prompt=True,
+                tools=None,
+                documents=None,
+                **self.special_tokens,
+            )
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise ArgumentError(
+                f"The model's chat template refused the messages: {error}. "
+                "Change them, or pass the prompt as plain text."
+            ) from error
+
+
+def read_chat_template(folder: Path) -> ChatTemplate | None:
+    source = _read_source(folder)
+    if source is None:
+        return None
+    special_tokens = {
+        name: token if isinstance(token, str) else token.content
+        for path in (folder / SPECIAL_TOKENS, folder / TOKENIZER_CONFIG)
+        if path.exists()
+        for name, token in msgspec.structs.asdict(read_json(path, _SpecialTokens)).items()
+        if token is not None
+    }
+    return ChatTemplate(source, special_tokens)
+
+
+def _read_source(folder: Path) -> str | None:
+    if (folder / CHAT_TEMPLATE).exists():
+        return read_text(folder / CHAT_TEMPLATE)
+    if not (folder / TOKENIZER_CONFIG).exists():
+        return None
+    source = read_json(folder / TOKENIZER_CONFIG, _TokenizerConfig).chat_template
+    if isinstance(source, list):
+        return next((entry.template for entry in source if entry.name == "default"), None)
+    return source
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """`{% generation %}` marks the assistant's text for training, and does nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    """Compile in the dialect that transformers defines. A template is a stranger's code."""
+    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    # Jinja's own filter escapes HTML.
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise FormatError(
+            f"The model's chat template is wrong at line {error.lineno}: {error.message} "
+            "Correct it, or pass the prompt as plain text."
+        ) from error

@@ -1,0 +1,128 @@
+"""From a name to a running model.
+
+The tracer, the models and the compiler are imported only on a miss in the disk cache.
+"""
+
+import os
+
+from tilework.dtypes import DType
+from tilework.errors import ArgumentError, OutOfMemoryError
+from tilework.formats.checkpoint import Checkpoint
+from tilework.formats.hub import open_checkpoint
+from tilework.llm.chat import read_chat_template
+from tilework.llm.engine import Engine
+from tilework.llm.manifest import Manifest
+from tilework.llm.model import Model
+from tilework.llm.options import Progress, check_integer, parse_kv_dtype, parse_weights
+from tilework.llm.pages import pages_for
+from tilework.llm.step import PAGE_TOKENS
+from tilework.llm.tokenizer import Tokenizer
+from tilework.llm.weights import load_weights
+from tilework.ops.registry import registry_fingerprint
+from tilework.runtime import Device, DeviceId, DiskCache, get_device, source_fingerprint
+
+# For the interpreter, the libraries, the tokenizer and one step's activations.
+_RESERVED_BYTES = 250 * 10**6
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    weights: str = "auto",
+    device: str | DeviceId | Device | None = None,
+    threads: int | None = None,
+    revision: str | None = None,
+    context: int | None = None,
+    kv_memory: int | None = None,
+    kv_dtype: DType | str | None = None,
+    progress: Progress | None = None,
+) -> Model:
+    """Load a language model from the Hugging Face hub or from a folder.
+
+    The first load compiles the model and converts its weights; later ones map both from disk.
+
+    Args:
+        weights: `auto` keeps the checkpoint's type; `fp32` is exact; or `bf16`, `int8`, `int4`.
+        threads: By default, one for each physical core that the process may use.
+        revision: A branch, tag or commit on the hub.
+        context: The most tokens of one request. By default the model's own, or as many as fit.
+        kv_memory: The most bytes that the KV cache may grow to. By default, those that are left.
+        kv_dtype: By default FP32 if the weights are, and FP16 if not.
+        progress: Is told of each slow stage.
+    """
+    weights, kv_dtype = parse_weights(weights), parse_kv_dtype(kv_dtype)
+    for option, value in {"threads": threads, "context": context, "kv_memory": kv_memory}.items():
+        if value is not None:
+            check_integer(option, value, 1)
+    device = get_device(device)
+    progress = progress or (lambda stage, fraction: None)
+
+    checkpoint = open_model(name, revision)
+    tokenizer, template = Tokenizer(checkpoint.folder), read_chat_template(checkpoint.folder)
+    manifest = _load_manifest(checkpoint, weights, kv_dtype, device, progress)
+    context, page_limit = _limits(manifest, device.properties.memory_bytes, context, kv_memory)
+    buffers = load_weights(checkpoint, manifest, device, progress)
+    engine = Engine(manifest, buffers, device, threads, page_limit)
+    return Model(manifest, engine, tokenizer, template, checkpoint.end_tokens(), context)
+
+
+def open_model(name: str | os.PathLike[str], revision: str | None) -> Checkpoint:
+    """The model's files. One that cannot be run is refused before its weights are downloaded."""
+
+    def vet(checkpoint: Checkpoint) -> None:
+        from tilework.models import build_model
+
+        build_model(checkpoint)
+
+    return open_checkpoint(name, revision, vet)
+
+
+def _load_manifest(
+    checkpoint: Checkpoint, weights: str, kv_dtype: DType | None, device: Device, progress: Progress
+) -> Manifest:
+    def build() -> bytes:
+        from tilework.llm.tracing import trace_step
+
+        step = trace_step(checkpoint, weights, kv_dtype)
+        progress("Compiling the model (once)", None)
+        return step.compile(device).to_bytes()
+
+    key = DiskCache.key(
+        "manifest",
+        source_fingerprint(),
+        registry_fingerprint(),
+        device.identity,
+        repr(checkpoint.config(dict)),
+        checkpoint.weights_identity(),
+        weights,
+        kv_dtype,
+    )
+    return Manifest.from_bytes(DiskCache.instance().get_or_build(key, build))
+
+
+def _limits(
+    manifest: Manifest, memory: int, context: int | None, kv_memory: int | None
+) -> tuple[int, int]:
+    """The most tokens of one request, and the most pages of all requests together."""
+    if context is not None and context > manifest.context:
+        raise ArgumentError(
+            f"context is {context:,}, but this model takes at most {manifest.context:,} tokens. "
+            "Lower it, or leave it out."
+        )
+    page_bytes = sum(manifest.page_bytes.values())
+    tokens = context or PAGE_TOKENS
+    least = pages_for(tokens) * page_bytes
+    if kv_memory is not None and kv_memory < least:
+        raise ArgumentError(
+            f"kv_memory is {kv_memory:,} bytes, but a context of {tokens:,} tokens takes "
+            f"{least:,}. Raise it{', or lower context' if context else ''}."
+        )
+    left = memory - manifest.weight_bytes - _RESERVED_BYTES
+    if left < least:
+        raise OutOfMemoryError(
+            f"The model needs {(memory - left + least) / 1e6:,.0f} MB with a context of {tokens:,} "
+            f"tokens, {manifest.weight_bytes / 1e6:,.0f} MB of it for weights, but there are only "
+            f"{memory / 1e6:,.0f} MB. Use narrower weights, a shorter context or a smaller model."
+        )
+    page_limit = min(left, kv_memory or left) // page_bytes
+    return context or min(manifest.context, page_limit * PAGE_TOKENS), page_limit

@@ -1,0 +1,65 @@
+"""A model's packed weights: one file in the disk cache, which processes map and share."""
+
+from typing import BinaryIO
+
+import msgspec
+
+from tilework.formats.checkpoint import Checkpoint
+from tilework.ir import encode_hook, evaluate
+from tilework.llm.manifest import Manifest
+from tilework.llm.options import Progress
+from tilework.runtime import Buffer, Device, DiskCache, source_fingerprint
+from tilework.runtime.host import Bytes
+from tilework.runtime.memory import ALIGNMENT
+
+
+def load_weights(
+    checkpoint: Checkpoint, manifest: Manifest, device: Device, progress: Progress
+) -> list[Buffer]:
+    """A buffer for each of the manifest's weights, converted first if they are not yet cached."""
+    places = _places(manifest)
+
+    def write(file: BinaryIO) -> bytes:
+        from tilework.llm.conversion import convert
+
+        stored, specs = checkpoint.tensors(), manifest.weight_specs
+        total = max(place.stop for place in places.values())
+        for index, place in places.items():
+            progress("Converting the weights (once)", place.start / total)
+            weight = manifest.weights[index]
+            buffer = convert(stored[weight.key], specs[index], device, transposed=weight.transposed)
+            file.seek(place.start)
+            file.write(buffer.read(len(place)).data)
+        device.device_memory.trim()
+        return b""
+
+    # The specs say all that the kernels ask of the weights, so other kernels can share the file.
+    key = DiskCache.key(
+        "packed weights",
+        source_fingerprint(),
+        checkpoint.weights_identity(),
+        manifest.weights,
+        msgspec.msgpack.encode(manifest.weight_specs, enc_hook=encode_hook),
+        list(places),
+    )
+    _, mapped = DiskCache.instance().map_or_build(key, write)
+    whole = _to_device(mapped, device)
+    return [whole.view(place.start, len(place)) for _, place in sorted(places.items())]
+
+
+def _to_device(mapped: Bytes, device: Device) -> Buffer:
+    return device.device_memory.wrap(mapped)
+
+
+def _places(manifest: Manifest) -> dict[int, range]:
+    """Each weight's bytes in the file, in the order of use, so that a step reads straight on."""
+    specs, first = manifest.weight_specs, manifest.first_weight
+    used = [slot - first for launch in manifest.program.launches for slot in launch.slots]
+    places: dict[int, range] = {}
+    end = 0
+    for index in dict.fromkeys([*used, *range(len(specs))]):
+        if 0 <= index < len(specs):
+            start = end + -end % ALIGNMENT
+            end = start + evaluate(specs[index].nbytes, {})
+            places[index] = range(start, end)
+    return places

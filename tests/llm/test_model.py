@@ -1,0 +1,170 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+from checkpoints import (
+    SMOLLM2_135M,
+    START,
+    VOCABULARY,
+    edit_json,
+    random_tokens,
+    reference_greedy,
+    reference_model,
+    save_llama,
+)
+
+import tilework as tw
+from tilework.errors import ArgumentError, IndexOutOfRangeError, NotFoundError
+from tilework.formats.hub import open_checkpoint
+
+PROMPT = random_tokens(11)
+MESSAGES = [{"role": "user", "content": "Why is the sky blue?"}]
+
+
+def chat_ids(folder):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return tokenizer.apply_chat_template(MESSAGES, add_generation_prompt=True).input_ids
+
+
+def test_greedy_tokens_and_text_are_those_of_transformers(folder, model):
+    done = model.generate(PROMPT, max_tokens=40)
+    assert done.token_ids == reference_greedy(reference_model(folder), PROMPT, 40)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    assert done.text == tokenizer.decode(done.token_ids, skip_special_tokens=True)
+    assert done.prompt_tokens == len(PROMPT)
+
+
+def test_a_template_that_writes_the_start_token_gets_no_second_one(folder, model):
+    assert model.encode(MESSAGES) == chat_ids(folder)
+    assert model.encode(MESSAGES).count(START) == model.encode("raw text").count(START) == 1
+
+
+def test_a_real_chat_is_answered_as_by_transformers():
+    model, folder = tw.llm.load(SMOLLM2_135M, weights="fp32"), open_checkpoint(SMOLLM2_135M).folder
+    expected = reference_greedy(reference_model(folder), chat_ids(folder), 16)
+    assert model.generate(MESSAGES, max_tokens=16).token_ids == expected
+
+
+def test_streamed_pieces_join_to_the_text(model):
+    for seed in range(5):
+        options = {"max_tokens": 60, "temperature": 2.0, "seed": seed}
+        assert "".join(model.stream(PROMPT, **options)) == model.generate(PROMPT, **options).text
+
+
+def test_an_end_token_stops_unless_it_is_ignored(tmp_path, model):
+    tokens = model.generate(PROMPT, max_tokens=9).token_ids
+    edit_json(save_llama(tmp_path) / "generation_config.json", eos_token_id=[0, tokens[3]])
+    ending = tw.llm.load(tmp_path)
+    done = ending.generate(PROMPT, max_tokens=9)
+    assert (done.token_ids, done.finish_reason) == (tokens[: tokens.index(tokens[3]) + 1], "stop")
+    assert done.text == model.tokenizer.decode(done.token_ids[:-1])
+    done = ending.generate(PROMPT, max_tokens=9, ignore_eos=True)
+    assert (done.token_ids, done.finish_reason) == (tokens, "length")
+
+
+def test_a_stop_string_of_several_tokens_ends_the_text(model):
+    options = {"max_tokens": 80, "temperature": 2.0, "seed": 1, "ignore_eos": True}
+    text = model.generate(PROMPT, **options).text
+    stop = text[20:23]
+    done = model.generate(PROMPT, stop=stop, **options)
+    assert (done.text, done.finish_reason) == (text[: text.index(stop)], "stop")
+    assert "".join(model.stream(PROMPT, stop=["never seen", stop], **options)) == done.text
+
+
+def test_a_seed_repeats_a_sample_and_no_seed_does_not(model):
+    def sample(seed):
+        return model.generate(PROMPT, max_tokens=20, temperature=1.5, seed=seed).token_ids
+
+    assert sample(1) == sample(1) != sample(-1)
+    assert sample(None) != sample(None)
+
+
+@pytest.mark.parametrize("options", [{"top_k": 1}, {"top_p": 1e-6}])
+def test_the_narrowest_sampling_is_greedy(model, options):
+    sampled = model.generate(PROMPT, max_tokens=20, temperature=3, **options)
+    assert sampled.token_ids == model.generate(PROMPT, max_tokens=20).token_ids
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(5, 1.0), (0, 0.5), (8, 0.7)])
+def test_samples_follow_the_distribution_of_transformers(model, top_k, top_p):
+    scores = torch.from_numpy(model.logits(PROMPT)[-1:]) / 0.5
+    scores = transformers.TopKLogitsWarper(top_k or VOCABULARY)(None, scores)
+    expected = transformers.TopPLogitsWarper(top_p)(None, scores).softmax(-1)[0].numpy()
+    options = {"max_tokens": 1, "temperature": 0.5, "top_k": top_k, "top_p": top_p}
+    samples = [model.generate(PROMPT, seed=seed, **options).token_ids[0] for seed in range(1500)]
+    assert expected[samples].all()
+    frequencies = np.bincount(samples, minlength=VOCABULARY) / len(samples)
+    np.testing.assert_allclose(frequencies, expected, atol=0.04)
+
+
+def test_generation_ends_when_the_context_is_full(folder):
+    done = tw.llm.load(folder, context=20).generate(PROMPT, max_tokens=50, ignore_eos=True)
+    assert (len(PROMPT) + len(done.token_ids), done.finish_reason) == (20, "length")
+
+
+def test_a_prompt_longer_than_the_context_is_an_error_and_the_next_one_works(model):
+    expected = model.generate(PROMPT, max_tokens=5).token_ids
+    for call in (model.generate, model.stream, model.logits):
+        with pytest.raises(ArgumentError, match="1,025 tokens, but the context of 1,024"):
+            call(random_tokens(1025))
+    assert model.generate(PROMPT, max_tokens=5).token_ids == expected
+    assert model.logits(random_tokens(1024)).shape == (1024, VOCABULARY)
+
+
+@pytest.mark.parametrize("token", [-1, VOCABULARY, 2**32 + 1])
+def test_a_token_id_out_of_range_is_an_error(model, token):
+    for call in (model.generate, model.logits):
+        with pytest.raises(IndexOutOfRangeError, match=f"{token}, at index 1"):
+            call([0, token])
+
+
+@pytest.mark.parametrize("kind", [tuple, np.array, torch.tensor])
+def test_token_ids_come_in_any_container(model, kind):
+    expected = model.generate(PROMPT, max_tokens=3).token_ids
+    assert model.generate(kind(PROMPT), max_tokens=3).token_ids == expected
+
+
+@pytest.mark.parametrize("prompt", [[], None, 5, b"bytes", [1.5], [[1, 2]], ["a"], MESSAGES[0]])
+def test_what_is_not_a_prompt_is_an_error(model, prompt):
+    with pytest.raises(ArgumentError):
+        model.generate(prompt)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("max_tokens", -1),
+        ("max_tokens", 2.5),
+        ("temperature", -0.1),
+        ("temperature", float("nan")),
+        ("temperature", "hot"),
+        ("top_k", -1),
+        ("top_p", 0),
+        ("top_p", 1.1),
+        ("seed", 2**63),
+        ("stop", ""),
+        ("stop", [1]),
+        ("ignore_eos", "no"),
+        ("max_new_tokens", 5),
+    ],
+)
+def test_a_wrong_option_is_named_before_anything_runs(model, name, value):
+    with pytest.raises(ArgumentError, match=name):
+        model.stream(PROMPT, **{name: value})
+
+
+def test_asking_for_nothing_gives_nothing(model):
+    assert model.generate(PROMPT, max_tokens=0).token_ids == []
+    assert model.generate_batch([]) == []
+
+
+def test_a_model_without_a_tokenizer_still_takes_token_ids(tmp_path, model):
+    save_llama(tmp_path)
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        (tmp_path / name).unlink()
+    bare = tw.llm.load(tmp_path)
+    assert bare.generate(PROMPT).token_ids == model.generate(PROMPT).token_ids
+    with pytest.raises(NotFoundError, match="pass token ids"):
+        bare.generate("text")
+    with pytest.raises(ArgumentError, match="no chat template"):
+        bare.generate(MESSAGES)

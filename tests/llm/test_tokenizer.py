@@ -1,0 +1,91 @@
+import random
+
+import pytest
+import tokenizers
+import transformers
+from checkpoints import GPT2, SMOLLM2_135M, START, save_tokenizer
+
+from tilework.errors import ArgumentError, FormatError, NotFoundError
+from tilework.formats.hub import open_checkpoint
+from tilework.llm.tokenizer import Detokenizer, StopFilter, Tokenizer
+
+
+@pytest.fixture
+def byte_tokenizer(tmp_path):
+    save_tokenizer(tmp_path)
+    return Tokenizer(tmp_path)
+
+
+def stream(tokenizer, prompt, tokens):
+    detokenizer = Detokenizer(tokenizer, prompt)
+    return [*map(detokenizer.push, tokens), detokenizer.rest()]
+
+
+def filtered(pieces, *stops):
+    stop_filter, passed = StopFilter(stops), []
+    for index, piece in enumerate(pieces, 1):
+        passed.append(stop_filter.push(piece, last=index == len(pieces)))
+        if stop_filter.stopped:
+            break
+    return passed
+
+
+@pytest.mark.parametrize("name", [SMOLLM2_135M, GPT2])
+def test_token_ids_are_those_of_transformers(name):
+    text = "Naïve café: 12,345 € 日本語 🙂\n\tdon't <|endoftext|> stop "
+    folder = open_checkpoint(name).folder
+    expected = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
+    assert Tokenizer(folder).encode(text) == expected
+
+
+def test_a_character_split_over_tokens_comes_out_whole(byte_tokenizer):
+    tokens = byte_tokenizer.encode("5€!", add_special_tokens=False)
+    assert stream(byte_tokenizer, [START], tokens) == ["5", "", "", "€", "!", ""]
+
+
+def test_streamed_text_joins_to_the_unstreamed_text(byte_tokenizer):
+    generator = random.Random(0)
+    for _ in range(200):
+        tokens = generator.choices(range(259), k=12)
+        assert "".join(stream(byte_tokenizer, [START], tokens)) == byte_tokenizer.decode(tokens)
+
+
+def test_a_continuation_keeps_its_leading_space(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"▁a": 0, "▁b": 1}))
+    backend.decoder = tokenizers.decoders.Metaspace()
+    backend.add_special_tokens(["<s>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert "".join(stream(Tokenizer(tmp_path), [0], [1, 2, 0])) == " b a"
+
+
+def test_a_stop_string_split_over_pieces_never_shows():
+    assert filtered(["ok E", "N", "D x"], "END") == ["ok ", "", ""]
+
+
+def test_the_start_of_a_stop_string_shows_once_it_cannot_be_one():
+    assert "".join(filtered(["ok E", "N"], "END")) == "ok EN"
+    assert filtered(["ok E", "N", "EN", "d", "."], "END") == ["ok ", "", "EN", "ENd", "."]
+
+
+def test_the_earliest_stop_string_wins():
+    assert filtered(["a b c"], "c", "b") == ["a "]
+
+
+def test_a_saved_truncation_does_not_cut_prompts(tmp_path):
+    backend = save_tokenizer(tmp_path).backend_tokenizer
+    backend.enable_truncation(4)
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert len(Tokenizer(tmp_path).encode("x" * 20)) == 21
+
+
+def test_text_that_is_not_unicode_is_an_error(byte_tokenizer):
+    with pytest.raises(ArgumentError, match="character 3"):
+        byte_tokenizer.encode("caf\udce9")
+
+
+def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):
+    with pytest.raises(NotFoundError, match=r"tokenizer\.json"):
+        Tokenizer(tmp_path).encode("text")
+    (tmp_path / "tokenizer.json").write_text('{"version": ')
+    with pytest.raises(FormatError, match=r"tokenizer\.json"):
+        Tokenizer(tmp_path)
