@@ -1,0 +1,23 @@
+"""The `tilework` command. Results go to stdout; progress and errors go to stderr."""
+
+import io
+import sys
+
+from tilework.errors import TileworkError
+
+_INTERRUPTED = 130
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model may write any character, whatever the terminal's encoding.
+        sys.stdout.reconfigure(errors="replace")
+    try:
+        # Imported here so that Ctrl-C is quiet during the imports too.
+        from tilework.cli.app import app
+
+        app(prog_name="tilework")
+    except TileworkError as error:
+        sys.exit(f"Error: {error}")
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)

@@ -1,0 +1,17 @@
+"""The table of commands."""
+
+import typer
+
+from tilework.cli.explain import explain
+from tilework.cli.generate import generate
+from tilework.cli.registries import devices, ops
+
+app = typer.Typer(
+    help="Tilework: a tensor compiler and runtime in pure Python.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for command in (generate, devices, ops, explain):
+    app.command()(command)

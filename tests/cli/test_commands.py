@@ -1,0 +1,160 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from checkpoints import edit_json, save_llama
+
+import tilework as tw
+from tilework.cli import main
+
+COMMAND = Path(sys.executable).with_name("tilework")
+PROMPT = "[bold]Why[/red] is the sky blue?"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return save_llama(tmp_path_factory.mktemp("llama"), max_position_embeddings=100_000)
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    """Runs a command in this process, and gives its exit status, stdout and stderr."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["tilework", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+def start_long_generation(folder):
+    options = ["--max-tokens", "90000", "--temperature", "1", "--seed", "0", "--ignore-eos"]
+    tw.llm.load(folder)
+    process = subprocess.Popen(
+        [COMMAND, "generate", folder, PROMPT, *options],
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
+    assert process.stdout.read(1)
+    return process
+
+
+def test_generate_applies_the_chat_template_unless_raw(run, folder):
+    model = tw.llm.load(folder)
+    chat = model.generate([{"role": "user", "content": PROMPT}], max_tokens=9).text
+    raw = model.generate(PROMPT, max_tokens=9).text
+    assert chat != raw
+    assert run("generate", folder, PROMPT, "--max-tokens", 9) == (0, chat + "\n", "")
+    assert run("generate", folder, PROMPT, "--max-tokens", 9, "--raw") == (0, raw + "\n", "")
+
+
+def test_json_holds_the_completion_and_its_timings(run, folder):
+    options = {"max_tokens": 9, "temperature": 1.5, "top_k": 40, "top_p": 0.9, "seed": 3}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
+    _, output, _ = run("generate", folder, PROMPT, "--raw", "--json", "--weights=int4", *flags)
+    fields, done = (
+        json.loads(output),
+        tw.llm.load(folder, weights="int4").generate(PROMPT, **options),
+    )
+    assert (fields["text"], fields["token_ids"]) == (done.text, done.token_ids)
+    assert fields["finish_reason"] == done.finish_reason
+    assert fields["timings"].keys() == {"prompt_seconds", "generation_seconds"}
+
+
+def test_the_first_run_shows_its_progress_on_stderr(run, tmp_path):
+    status, output, errors = run("generate", save_llama(tmp_path), PROMPT, "--json")
+    assert (status, "text" in json.loads(output)) == (0, True)
+    assert [line.split()[0] for line in errors.splitlines()] == ["Compiling", "Converting"]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["--weights", "[/int3]"], "[/int3]"),
+        (["--device", "npu"], "npu"),
+        (["--temperature", "-1"], "temperature"),
+        (["--threads", "0"], "threads"),
+        (["--context", "8"], "context"),
+    ],
+)
+def test_a_mistake_gives_one_message(run, folder, options, cause):
+    message, output, _ = run("generate", folder, PROMPT, *options)
+    assert (message.startswith("Error: "), cause in message, output) == (True, True, "")
+
+
+def test_an_error_reaches_the_shell_without_a_traceback(tmp_path):
+    edit_json(save_llama(tmp_path) / "config.json", model_type="mamba")
+    result = subprocess.run([COMMAND, "generate", tmp_path, PROMPT], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert "mamba" in result.stderr
+
+
+def test_any_text_prints_in_an_ascii_locale(folder):
+    result = subprocess.run(
+        [COMMAND, "generate", folder, PROMPT, "--temperature=2", "--seed=0", "--ignore-eos"],
+        capture_output=True,
+        env=os.environ | {"PYTHONIOENCODING": "ascii"},
+    )
+    assert (result.returncode, b"?" in result.stdout) == (0, True)
+
+
+def test_ctrl_c_is_quiet(folder):
+    with start_long_generation(folder) as process:
+        process.send_signal(signal.SIGINT)
+        assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 130)
+
+
+def test_a_closed_pipe_is_quiet(folder):
+    with start_long_generation(folder) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b""
+
+
+def test_devices_lists_every_registered_device(run):
+    status, output, _ = run("devices")
+    listed = [line.split()[0] for line in output.splitlines()[1:]]
+    ids = tw.runtime.DeviceRegistry.instance().list_device_ids()
+    assert (status, listed) == (0, list(map(str, ids)))
+
+
+def test_ops_lists_the_operations_of_a_model(run):
+    status, output, _ = run("ops")
+    assert status == 0
+    assert {"linear", "paged_attention", "sample"} <= set(output.split())
+
+
+def test_explain_shows_the_kernels_and_converts_no_weights(run, folder, monkeypatch):
+    monkeypatch.setattr("tilework.llm.conversion.convert", None)
+    status, output, _ = run("explain", folder, "--weights", "int4")
+    assert status == 0
+    assert {"linear", "paged_attention", "Variant", "Fusion", "--stage"} <= set(output.split())
+
+
+@pytest.mark.parametrize(
+    "stage", ["graph", "optimized", "memory", "tile", "loop", "llvm", "assembly"]
+)
+def test_explain_shows_each_stage(run, folder, stage):
+    status, output, _ = run("explain", folder, "--stage", stage)
+    assert (status, len(output.splitlines()) > 3) == (0, True)
+
+
+def test_explain_shows_one_kernel(run, folder):
+    kernel = run("explain", folder)[1].splitlines()[1].split()[0]
+    one, every = (run("explain", folder, "--stage=tile", *o)[1] for o in (["--kernel", kernel], []))
+    assert one in every != one
+
+
+@pytest.mark.parametrize("option", ["--stage", "--kernel"])
+def test_explain_lists_the_choices_after_a_wrong_one(run, folder, option):
+    message, _, _ = run("explain", folder, option, "nonsense")
+    assert "nonsense" in message
+    assert "Use one of" in message
