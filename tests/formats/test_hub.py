@@ -132,3 +132,9 @@ def test_a_path_is_never_taken_for_a_hub_name(hub, tmp_path):
     with pytest.raises(ArgumentError, match="no revisions"):
         open_checkpoint(hub.source, "main")
     assert not hub.downloaded
+
+
+@pytest.mark.parametrize("arguments", [(None,), ("owner/model", 2)])
+def test_a_name_and_a_revision_must_be_text(hub, arguments):
+    with pytest.raises(ArgumentError):
+        open_checkpoint(*arguments)

@@ -18,12 +18,16 @@ def open_checkpoint(
 
     Before weights are downloaded, `vet` sees the other files, and may refuse them by raising.
     """
-    folder = Path(os.path.expanduser(name))
-    if os.path.isdir(folder) and name != "":
+    if not isinstance(name, str | os.PathLike):
+        raise ArgumentError(f"The model is given as {name!r}. Give its name, or its folder's path.")
+    if not isinstance(revision, str | None):
+        raise ArgumentError(f"revision is {revision!r}. Name a branch, a tag or a commit.")
+    path = os.path.expanduser(name)
+    if os.path.isdir(path):
         if revision is not None:
             raise ArgumentError(f"{name} is a folder, which has no revisions. Leave revision out.")
-        return Checkpoint(folder.absolute())
-    if os.path.exists(folder) and name != "":
+        return Checkpoint(Path(path).absolute())
+    if os.path.exists(path):
         raise NotFoundError(f"{name} is a file. Name the folder that holds {CONFIG}.")
     if not isinstance(name, str) or os.path.isabs(name) or name.startswith((".", "~")):
         raise NotFoundError(f"There is no folder {name}. Check the path.")
