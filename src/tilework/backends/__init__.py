@@ -1,0 +1,1 @@
+"""Back ends. Nothing imports one: each registers itself through the `tilework.plugins` entry."""

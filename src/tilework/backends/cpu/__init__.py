@@ -1,0 +1,15 @@
+"""The CPU back end: LLVM generates the code, and a native team of threads runs it."""
+
+from tilework.runtime import ConstructionKey, Device, DeviceId, DeviceRegistry, DeviceType
+
+
+def register() -> None:
+    id = DeviceId(DeviceType.CPU)
+
+    def build(key: ConstructionKey) -> Device:
+        from tilework.backends.cpu.device import CpuDevice
+        from tilework.backends.cpu.llvm import host_processor
+
+        return CpuDevice(key, id, host_processor())
+
+    DeviceRegistry.instance().register_device(id, build)

@@ -1,0 +1,130 @@
+"""What each instruction set offers, as records."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tilework.backends.cpu.llvm import VERSION
+from tilework.dtypes import DType
+from tilework.lower import expressions as ex
+from tilework.lower.expressions import Expr
+from tilework.lower.instructions import multiply_add
+from tilework.tile import DotInstruction
+
+FP32, BF16, INT8, UINT8 = DType.FP32, DType.BF16, DType.INT8, DType.UINT8
+INT16, INT32 = DType.INT16, DType.INT32
+
+
+def _intrinsic(name: str, dtype: DType, lanes: int, *operands: Expr) -> Expr:
+    return ex.Operation(dtype, lanes, operands, "intrinsic", f"llvm.{name}")
+
+
+def _accumulate(name: str) -> Callable[[Expr, Expr, Expr], Expr]:
+    return lambda total, lhs, rhs: _intrinsic(name, total.dtype, total.lanes, total, lhs, rhs)
+
+
+def _vnni(bits: int) -> Callable[[Expr, Expr, Expr], Expr]:
+    def emit(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
+        # It takes its unsigned operand first, and LLVM typed both as words until version 22.
+        factors = (ex.bitcast(x, INT8 if VERSION >= (22,) else INT32) for x in (rhs, lhs))
+        return _accumulate(f"x86.avx512.vpdpbusd.{bits}")(total, *factors)
+
+    return emit
+
+
+def _avx2_bytes(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
+    # The sum of two byte products saturates at 16 bits. Moving the weight's sign to the activation,
+    # which is never -128, keeps it within 2 * 128 * 127.
+    signed = _intrinsic("x86.avx2.psign.b", INT8, 32, lhs, rhs)
+    pairs = _intrinsic("x86.avx2.pmadd.ub.sw", INT16, 16, abs(rhs), signed)
+    return total + _intrinsic("x86.avx2.pmadd.wd", INT32, 8, pairs, ex.constant((1,) * 16, INT16))
+
+
+def _neon_bytes(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
+    low, high = (
+        ex.convert(ex.shuffle(lhs, half), INT16) * ex.convert(ex.shuffle(rhs, half), INT16)
+        for half in (range(8), range(8, 16))
+    )
+    pairs = _intrinsic("aarch64.neon.addp.v8i16", INT16, 8, low, high)
+    return total + _intrinsic("aarch64.neon.saddlp.v4i32.v8i16", INT32, 4, pairs)
+
+
+def _portable_bytes(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
+    a, b = ex.bitcast(lhs, INT16), ex.bitcast(rhs, INT16)
+    pairs = ex.bitcast((a >> 8) * (b >> 8) + (a << 8 >> 8) * (b << 8 >> 8), INT32)
+    return total + (pairs >> 16) + (pairs << 16 >> 16)
+
+
+def _needs(*features: str) -> frozenset[str]:
+    return frozenset(features)
+
+
+# Best first: name, lanes, depth, the types, the register block, how to emit it, what it requires.
+DOT_INSTRUCTIONS = (
+    DotInstruction("vfmadd.512", 16, 1, FP32, FP32, FP32, (6, 4), multiply_add, _needs("avx512f")),
+    DotInstruction("vfmadd.256", 8, 1, FP32, FP32, FP32, (6, 2), multiply_add, _needs("avx2")),
+    DotInstruction("fmla", 4, 1, FP32, FP32, FP32, (5, 4), multiply_add, _needs("neon")),
+    DotInstruction("portable float", 4, 1, FP32, FP32, FP32, (4, 2), multiply_add),
+    DotInstruction(
+        "vdpbf16ps.512",
+        *(16, 2, BF16, BF16, FP32, (6, 4)),
+        _accumulate("x86.avx512bf16.dpbf16ps.512"),
+        _needs("avx512bf16"),
+    ),
+    DotInstruction(
+        "vpdpbusd.512", 16, 4, INT8, UINT8, INT32, (6, 2), _vnni(512), _needs("avx512vnni")
+    ),
+    DotInstruction("vpdpbusd.256", 8, 4, INT8, UINT8, INT32, (4, 2), _vnni(256), _needs("avxvnni")),
+    DotInstruction("vpmaddubsw.256", 8, 4, INT8, INT8, INT32, (4, 2), _avx2_bytes, _needs("avx2")),
+    DotInstruction(
+        "sdot",
+        *(4, 4, INT8, INT8, INT32, (4, 2)),
+        _accumulate("aarch64.neon.sdot.v4i32.v16i8"),
+        _needs("dotprod"),
+    ),
+    DotInstruction("smull", 4, 4, INT8, INT8, INT32, (4, 2), _neon_bytes, _needs("neon")),
+    DotInstruction("portable bytes", 4, 4, INT8, INT8, INT32, (2, 2), _portable_bytes),
+)
+
+
+@dataclass(frozen=True)
+class Native:
+    """An instruction for one of lowering's expansions. It gives `None` for operands it declines."""
+
+    replaces: str
+    requires: str
+    emit: Callable[..., Expr | None]
+
+
+def _byte_shuffle(name: str, width: int, index_bits: int) -> Callable[[Expr, Expr], Expr | None]:
+    def emit(table: Expr, codes: Expr) -> Expr | None:
+        if codes.lanes != width:
+            return None
+        # Repeating the table makes the index's upper bits harmless, if it looks at only six.
+        repeated = ex.shuffle(table, (lane % 16 for lane in range(width)))
+        return _intrinsic(name, UINT8, width, repeated, codes if index_bits == 6 else codes & 15)
+
+    return emit
+
+
+def _scalef(x: Expr, exponent: Expr) -> Expr | None:
+    if x.dtype is not FP32 or x.lanes % 16:
+        return None
+    if x.lanes > 16:
+        halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
+        low, high = (ex.apply("ldexp", ex.shuffle(x, h), ex.shuffle(exponent, h)) for h in halves)
+        return ex.shuffle(low, range(x.lanes), high)
+    every_lane, current_rounding = ex.constant(-1, INT16), ex.constant(4, INT32)
+    name = "x86.avx512.mask.scalef.ps.512"
+    return _intrinsic(name, FP32, 16, x, exponent, x, every_lane, current_rounding)
+
+
+# Best first.
+NATIVES = (
+    Native("lookup_nibbles", "avx512vbmi", _byte_shuffle("x86.avx512.permvar.qi.512", 64, 6)),
+    Native("lookup_nibbles", "avx512bw", _byte_shuffle("x86.avx512.pshuf.b.512", 64, 8)),
+    Native("lookup_nibbles", "avx2", _byte_shuffle("x86.avx2.pshuf.b", 32, 8)),
+    Native("lookup_nibbles", "neon", _byte_shuffle("aarch64.neon.tbl1.v16i8", 16, 8)),
+    Native("ldexp", "avx512f", _scalef),
+    *(Native("widen_FP16", name, lambda x: ex.convert(x, FP32)) for name in ("f16c", "neon")),
+    *(Native("round_FP16", name, lambda x: ex.convert(x, DType.FP16)) for name in ("f16c", "neon")),
+)

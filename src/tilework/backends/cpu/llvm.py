@@ -1,0 +1,88 @@
+"""All that Tilework asks of LLVM: to describe the host, to compile text, and to load objects."""
+
+import platform
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cache
+
+import llvmlite.binding as llvm
+
+VERSION: tuple[int, ...] = llvm.llvm_version_info
+
+
+@dataclass(frozen=True)
+class Processor:
+    """What code is generated for, in LLVM's words."""
+
+    triple: str
+    name: str
+    features: frozenset[str]
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0].replace("arm64", "aarch64")
+
+
+@cache
+def host_processor() -> Processor:
+    features = {name for name, is_on in llvm.get_host_cpu_features().items() if is_on}
+    if platform.machine() == "arm64":
+        # LLVM lists no features on Apple's processors, all of which have these.
+        features |= {"neon", "dotprod"}
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), frozenset(features))
+
+
+@cache
+def _initialize() -> None:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+
+
+def _machine(processor: Processor) -> llvm.TargetMachine:
+    _initialize()
+    # A virtual machine may hide features that the processor's name implies.
+    is_host = processor == host_processor()
+    absent = [name for name, is_on in llvm.get_host_cpu_features().items() if not is_on]
+    flags = [f"-{name}" for name in absent if is_host]
+    flags += [f"+{name}" for name in sorted(processor.features)]
+    return llvm.Target.from_triple(processor.triple).create_target_machine(
+        processor.name, ",".join(flags), opt=2, reloc="pic", codemodel="small", jit=True
+    )
+
+
+def _optimize(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(text, llvm.create_context())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    # LLVM aborts the process on IR that it has not been asked to verify.
+    module.verify()
+    # The code arrives vectorized and unrolled as it should be.
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
+    builder = llvm.create_pass_builder(machine, options)
+    builder.getModulePassManager().run(module, builder)
+    return module
+
+
+def compile_object(text: str, processor: Processor) -> bytes:
+    machine = _machine(processor)
+    return bytes(machine.emit_object(_optimize(text, machine)))
+
+
+def compile_assembly(text: str, processor: Processor) -> str:
+    machine = _machine(processor)
+    return str(machine.emit_assembly(_optimize(text, machine)))
+
+
+class Library:
+    """Objects loaded into this process. Their code is there for as long as this lives."""
+
+    def __init__(self, objects: Iterable[bytes]) -> None:
+        module = llvm.parse_assembly("", llvm.create_context())
+        # This memory manager keeps an object's code and constants within reach of each other.
+        self._engine = llvm.create_mcjit_compiler(module, _machine(host_processor()), use_lmm=True)
+        for code in objects:
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+        self._engine.finalize_object()
+
+    def address(self, symbol: str) -> int:
+        return int(self._engine.get_function_address(symbol))

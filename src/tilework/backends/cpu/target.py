@@ -1,0 +1,64 @@
+"""The CPU as a tile target: threads share out the grid, and each keeps its tiles to itself."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from tilework.backends.cpu.instructions import DOT_INSTRUCTIONS, NATIVES, Native
+from tilework.lower.expressions import Expr
+from tilework.tile import (
+    AxisSchedule,
+    Blocking,
+    DotInstruction,
+    ImplementationType,
+    Level,
+    Schedule,
+    Space,
+    Storage,
+)
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    # The schedule value that it owns.
+    value: str
+    features: tuple[str, ...]
+    implementation_type = ImplementationType.VECTOR
+
+    @property
+    def lane_width(self) -> int:
+        return self.dot_instructions[0].lanes
+
+    @cached_property
+    def blocking(self) -> Blocking:
+        # A panel of weights stays in the first cache while the rows stream by from the second.
+        return Blocking(Schedule(self.value), rows=96, columns=64, depth=256, elements=8192)
+
+    @cached_property
+    def dot_instructions(self) -> tuple[DotInstruction, ...]:
+        return tuple(each for each in DOT_INSTRUCTIONS if each.requires.issubset(self.features))
+
+    @cached_property
+    def natives(self) -> Mapping[str, Callable[..., Expr | None]]:
+        usable = [native for native in NATIVES if native.requires in self.features]
+        return {
+            native.replaces: partial(_first_to_accept, usable, native.replaces) for native in usable
+        }
+
+    def classify(self, schedule: Schedule) -> AxisSchedule | None:
+        threads = AxisSchedule(Level.DEVICE, Space.GLOBAL, has_scratchpad=False)
+        return threads if schedule.parallel else None
+
+    def space(self, level: Level) -> Space:
+        return Space.GLOBAL if level is Level.DEVICE else Space.REGISTER
+
+    def storage(self, space: Space) -> Storage:
+        return Storage.HEAP if space is Space.GLOBAL else Storage.SCRATCH
+
+    def supports_cooperative_staging(self, schedule: Schedule) -> bool:
+        return False
+
+
+def _first_to_accept(natives: list[Native], name: str, *operands: Expr) -> Expr | None:
+    results = (native.emit(*operands) for native in natives if native.replaces == name)
+    return next((result for result in results if result is not None), None)

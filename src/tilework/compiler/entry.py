@@ -1,0 +1,86 @@
+"""What the rest of Tilework calls: compiling and packing, through the caches."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+
+import msgspec
+
+from tilework import tile
+from tilework.compiler.context import Context
+from tilework.compiler.packing import pack_weight, packed_bytes
+from tilework.compiler.pipeline import Compilation, kernel_program
+from tilework.ir import Graph, ceil_div, encode_hook, evaluate
+from tilework.ops import DEFAULT_VARIANT, Precision
+from tilework.ops.registry import registry_fingerprint
+from tilework.runtime import (
+    Buffer,
+    BufferSpec,
+    Device,
+    DiskCache,
+    Program,
+    source_fingerprint,
+)
+
+_compilations = 0
+
+
+def compilation_count() -> int:
+    """How many Programs this process has compiled. One that a cache held does not count."""
+    return _compilations
+
+
+def compile_graph(
+    graph: Graph,
+    device: Device,
+    *,
+    precision: Precision = Precision.ACCURACY,
+    variant: str = DEFAULT_VARIANT,
+    constants: frozenset[int] = frozenset(),
+) -> Program:
+    """`constants` are the positions of the inputs that the Program may want packed."""
+    context, relative = Context(device, precision, variant), graph.relative()
+    key = relative.to_bytes(), sorted(constants), precision.value, variant, registry_fingerprint()
+    return _cached(key, device, lambda: Compilation(relative, constants, context).program())
+
+
+def pack(weight: Buffer, spec: BufferSpec, device: Device) -> Buffer:
+    """A copy of a row-major weight in the layout that `spec` asks for."""
+    packing, (rows, depth) = spec.packing, spec.shape
+    assert packing is not None
+
+    def build() -> Program:
+        padded = ceil_div(rows, packing.panel) * packing.panel, depth
+        out = tile.Buffer(padded, spec.dtype, writable=True, packing=packing)
+        kernel = pack_weight.trace(out, tile.Buffer(spec.shape, spec.dtype), packing=packing)
+        plain = BufferSpec(spec.dtype, spec.shape, packed_bytes(spec.dtype, spec.shape, None))
+        return kernel_program(kernel, [spec, plain], Context(device))
+
+    packed = device.device_memory.allocate(evaluate(spec.nbytes, {}), spec.dtype)
+    executable = device.load(
+        _cached(msgspec.msgpack.encode(spec, enc_hook=encode_hook), device, build)
+    )
+    executable.bind(0, packed)
+    executable.bind(1, weight)
+    executable.run({})
+    return packed
+
+
+def _cached(parts: object, device: Device, build: Callable[[], Program]) -> Program:
+    def counted() -> bytes:
+        global _compilations
+        _compilations += 1
+        return build().to_bytes()
+
+    key = DiskCache.key("program", source_fingerprint(), device.identity, parts)
+    # Popping and putting back keeps the most recently used last, and needs no lock.
+    program = _recent.pop(key, None) or Program.from_bytes(
+        DiskCache.instance().get_or_build(key, counted)
+    )
+    _recent[key] = program
+    if len(_recent) > _MOST_RECENT:
+        _recent.popitem(last=False)
+    return program
+
+
+_MOST_RECENT = 256
+_recent = OrderedDict[str, Program]()

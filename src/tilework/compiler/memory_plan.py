@@ -1,0 +1,137 @@
+"""Gives each tensor a buffer, and finds which launches may overlap."""
+
+from dataclasses import dataclass
+
+from tilework.compiler.fuse import Group
+from tilework.dtypes import DType, storage_bytes
+from tilework.errors import CompileError
+from tilework.ir import (
+    Custom,
+    Dim,
+    Graph,
+    OperationIr,
+    TensorIr,
+    TensorStatus,
+    assign_statuses,
+    is_nonnegative,
+)
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    # By id, each tensor's slot: one of `buffers`, or after those, a temporary.
+    slots: dict[int, int]
+    buffers: list[TensorIr]
+    # The sizes of the tensors that take turns in each temporary.
+    temporaries: list[list[Dim]]
+    # For each group, whether it must wait for the ones before it.
+    waits: list[bool]
+
+
+def plan_memory(graph: Graph, groups: list[Group], input_count: int) -> MemoryPlan:
+    """The graph's inputs after the first `input_count` are scalars, and get no slot."""
+    launches = tuple(Custom("launch", (*group.inputs,), (group.result,)) for group in groups)
+    marked = assign_statuses(Graph(graph.inputs, graph.outputs, launches, graph.donations))
+    planner = _Planner(graph, groups, input_count)
+    pending = iter(groups)
+    for op in marked.operations:
+        if isinstance(op, Custom):
+            planner.launch(next(pending), op)
+        planner.release(op)
+    return planner.plan
+
+
+class _Planner:
+    def __init__(self, graph: Graph, groups: list[Group], input_count: int) -> None:
+        inputs, donors = (
+            graph.inputs[:input_count],
+            {target: source for source, target in graph.donations},
+        )
+        buffers = [*inputs, *(x for i, x in enumerate(graph.outputs) if i not in donors)]
+        self.plan = MemoryPlan({x.id: slot for slot, x in enumerate(buffers)}, buffers, [], [])
+        self._tenants = {slot: x.id for slot, x in enumerate(inputs)}
+        slots = self.plan.slots
+        slots.update({graph.outputs[target].id: source for target, source in donors.items()})
+        # A tensor that is updated into an output starts out in the output's buffer.
+        for group in reversed(groups):
+            if group.updated and group.result.id in slots:
+                slots.setdefault(group.updated.id, slots[group.result.id])
+        # Slots that have been read, written and vacated since the last launch that waits.
+        self._read: set[int] = set()
+        self._written: set[int] = set()
+        self._vacated: list[int] = []
+        self._free: list[int] = []
+
+    def launch(self, group: Group, op: OperationIr) -> None:
+        slots, result = self.plan.slots, group.result
+        dying = {x.id for x in op.inputs() if x.status is TensorStatus.READ_WRITE}
+        reusable = [
+            x.id for x in op.inputs() if x.id in dying & group.aligned and _is_alike(x, result)
+        ]
+        if group.updated:
+            reusable = [group.updated.id] if group.updated.id in dying else []
+            if (
+                not reusable
+                or slots.setdefault(result.id, slots[reusable[0]]) != slots[reusable[0]]
+            ):
+                raise _must_copy(group, "its input must be donated, and not be used afterwards")
+        for id in reusable:
+            if slots.get(id, -1) >= len(self.plan.buffers):
+                slots.setdefault(result.id, slots[id])
+
+        read, target = {slots[x.id] for x in op.inputs() if x.id in slots}, slots.get(result.id)
+        waits = not self._written.isdisjoint(read) or target in self._read | self._written
+        if waits:
+            self._free += self._vacated
+            self._read, self._written, self._vacated = set(), set(), []
+        if target is None:
+            target = slots[result.id] = self._take(storage_bytes(result.dtype, result.shape))
+        elif self._tenants.get(target) not in (None, *reusable):
+            raise _must_copy(group, "the state that it replaces is still needed while it runs")
+        self._tenants[target] = result.id
+        self._read |= read
+        self._written.add(target)
+        self.plan.waits.append(waits)
+
+    def release(self, op: OperationIr) -> None:
+        for x in op.inputs():
+            slot = self.plan.slots.get(x.id)
+            if (
+                x.status is TensorStatus.READ_WRITE
+                and slot is not None
+                and self._tenants.get(slot) == x.id
+            ):
+                del self._tenants[slot]
+                if slot >= len(self.plan.buffers):
+                    self._vacated.append(slot)
+
+    def _take(self, nbytes: Dim) -> int:
+        """The temporary that was vacated last, and so is likeliest to be in the cache."""
+        first, temporaries = len(self.plan.buffers), self.plan.temporaries
+        latest_first = self._free[::-1]
+        same = [slot for slot in latest_first if nbytes in temporaries[slot - first]]
+        comparable = (
+            slot
+            for slot in latest_first
+            if any(
+                is_nonnegative(n - nbytes) or is_nonnegative(nbytes - n)
+                for n in temporaries[slot - first]
+            )
+        )
+        slot = same[0] if same else next(comparable, None)
+        if slot is None:
+            temporaries.append([nbytes])
+            return first + len(temporaries) - 1
+        self._free.remove(slot)
+        if not same:
+            temporaries[slot - first].append(nbytes)
+        return slot
+
+
+def _is_alike(a: TensorIr, b: TensorIr) -> bool:
+    """Whether elements of one number lie at the same place in both."""
+    return a.dtype == b.dtype and (a.shape == b.shape or isinstance(a.dtype, DType))
+
+
+def _must_copy(group: Group, why: str) -> CompileError:
+    return CompileError(f"`{group.steps[-1].op.name}` cannot update state in place: {why}.")

@@ -1,0 +1,140 @@
+"""Passes from a graph to a graph: down to the operations that have formulas and kernels."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from msgspec.structs import replace
+
+from tilework.compiler.context import Context
+from tilework.dtypes import ElementType
+from tilework.ir import (
+    OPERATIONS,
+    Attributes,
+    Custom,
+    Drop,
+    Graph,
+    GraphBuilder,
+    Node,
+    OperationIr,
+    Scalar,
+    definition,
+)
+from tilework.ops import Decomposition, Kernel
+from tilework.ops.implementation import call
+
+Operands: TypeAlias = Sequence[Node | Scalar]
+Rule: TypeAlias = Callable[[GraphBuilder, OperationIr, Operands], Sequence[Node]]
+
+# The attribute in which a fused operation says what it replaced, and why.
+FUSION = "fused_from"
+
+
+def simplify(graph: Graph, context: Context) -> Graph:
+    """The result takes the graph's scalars as further inputs, and gives each output a buffer."""
+    graph = _rewrite(graph, _lift_scalars)
+    # A pattern may name an operation that would be decomposed, or one that a decomposition gives.
+    graph = _apply_patterns(_merge_repeats(_prepare(graph, context)), context)
+    while any(isinstance(context.implementation(op), Decomposition) for op in graph.operations):
+        graph = _prepare(_decompose(graph, context), context)
+        graph = _apply_patterns(_merge_repeats(graph), context)
+    return _separate_outputs(graph)
+
+
+def _rewrite(
+    graph: Graph, rule: Rule, finish: Callable[[list[Node]], list[Node]] = lambda nodes: nodes
+) -> Graph:
+    builder = GraphBuilder()
+    nodes = {x.id: builder.input(x.shape, x.dtype) for x in graph.inputs}
+    for op in graph.operations:
+        if not isinstance(op, Drop):
+            operands = [x if isinstance(x, Scalar) else nodes[x.id] for x in op.operands]
+            nodes.update(zip((x.id for x in op.results), rule(builder, op, operands), strict=True))
+    return builder.build(finish([nodes[x.id] for x in graph.outputs]), graph.donations)
+
+
+def _lift_scalars(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
+    lifted = [
+        builder.input((), operand_dtype(op, position)) if isinstance(x, Scalar) else x
+        for position, x in enumerate(operands)
+    ]
+    return builder.copy(op, lifted)
+
+
+def operand_dtype(op: OperationIr, position: int) -> ElementType:
+    """The type that a scalar operand takes: that of the tensors beside it."""
+    if op.name in OPERATIONS:
+        row = definition(op.name)
+        if row.creates or op.name == "cast":
+            return op.results[0].dtype
+        if position in range(len(op.operands))[row.shared]:
+            tensors = [x for x in op.operands[row.shared] if not isinstance(x, Scalar)]
+            return (tensors or op.operands[row.shared])[0].dtype
+    return op.operands[position].dtype
+
+
+def _decompose(graph: Graph, context: Context) -> Graph:
+    def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
+        implementation = context.implementation(op)
+        if isinstance(implementation, Decomposition):
+            return [call(implementation.build, op.attributes, *operands)]
+        return builder.copy(op, operands)
+
+    return _rewrite(graph, rule)
+
+
+def _prepare(graph: Graph, context: Context) -> Graph:
+    def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
+        implementation = context.implementation(op)
+        if isinstance(implementation, Kernel) and implementation.prepare:
+            operands = implementation.prepare(*operands)
+        return builder.copy(op, operands)
+
+    return _rewrite(graph, rule)
+
+
+def _merge_repeats(graph: Graph) -> Graph:
+    seen: dict[object, Sequence[Node]] = {}
+
+    def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
+        # A tensor that is made from nothing may be updated in place, so each stays its own.
+        if not op.inputs() or isinstance(op, Custom):
+            return builder.copy(op, operands)
+        key = op.name, op.attributes, *(x if isinstance(x, Scalar) else x.tensor for x in operands)
+        if key not in seen:
+            seen[key] = builder.copy(op, operands)
+        return seen[key]
+
+    return _rewrite(graph, rule)
+
+
+def _apply_patterns(graph: Graph, context: Context) -> Graph:
+    matches = context.operations.find_fused(graph, context.device.id.type, context.variant)
+    fused = {}
+    for match in matches:
+        attributes = {
+            name: value for op in match.operations for name, value in op.attributes.items()
+        }
+        attributes[FUSION] = (*(op.name for op in match.operations), match.reason)
+        fused[match.root] = Custom(
+            match.meta.name, match.inputs, match.root.results, Attributes(attributes)
+        )
+    operations = tuple(fused.get(op, op) for op in graph.operations)
+    # Rebuilding drops the operations that the fused ones swallowed.
+    return _rewrite(replace(graph, operations=operations), GraphBuilder.copy) if fused else graph
+
+
+def _separate_outputs(graph: Graph) -> Graph:
+    """Copy each output that is an input or another output, unless it is state that stays put."""
+
+    def finish(outputs: list[Node]) -> list[Node]:
+        # A rebuilt graph numbers its inputs first.
+        taken = set(range(len(graph.inputs)))
+        for position in sorted(range(len(outputs)), key=lambda i: i not in donated):
+            node = outputs[position]
+            if node.tensor.id in taken and donated.get(position) != node.tensor.id:
+                (outputs[position],) = node.builder.custom("copy", [node], [node.type])
+            taken.add(node.tensor.id)
+        return outputs
+
+    donated = {target: source for source, target in graph.donations}
+    return _rewrite(graph, GraphBuilder.copy, finish)

@@ -1,0 +1,201 @@
+"""The dot drivers. Each owns the loop over the shared axis, whatever the instruction."""
+
+from collections.abc import Callable
+from functools import reduce
+from itertools import product
+from typing import TypeAlias
+
+from tilework.dtypes import DType
+from tilework.errors import CompileError
+from tilework.lower import expressions as ex
+from tilework.lower.expressions import Expr
+from tilework.lower.frame import Frame, Point
+from tilework.lower.loops import Register
+from tilework.lower.memory import Address, load
+from tilework.lower.nest import Nest, filling
+from tilework.lower.placement import Holder
+from tilework.tile import ImplementationType, ir
+from tilework.tile.panels import code_bits, level_bias
+
+# A register block's accumulators, by row and vector.
+Block: TypeAlias = dict[tuple[int, int], Register]
+
+
+def lower_dot(frame: Frame, dot: ir.Dot, result: Holder, from_zero: bool) -> None:
+    """Add the product to what `result` holds, or to zero."""
+    kind = frame.placement.target.implementation_type
+    if kind not in _DRIVERS:
+        raise CompileError(f"A target of implementation type {kind.name} cannot run a dot.")
+    with filling(frame, result):
+        _DRIVERS[kind](frame, dot, result, from_zero)
+
+
+def _per_thread(frame: Frame, dot: ir.Dot, result: Holder, from_zero: bool) -> None:
+    code, instruction = frame.code, frame.placement.dots[dot].instruction
+    for point in Nest(frame, [], dot.axes).spread(dot.axes):
+        total = code.register(ex.constant(0, dot.dtype) if from_zero else frame.read(result, point))
+        with code.loop(0, frame.spans[dot.axis].length) as k:
+            lhs, rhs = (frame.element(x, point.at(dot.axis, k)) for x in dot.operands[:2])
+            code.set(total, instruction.emit(code.get(total), ex.cast(lhs, dot.dtype), rhs))
+        frame.keep(result, point, code.get(total))
+
+
+class _RegisterBlocking:
+    """Holds a block of results in vectors along the columns, and broadcasts each row's words.
+
+    A block of any height adds the same terms in the same order, so one row alone gives the bits that
+    it gives among others.
+    """
+
+    def __init__(self, frame: Frame, dot: ir.Dot, result: Holder, from_zero: bool) -> None:
+        self.frame, self.code, self.dot = frame, frame.code, dot
+        self.result, self.from_zero = result, from_zero
+        self.plan = frame.placement.dots[dot]
+        self.instruction = self.plan.instruction
+        self.rows, self.columns = dot.axes
+
+    def run(self) -> None:
+        frame, code = self.frame, self.code
+        height, width = self.instruction.block[0], self.plan.vectors * self.instruction.lanes
+        rows = frame.spans[self.rows].length
+        rest, whole = rows % height, rows // height * height
+        with (
+            code.when(self._guard()),
+            code.loop(0, frame.spans[self.columns].length, width) as column,
+        ):
+            if ex.known(whole) != 0:
+                with code.loop(0, whole, height) as row:
+                    self._block(row, column, height)
+            for count in range(1, height):
+                if ex.known(rest) in (None, count):
+                    with code.when(ex.equal(rest, count)):
+                        self._block(whole, column, count)
+
+    def _guard(self) -> Expr | None:
+        """Check the scalar indices of the factors that are read in place, once for all elements."""
+        tests = []
+        for factor in (self.plan.lhs, self.plan.rhs):
+            if isinstance(factor, ir.Load):
+                tests.append(self.frame.check(factor.view, factor.operands, Point())[0])
+            elif factor is not None:
+                view = factor.fields["scale"]
+                tests.append(self.frame.check(view, factor.index[:-1], Point())[0])
+        guards = [test for test in tests if test is not None]
+        return reduce(lambda a, b: a & b, guards) if guards else None
+
+    def _block(self, row: Expr, column: Expr, height: int) -> None:
+        frame, code, lanes = self.frame, self.code, self.instruction.lanes
+        rows = [row + i for i in range(height)]
+        columns = [column + j * lanes for j in range(self.plan.vectors)]
+        points = {
+            (i, j): Point({self.rows: rows[i], self.columns: ex.ramp(columns[j], 1, lanes)})
+            for i, j in product(range(height), range(len(columns)))
+        }
+        zero = ex.constant(0, self.dot.dtype)
+        block = {
+            key: code.register(zero if self.from_zero else frame.read(self.result, point), lanes)
+            for key, point in points.items()
+        }
+        depth = frame.spans[self.dot.axis].length
+        lhs, rhs = self.plan.lhs, self.plan.rhs
+        if isinstance(lhs, ir.Decoded) and isinstance(rhs, ir.Decoded):
+            with code.loop(0, depth // rhs.format.group) as group:
+                self._add_group(block, rows, columns, group, lhs, rhs)
+        else:
+            with code.loop(0, depth, self.instruction.depth) as k:
+                self._add_word(block, rows, columns, k)
+        for key, point in points.items():
+            frame.keep(self.result, point, code.get(block[key]))
+
+    def _add_word(self, block: Block, rows: list[Expr], columns: list[Expr], k: Expr) -> None:
+        (lhs, rhs, _), plan, lanes = self.dot.operands, self.plan, self.instruction.lanes
+        weights = [
+            self._word(plan.rhs or rhs, Point({self.dot.axis: k, self.columns: column}), lanes)
+            for column in columns
+        ]
+        for i, row in enumerate(rows):
+            word = self._word(plan.lhs or lhs, Point({self.dot.axis: k, self.rows: row}), 1)
+            for j, weight in enumerate(weights):
+                self._multiply(block[i, j], word, weight)
+
+    def _word(self, factor: ir.Value, point: Point, lanes: int) -> Expr:
+        """`lanes` neighbouring words of a factor, from `point` on."""
+        frame = self.frame
+        if isinstance(factor, ir.Load) and factor not in frame.ready:
+            address = frame.address(factor.view, (frame.element(i, point) for i in factor.operands))
+        else:
+            address = frame.home(factor, point)
+        if self.instruction.depth > 1:
+            return self.code.load(address.memory, address.offset, DType.UINT32, lanes)
+        run = Address(address.memory, address.dtype, ex.ramp(address.position, 1, lanes))
+        return ex.cast(ex.bitcast(load(self.code, run, None), factor.dtype), self.dot.dtype)
+
+    def _multiply(self, total: Register, word: Expr, weights: Expr) -> None:
+        factors = ex.broadcast(word, total.lanes), weights
+        if self.instruction.depth > 1:
+            lhs, rhs = self.instruction.lhs, self.instruction.rhs
+            factors = ex.bitcast(factors[0], lhs), ex.bitcast(factors[1], rhs)
+        self.code.set(total, self.instruction.emit(self.code.get(total), *factors))
+
+    def _add_group(
+        self,
+        block: Block,
+        rows: list[Expr],
+        columns: list[Expr],
+        group: Expr,
+        lhs: ir.Decoded,
+        rhs: ir.Decoded,
+    ) -> None:
+        """Multiply one group's codes in integers, and scale their sum once."""
+        frame, code, lanes = self.frame, self.code, self.instruction.lanes
+        group = frame.spans[self.dot.axis].start // rhs.format.group + group
+        bias = level_bias(self.instruction.rhs)
+
+        def of_row(i: int, name: str, item: int, dtype: DType) -> Expr:
+            index = [frame.element(x, Point({self.rows: rows[i]})) for x in lhs.index[:-1]]
+            address = frame.address(lhs.fields[name], [*index, group, item])
+            return code.load(address.memory, address.offset, dtype)
+
+        def of_columns(j: int, name: str, item: int) -> Expr:
+            column = frame.spans[self.columns].start + columns[j]
+            address = frame.address(rhs.fields[name], [column, group, item])
+            return code.load(address.memory, address.offset, address.dtype, lanes)
+
+        starts = [
+            of_row(i, "correction", 0, DType.INT32) if bias else ex.constant(0, DType.INT32)
+            for i in range(len(rows))
+        ]
+        sums = {(i, j): code.register(starts[i], lanes) for i, j in block}
+        steps_in_word = 8 // code_bits(rhs.format)
+        for step in range(rhs.format.group // 4):
+            word, half = divmod(step, steps_in_word)
+            if half == 0:
+                words = [of_columns(j, "words", word) for j in range(len(columns))]
+            weights = [_levels(rhs, each >> 4 if half else each, bias) for each in words]
+            for i in range(len(rows)):
+                codes = of_row(i, "codes", 4 * step, DType.UINT32)
+                for j, weight in enumerate(weights):
+                    self._multiply(sums[i, j], codes, weight)
+
+        scales = [ex.cast(of_columns(j, "scale", 0), DType.FP32) for j in range(len(columns))]
+        for i in range(len(rows)):
+            row_scale = of_row(i, "scale", 0, DType.FP32)
+            for j, scale in enumerate(scales):
+                exact = ex.convert(code.get(sums[i, j]), DType.FP32)
+                code.set(block[i, j], ex.fma(exact, scale * row_scale, code.get(block[i, j])))
+
+
+def _levels(weights: ir.Decoded, words: Expr, bias: int) -> Expr:
+    """The bytes that the instruction takes, for the bytes or the low nibbles of `words`."""
+    levels = weights.format.levels
+    if levels is None:
+        return words
+    table = tuple(int(level + bias) % 256 for level in (*levels, *[0] * (16 - len(levels))))
+    codes = ex.bitcast(words, DType.UINT8)
+    return ex.operation("lookup_nibbles", DType.UINT8, ex.constant(table, DType.UINT8), codes)
+
+
+_DRIVERS: dict[ImplementationType, Callable[[Frame, ir.Dot, Holder, bool], None]] = {
+    ImplementationType.VECTOR: lambda *arguments: _RegisterBlocking(*arguments).run(),
+    ImplementationType.THREAD: _per_thread,
+}

@@ -1,0 +1,97 @@
+"""Rewrites, for any emitter, the operations that hardware lacks or defines otherwise.
+
+An emitter is left with arithmetic, comparisons, bit operations, `where`, `fma`, `convert`,
+`bitcast`, lane moves, and C's `quotient`, `shl` and `shr`, whose operands are always in range.
+"""
+
+from collections.abc import Callable, Mapping
+
+from tilework.dtypes import DType
+from tilework.lower import maths
+from tilework.lower.casts import expand_cast
+from tilework.lower.expressions import (
+    Expr,
+    Operation,
+    apply,
+    bitcast,
+    constant,
+    convert,
+    differ,
+    equal,
+    known,
+    minimum,
+    shuffle,
+    unsigned,
+    where,
+)
+from tilework.tile.ir import MATHS_FUNCTIONS
+
+
+def expand(node: Operation, natives: Mapping[str, Callable[..., Expr | None]]) -> Expr | None:
+    """What `node` is made of, or `None` if it is primitive."""
+    name, operands = node.name, node.operands
+    if name in natives and (native := natives[name](*operands)) is not None:
+        return native
+    if name in MATHS_FUNCTIONS or name == "ldexp":
+        function: Callable[..., Expr] = getattr(maths, name)
+        return function(*operands)
+    match name, operands:
+        case "cast", (x,):
+            return expand_cast(x, node.dtype, natives)
+        case "lookup", (codes,):
+            return maths.lookup(codes, node.attribute, node.dtype)
+        case "lookup_nibbles", (table, codes):
+            return _choose([shuffle(table, [i]) for i in range(16)], codes, 8)
+        case "floor_divide" | "remainder", (a, b):
+            return _divide(a, b)[name == "remainder"]
+        case "shift_left" | "shift_right", (a, b):
+            return _shift(a, b, name == "shift_left")
+        case "minimum" | "maximum", (a, b):
+            return _extreme(a, b, name == "minimum")
+        case "abs", (x,) if not x.dtype.is_float:
+            return where(x < 0, -x, x)
+        case "negative", (x,) if not x.dtype.is_float:
+            return apply("subtract", 0, x)
+        case "not", (x,):
+            return x ^ (-1 if x.dtype.is_signed else x.dtype.max)
+    return None
+
+
+def _choose(entries: list[Expr], codes: Expr, bit: int) -> Expr:
+    if not bit:
+        return entries[0]
+    low, high = (_choose(half, codes, bit // 2) for half in (entries[:bit], entries[bit:]))
+    return where(equal(codes & bit, 0), low, high)
+
+
+def _divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """The quotient rounded down and the remainder, or zeros if `b` is zero."""
+    number = known(b)
+    if number is not None and number > 0 and number & number - 1 == 0:
+        return a >> number.bit_length() - 1, a & number - 1
+    # Hardware traps on a zero divisor, and on the lowest integer over -1.
+    is_special = equal(b, 0) | equal(b, -1) if a.dtype.is_signed else equal(b, 0)
+    divisor = where(is_special, constant(1, b.dtype), b)
+    quotient = apply("quotient", a, divisor)
+    rest = a - quotient * divisor
+    overshot = differ(rest, 0) & ((rest ^ divisor) < 0)
+    quotient = quotient - convert(overshot, a.dtype)
+    return where(is_special, a * b, quotient), where(overshot, rest + divisor, rest)
+
+
+def _shift(a: Expr, count: Expr, is_left: bool) -> Expr:
+    """A count outside the type's width shifts every bit out."""
+    name, last = "shl" if is_left else "shr", a.dtype.bits - 1
+    if known(count) is not None and 0 <= known(count) <= last:
+        return apply(name, a, count)
+    wide = bitcast(count, unsigned(a.dtype))
+    shifted = apply(name, a, bitcast(minimum(wide, last), a.dtype))
+    return shifted if a.dtype.is_signed and not is_left else where(wide > last, 0, shifted)
+
+
+def _extreme(a: Expr, b: Expr, is_minimum: bool) -> Expr:
+    """NaN wins over any number."""
+    if a.dtype is DType.BOOL:
+        return a & b if is_minimum else a | b
+    chosen = where(a < b if is_minimum else a > b, a, b)
+    return where(equal(a, a), chosen, a) if a.dtype.is_float else chosen

@@ -1,0 +1,195 @@
+"""What lowering knows at a point of a kernel, and the value of a tile's element there."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+
+from tilework.dtypes import DType
+from tilework.ir import Dim, evaluate
+from tilework.lower import expressions as ex
+from tilework.lower.expressions import Expr, postorder
+from tilework.lower.loops import Builder, Memory, Register
+from tilework.lower.memory import Address, load, store
+from tilework.lower.placement import Holder, Placement
+from tilework.tile import Space, ir
+
+# Rows of kept tiles are padded to this many elements, so a vector or a block never overhangs one.
+ROW_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Span:
+    """The current tile of an axis."""
+
+    start: Expr
+    length: Expr
+
+
+@dataclass(frozen=True)
+class Point:
+    """Offsets into the current tiles. One of them may be a ramp, whose active lanes are `mask`."""
+
+    offsets: Mapping[ir.Axis, Expr] = field(default_factory=dict)
+    mask: Expr | None = None
+    values: dict[ir.Value, Expr] = field(default_factory=dict)
+
+    def at(self, axis: ir.Axis, offset: Expr, mask: Expr | None = None) -> "Point":
+        offsets = {**self.offsets, axis: offset}
+        return Point(offsets, self.mask if mask is None else mask, dict(self.values))
+
+
+class Frame:
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+        self.code = Builder()
+        self.flag = Memory("out_of_range")
+        self.buffers: dict[ir.Parameter, Memory] = {}
+        self.sizes: dict[str, Expr] = {}
+        self.spans: dict[ir.Axis, Span] = {}
+        self.registers: dict[ir.Variable, Register] = {}
+        # Values that need no computing: scalars, and tiles that are in their homes by now.
+        self.ready: dict[ir.Value, Expr | Holder] = {}
+        self._memories: dict[Holder, Memory] = {}
+
+    def size(self, size: Dim) -> Expr:
+        return ex.lift(evaluate(size, self.sizes))
+
+    def needed(self, roots: Iterable[ir.Value]) -> list[ir.Value]:
+        """All that goes into `roots`, operands first."""
+        return postorder(roots, self.ready)
+
+    def element(self, value: ir.Value, point: Point) -> Expr:
+        for each in self.needed([value]):
+            self.visit(each, point)
+        return point.values[value]
+
+    def visit(self, value: ir.Value, point: Point) -> None:
+        """Note the element of `value` at `point`, where those of its operands are known."""
+        if value not in point.values:
+            match self.ready.get(value):
+                case Expr() as scalar:
+                    point.values[value] = scalar
+                case None:
+                    point.values[value] = self._compute(value, point)
+                case holder:
+                    point.values[value] = self.read(holder, point)
+
+    def _compute(self, value: ir.Value, point: Point) -> Expr:
+        operands = [point.values[operand] for operand in value.operands]
+        match value:
+            case ir.Constant(value=number):
+                return ex.constant(number, value.dtype)
+            case ir.Index(axis=axis):
+                return self.spans[axis].start + point.offsets.get(axis, 0)
+            case ir.Read(variable=variable) if not variable.axes:
+                return self.code.get(self.registers[variable])
+            case ir.Read(variable=variable):
+                return self.read(variable, point)
+            case ir.Load(view=view):
+                return self._load(view, value.operands, point)
+            case ir.Decoded():
+                return operands[0]
+            case ir.Lookup(table=table):
+                return ex.operation("lookup", value.dtype, *operands, attribute=table)
+            case ir.BlockReduce(name=name, group=group, axis=axis):
+                x = ex.broadcast(operands[0], point.offsets[axis].lanes)
+                return reduce_lanes(name, x, group)
+            case ir.Apply(name="cast"):
+                return ex.cast(operands[0], value.dtype)
+            case ir.Apply(name="bitcast"):
+                return ex.bitcast(operands[0], value.dtype)
+            case ir.Apply(name="where"):
+                return ex.where(*operands)
+            case ir.Apply(name=name):
+                return ex.apply(name, *operands)
+        raise AssertionError(value)
+
+    def address(self, view: ir.View, index: Iterable[ex.Operand]) -> Address:
+        position = view.layout.locate(map(ex.lift, index), self.size)
+        return Address(self.buffers[view.buffer], view.dtype, position)
+
+    def check(
+        self, view: ir.View, index: Iterable[ir.Value], point: Point
+    ) -> tuple[Expr | None, Expr | None]:
+        """Flag indices outside `view`. Gives whether to access it at all, and in which lanes."""
+        tests = [
+            ex.bitcast(self.element(i, point), DType.UINT64)
+            < ex.bitcast(self.size(n), DType.UINT64)
+            for i, n in zip(index, view.shape, strict=False)
+            if not self.placement.bounds.inside(i, n)
+        ]
+        if not tests:
+            return None, point.mask
+        inside = reduce(lambda a, b: a & b, tests)
+        is_vector = inside.lanes > 1
+        strays = ~inside & point.mask if is_vector and point.mask is not None else ~inside
+        with self.code.when(reduce_lanes("or", strays, strays.lanes)):
+            self.code.store(self.flag, 0, 1)
+        if not is_vector:
+            return inside, point.mask
+        return None, inside if point.mask is None else inside & point.mask
+
+    def _load(self, view: ir.View, index: tuple[ir.Value, ...], point: Point) -> Expr:
+        guard, mask = self.check(view, index, point)
+        address = self.address(view, (point.values[i] for i in index))
+        if guard is None:
+            return load(self.code, address, mask)
+        result = self.code.register(ex.constant(0, view.dtype), address.position.lanes)
+        with self.code.when(guard):
+            self.code.set(result, load(self.code, address, mask))
+        return self.code.get(result)
+
+    def write(self, write: ir.Write, point: Point) -> None:
+        guard, mask = self.check(write.view, write.index, point)
+        address = self.address(write.view, (point.values[i] for i in write.index))
+        with self.code.when(guard):
+            store(self.code, address, point.values[write.value], mask)
+
+    def home(self, holder: Holder, point: Point) -> Address:
+        """Where the elements at `point` of a kept tile are."""
+        placement, home = self.placement, self.placement.homes[holder]
+        offsets = [point.offsets[axis] for axis in home.axes]
+        sizes = [placement.tiling.sizes[axis] for axis in home.axes]
+        if not placement.threads:
+            sizes[-1] += -sizes[-1] % ROW_ALIGNMENT
+        elif home.space is Space.REGISTER:
+            shares = [
+                (axis in placement.threads and placement.threads[axis].size) or 1
+                for axis in home.axes
+            ]
+            offsets = [offset // share for offset, share in zip(offsets, shares, strict=True)]
+            sizes = [-(-size // share) for size, share in zip(sizes, shares, strict=True)]
+        elif sizes[-1] % placement.target.lane_width == 0:
+            # Otherwise every row would start in the same bank.
+            sizes[-1] += 1
+        dtype = DType.UINT8 if holder.dtype.is_packed else holder.dtype
+        if holder not in self._memories:
+            storage = placement.target.storage(home.space)
+            self._memories[holder] = self.code.allocate(dtype.nbytes(math.prod(sizes)), storage)
+        position: Expr = ex.constant(0)
+        for offset, size in zip(offsets, sizes, strict=True):
+            position = position * size + offset
+        return Address(self._memories[holder], dtype, position)
+
+    def read(self, holder: Holder, point: Point) -> Expr:
+        address = self.home(holder, point)
+        mask = point.mask if address.first is None else None
+        return ex.bitcast(load(self.code, address, mask), holder.dtype)
+
+    def keep(self, holder: Holder, point: Point, value: Expr) -> None:
+        address = self.home(holder, point)
+        mask = point.mask if address.first is None else None
+        store(self.code, address, ex.bitcast(value, address.dtype), mask)
+
+
+def reduce_lanes(name: str, x: Expr, group: int) -> Expr:
+    """Reduce each run of `group` lanes, in a fixed order. One run gives a scalar."""
+    is_whole = group == x.lanes
+    while group > 1:
+        group //= 2
+        if is_whole:
+            x = ex.apply(name, ex.shuffle(x, range(group)), ex.shuffle(x, range(group, 2 * group)))
+        else:
+            x = ex.apply(name, x, ex.shuffle(x, (lane ^ group for lane in range(x.lanes))))
+    return x

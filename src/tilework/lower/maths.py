@@ -1,0 +1,178 @@
+"""Transcendental functions as polynomials. FP32 results are within 2 ULP; `exp` and `log` do FP64."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from tilework.dtypes import DType
+from tilework.errors import UnsupportedError
+from tilework.lower.expressions import (
+    Expr,
+    apply,
+    bitcast,
+    constant,
+    convert,
+    differ,
+    equal,
+    fma,
+    lift,
+    operation,
+    unsigned,
+    where,
+)
+
+# The high part has few bits, so its product with an exponent is exact.
+_LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    result = lift(coefficients[-1], x.dtype)
+    for coefficient in reversed(coefficients[:-1]):
+        result = fma(result, x, coefficient)
+    return result
+
+
+@cache
+def _fit(function: Callable[[float], float], low: float, high: float, degree: int) -> list[float]:
+    """Interpolation at Chebyshev's points, which is within a bit of the best polynomial."""
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, (low, high))
+    return [float(c) for c in series.convert(kind=np.polynomial.Polynomial).coef]
+
+
+def _signed(dtype: DType) -> DType:
+    return DType[f"INT{dtype.bits}"]
+
+
+def _require_single(name: str, x: Expr) -> None:
+    if x.dtype is not DType.FP32:
+        raise UnsupportedError(f"`{name}` does not run in {x.dtype}. Cast its input to FP32.")
+
+
+def copysign(magnitude: Expr, sign: Expr) -> Expr:
+    """`magnitude` must have no sign of its own."""
+    bits = unsigned(sign.dtype)
+    return bitcast(bitcast(magnitude, bits) | bitcast(sign, bits) & 1 << bits.bits - 1, sign.dtype)
+
+
+def ldexp(x: Expr, exponent: Expr) -> Expr:
+    """`x * 2**exponent`, in two steps so that neither factor overflows."""
+    format = x.dtype.float_format
+    whole = convert(where(equal(exponent, exponent), exponent, 0.0), _signed(x.dtype))
+    for part in (whole >> 1, whole - (whole >> 1)):
+        x = x * bitcast(part + format.bias << format.mantissa_bits, x.dtype)
+    return x
+
+
+def exp(x: Expr) -> Expr:
+    format = x.dtype.float_format
+    low, high = math.log(format.smallest) - 1, math.log(format.largest) + 1
+    # Written so that NaN passes through.
+    x = where(x < low, low, x)
+    x = where(x > high, high, x)
+    exponent = apply("round", x * math.log2(math.e))
+    rest = fma(exponent, -_LN2_LOW, fma(exponent, -_LN2_HIGH, x))
+    terms = 8 if x.dtype is DType.FP32 else 14
+    return apply(
+        "ldexp", _polynomial(rest, [1 / math.factorial(n) for n in range(terms)]), exponent
+    )
+
+
+def log(x: Expr) -> Expr:
+    format, integer = x.dtype.float_format, _signed(x.dtype)
+    shift = format.mantissa_bits
+    is_tiny = x < format.smallest * 2.0**shift
+    bits = bitcast(where(is_tiny, x * 2.0**shift, x), integer)
+    # x = mantissa * 2**exponent, with the mantissa within a factor of sqrt(2) from 1.
+    exponent = bits - bitcast(constant(math.sqrt(0.5), x.dtype), integer) >> shift
+    f = bitcast(bits - (exponent << shift), x.dtype) - 1.0
+    power = convert(where(is_tiny, exponent - shift, exponent), x.dtype)
+    # log(1 + f) = 2 atanh(s) = f - s * (f - tail), which keeps the leading term exact.
+    s = f / (f + 2.0)
+    terms = 4 if x.dtype is DType.FP32 else 10
+    tail = s * s * _polynomial(s * s, [2 / (2 * n + 3) for n in range(terms)])
+    result = fma(power, _LN2_HIGH, fma(power, _LN2_LOW, fma(s, tail - f, f)))
+    special = where(equal(x, 0.0), -math.inf, where(x < 0.0, math.nan, x))
+    return where((x > 0.0) & (x < math.inf), result, special)
+
+
+def pow(x: Expr, y: Expr) -> Expr:
+    _require_single("pow", x)
+    result = convert(exp(log(convert(abs(x), DType.FP64)) * convert(y, DType.FP64)), x.dtype)
+    result = where(equal(y, 0.0) | equal(abs(x), 1.0) & (equal(y, y) | (x > 0.0)), 1.0, result)
+    is_whole = equal(apply("floor", y), y)
+    is_odd = is_whole & differ(apply("floor", y * 0.5), y * 0.5)
+    has_no_value = (x < 0.0) & (x > -math.inf) & ~is_whole
+    return where(has_no_value, math.nan, where(is_odd, copysign(result, x), result))
+
+
+def _tanh_tail(square: float) -> float:
+    return (math.tanh(math.sqrt(square)) / math.sqrt(square) - 1) / square
+
+
+def tanh(x: Expr) -> Expr:
+    _require_single("tanh", x)
+    a = abs(x)
+    near = fma(a * (a * a), _polynomial(a * a, _fit(_tanh_tail, 0, 0.4, 4)), a)
+    return copysign(where(a < 0.625, near, 1.0 - 2.0 / (exp(a + a) + 1.0)), x)
+
+
+def _erf_tail(square: float) -> float:
+    return math.erf(math.sqrt(square)) / math.sqrt(square) - 1
+
+
+def _log_erfc(beyond_one: float) -> float:
+    return math.log(math.erfc(1 + beyond_one))
+
+
+def erf(x: Expr) -> Expr:
+    _require_single("erf", x)
+    a = abs(x)
+    near = fma(a, _polynomial(a * a, _fit(_erf_tail, 0, 1, 6)), a)
+    far = 1.0 - exp(_polynomial(where(a > 4.0, 4.0, a) - 1.0, _fit(_log_erfc, 0, 3, 8)))
+    return copysign(abs(where(a < 1.0, near, far)), x)
+
+
+@cache
+def _inverse_pi() -> list[float]:
+    """1 / pi in pieces of 28 bits, so that each one's product with an FP32 is exact in FP64."""
+    one = 1 << 256
+
+    def arccot(n: int) -> int:
+        return sum((one // ((2 * k + 1) * n ** (2 * k + 1))) * (1 - k % 2 * 2) for k in range(60))
+
+    digits = one * one // (16 * arccot(5) - 4 * arccot(239))
+    return [math.ldexp(digits >> 256 - end & (1 << 28) - 1, -end) for end in range(28, 197, 28)]
+
+
+def _sine(x: Expr, phase: float) -> Expr:
+    """sin(x + pi * phase), reduced exactly however large `x` is."""
+
+    def wrap(half_turns: Expr) -> Expr:
+        return half_turns - 2.0 * apply("round", half_turns * 0.5)
+
+    wide, turns = convert(x, DType.FP64), lift(phase, DType.FP64)
+    for piece in _inverse_pi():
+        turns = wrap(turns + wrap(wide * piece))
+    nearest = apply("round", turns)
+    angle = where(equal(nearest, 0.0), turns, nearest - turns) * math.pi
+    series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(8)]
+    return convert(angle * _polynomial(angle * angle, series), x.dtype)
+
+
+def sin(x: Expr) -> Expr:
+    _require_single("sin", x)
+    return where(equal(x, 0.0), x, _sine(x, 0.0))
+
+
+def cos(x: Expr) -> Expr:
+    _require_single("cos", x)
+    return _sine(x, 0.5)
+
+
+def lookup(codes: Expr, table: Sequence[float], dtype: DType) -> Expr:
+    result: Expr = constant(table[0], dtype)
+    for code, entry in enumerate(table[1:], 1):
+        result = operation("where", dtype, equal(codes, code), constant(entry, dtype), result)
+    return result

@@ -1,0 +1,78 @@
+"""Loads and stores of elements, as whatever vector access their positions allow."""
+
+from dataclasses import dataclass
+
+from tilework.dtypes import DType
+from tilework.errors import CompileError
+from tilework.lower.expressions import (
+    Expr,
+    Ramp,
+    bitcast,
+    broadcast,
+    constant,
+    convert,
+    differ,
+    shuffle,
+    where,
+)
+from tilework.lower.loops import Builder, Memory
+
+
+@dataclass(frozen=True)
+class Address:
+    """Elements of `dtype` at `position`, one for each of its lanes."""
+
+    memory: Memory
+    dtype: DType
+    position: Expr
+
+    @property
+    def offset(self) -> Expr:
+        return self.position * self.dtype.alignment
+
+    @property
+    def first(self) -> Expr | None:
+        """Where the first element lies, if the others follow it."""
+        position = self.position
+        if isinstance(position, Ramp) and position.stride == 1:
+            return position.operands[0]
+        return position if position.lanes == 1 else None
+
+
+def load(code: Builder, address: Address, mask: Expr | None) -> Expr:
+    dtype, lanes = address.dtype, address.position.lanes
+    if dtype is DType.BOOL:
+        return differ(load(code, Address(address.memory, DType.UINT8, address.position), mask), 0)
+    if dtype.is_packed:
+        pairs = load(code, Address(address.memory, DType.UINT8, address.position // 2), mask)
+        return bitcast(pairs >> convert(address.position % 2 * 4, DType.UINT8) & 15, dtype)
+    first = address.first
+    offset = address.offset if first is None else first * dtype.alignment
+    return code.load(address.memory, offset, dtype, lanes, mask if lanes > 1 else None)
+
+
+def store(code: Builder, address: Address, value: Expr, mask: Expr | None) -> None:
+    lanes, first = address.position.lanes, address.first
+    if address.dtype.is_packed:
+        _store_nibbles(code, address, broadcast(bitcast(value, DType.UINT8), lanes), mask)
+        return
+    if address.dtype is DType.BOOL:
+        value = convert(value, DType.UINT8)
+    if lanes == 1:
+        # Every lane names one element, as for a block's scale. The first lane is never masked.
+        value, mask = value if value.lanes == 1 else shuffle(value, [0]), None
+    offset = address.offset if first is None else first * address.dtype.alignment
+    code.store(address.memory, offset, broadcast(value, lanes), mask)
+
+
+def _store_nibbles(code: Builder, address: Address, codes: Expr, mask: Expr | None) -> None:
+    first, lanes = address.first, codes.lanes
+    if first is None or lanes == 1 or first.multiple % 2:
+        raise CompileError(
+            f"Two {address.dtype} elements share a byte, so a kernel must write them in runs that "
+            "start at an even position. Index the tensor as a flat one."
+        )
+    even, odd = range(0, lanes, 2), range(1, lanes, 2)
+    if mask is not None:
+        codes, mask = where(mask, codes, constant(0, codes.dtype)), shuffle(mask, even)
+    code.store(address.memory, first // 2, shuffle(codes, even) | shuffle(codes, odd) << 4, mask)

@@ -1,0 +1,29 @@
+"""What each operation runs as: the registry, fused patterns, and the forms of implementation."""
+
+from tilework.ops.fused import DEFAULT_VARIANT, FusedOpMeta, Match, Pattern
+from tilework.ops.implementation import (
+    Decomposition,
+    Element,
+    Implementation,
+    Kernel,
+    Reads,
+    pointwise,
+)
+from tilework.ops.registry import Entry, OperationRegistry, Precision, TypeID
+
+__all__ = [
+    "DEFAULT_VARIANT",
+    "Decomposition",
+    "Element",
+    "Entry",
+    "FusedOpMeta",
+    "Implementation",
+    "Kernel",
+    "Match",
+    "OperationRegistry",
+    "Pattern",
+    "Precision",
+    "Reads",
+    "TypeID",
+    "pointwise",
+]

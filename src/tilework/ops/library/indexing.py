@@ -1,0 +1,103 @@
+"""Views and gathers: operations that say where each element of the result comes from."""
+
+from collections.abc import Callable
+
+from tilework import tile
+from tilework.ir import Shape, TensorType
+from tilework.ops.implementation import Element, Implementation, Kernel, Reads
+from tilework.tile import Position, Ref, Tile, where
+from tilework.tile.ir import INDEX
+
+Axes = tuple[int, ...]
+
+
+def _replace(at: Position, axis: int, index: Tile, count: int = 1) -> Position:
+    return (*at[:axis], index, *at[axis + count :])
+
+
+def _reshape(at: Position, result: TensorType, x: Ref) -> Tile:
+    return x.reshape(result.shape)[at]
+
+
+def _permute_dims(at: Position, result: TensorType, x: Ref, *, axes: Axes) -> Tile:
+    return x[tuple(at[axes.index(axis)] for axis in range(len(axes)))]
+
+
+def _swap_dims(at: Position, result: TensorType, x: Ref, *, axes: Axes) -> Tile:
+    a, b = axes
+    return x[_replace(_replace(at, a, at[b]), b, at[a])]
+
+
+def _flip(at: Position, result: TensorType, x: Ref, *, axes: Axes) -> Tile:
+    return x[tuple(-1 - i + x.shape[a] if a in axes else i for a, i in enumerate(at))]
+
+
+def _slice(at: Position, result: TensorType, x: Ref, *, starts: Shape, steps: Axes) -> Tile:
+    moved = (i if step == 1 else i * step for i, step in zip(at, steps, strict=True))
+    return x[tuple(i if start == 0 else i + start for i, start in zip(moved, starts, strict=True))]
+
+
+def _tile(at: Position, result: TensorType, x: Ref) -> Tile:
+    return x[tuple(i % size for i, size in zip(at, x.shape, strict=True))]
+
+
+def _unfold(at: Position, result: TensorType, x: Ref, *, axis: int, step: int) -> Tile:
+    return x[_replace(at[:-1], axis, at[axis] * step + at[-1])]
+
+
+def _from_either_end(index: Tile, x: Ref, axis: int) -> Tile:
+    index = tile.astype(index, INDEX)
+    return where(index < 0, index + x.shape[axis], index)
+
+
+def _take(at: Position, result: TensorType, x: Ref, indices: Ref, *, axis: int) -> Tile:
+    rank = len(indices.shape)
+    return x[_replace(at, axis, _from_either_end(indices[at[axis : axis + rank]], x, axis), rank)]
+
+
+def _take_along_axis(at: Position, result: TensorType, x: Ref, indices: Ref, *, axis: int) -> Tile:
+    kept = tuple(i * 0 if size == 1 else i for i, size in zip(at, x.shape, strict=True))
+    return x[_replace(kept, axis, _from_either_end(indices.broadcast(at), x, axis))]
+
+
+def _embedding(at: Position, result: TensorType, table: Ref, ids: Ref) -> Tile:
+    return table[ids[at[:-1]], at[-1]]
+
+
+@tile.kernel
+def concat(out: Ref, *parts: Ref, axis: int) -> None:
+    for outer in tile.grid(*out.shape[:axis]):
+        start = tile.astype(0, INDEX)
+        for part in parts:
+            i, *inner = (tile.axis(size) for size in part.shape[axis:])
+            out[(*outer, start + i, *inner)] = part[(*outer, i, *inner)]
+            start = start + part.shape[axis]
+
+
+@tile.kernel
+def copy(out: Ref, x: Ref) -> None:
+    target, source = out.as_bytes(), x.as_bytes()
+    for (i,) in tile.grid(*target.shape):
+        target[i] = source[i]
+
+
+def _view(compute: Callable[..., Tile]) -> Element:
+    return Element(compute, is_free=True)
+
+
+IMPLEMENTATIONS: dict[str, Implementation] = {
+    "reshape": Element(_reshape, Reads.SAME_ORDER, is_free=True),
+    "broadcast_to": Element(lambda at, result, x: x.broadcast(at), Reads.SAME_PLACE, is_free=True),
+    "arange": _view(lambda at, result: at[0]),
+    "permute_dims": _view(_permute_dims),
+    "swap_dims": _view(_swap_dims),
+    "flip": _view(_flip),
+    "slice": _view(_slice),
+    "tile": _view(_tile),
+    "unfold": _view(_unfold),
+    "take": Element(_take),
+    "take_along_axis": Element(_take_along_axis),
+    "embedding": Element(_embedding),
+    "concat": Kernel(concat),
+    "copy": Kernel(copy, takes_epilogue=False),
+}

@@ -1,0 +1,82 @@
+"""What can be proved about an index before the kernel runs."""
+
+from typing import NamedTuple
+
+from tilework.ir import Dim, is_nonnegative, symbol
+from tilework.tile import ir
+
+
+class Interval(NamedTuple):
+    """Both ends belong to it. `None` is no bound."""
+
+    low: Dim | None = None
+    high: Dim | None = None
+
+
+class Bounds:
+    """The interval of each index of a kernel."""
+
+    def __init__(self, kernel: ir.Kernel) -> None:
+        self._intervals: dict[ir.Value, Interval] = {}
+        for value in kernel.statements():
+            if isinstance(value, ir.Value) and value.dtype is ir.INDEX:
+                self._intervals[value] = self._derive(value)
+
+    def of(self, value: ir.Value) -> Interval:
+        return self._intervals.get(value, Interval())
+
+    def inside(self, index: ir.Value, size: Dim) -> bool:
+        low, high = self.of(index)
+        return _at_most(0, low) and _at_most(high, size - 1)
+
+    def length(self, axis: ir.Axis) -> int | None:
+        """A number that the axis' length never exceeds, if there is one."""
+        length = _add(self.of(axis.stop).high, self.of(axis.start).low, -1)
+        return max(length, 0) if isinstance(length, int) else None
+
+    def _derive(self, value: ir.Value) -> Interval:
+        match value:
+            case ir.Constant(value=number):
+                return Interval(int(number), int(number))
+            case ir.Size(symbol=name):
+                return Interval(symbol(name), symbol(name))
+            case ir.Index(axis=axis):
+                return Interval(self.of(axis.start).low, _add(self.of(axis.stop).high, -1))
+            case ir.Apply(name=name, operands=(a, b)):
+                return _combine(name, self.of(a), self.of(b))
+        return Interval()
+
+
+def _combine(name: str, a: Interval, b: Interval) -> Interval:
+    match name:
+        case "add":
+            return Interval(_add(a.low, b.low), _add(a.high, b.high))
+        case "subtract":
+            return Interval(_add(a.low, b.high, -1), _add(a.high, b.low, -1))
+        case "multiply" if _at_most(0, a.low) and _at_most(0, b.low):
+            return Interval(_multiply(a.low, b.low), _multiply(a.high, b.high))
+        case "floor_divide" if isinstance(b.low, int) and b.low == b.high and b.low > 0:
+            return Interval(*(None if end is None else end // b.low for end in a))
+        case "remainder" if _at_most(1, b.low):
+            return Interval(0, _add(b.high, -1))
+        case "minimum":
+            # Either upper bound holds. A number is the more useful, as it can size a tile.
+            high = b.high if a.high is None or isinstance(b.high, int) else a.high
+            low = a.low if _at_most(a.low, b.low) else b.low if _at_most(b.low, a.low) else None
+            return Interval(low, a.high if _at_most(a.high, high) else high)
+        case "maximum":
+            high = b.high if _at_most(a.high, b.high) else None
+            return Interval(a.low if b.low is None else b.low, high)
+    return Interval()
+
+
+def _at_most(a: Dim | None, b: Dim | None) -> bool:
+    return a is not None and b is not None and is_nonnegative(b - a)
+
+
+def _add(a: Dim | None, b: Dim | None, sign: int = 1) -> Dim | None:
+    return None if a is None or b is None else a + sign * b
+
+
+def _multiply(a: Dim | None, b: Dim | None) -> Dim | None:
+    return None if a is None or b is None else a * b

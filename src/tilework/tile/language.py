@@ -1,0 +1,180 @@
+"""The tile language's loops, variables and functions. Memory is in `refs`."""
+
+import builtins
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Self
+
+from tilework.dtypes import DType, ElementType, promote
+from tilework.errors import TraceError
+from tilework.ir import plain_dtype
+from tilework.tile import ir
+from tilework.tile.tracer import Operand, Tile, apply, astype, common_type, current, emit
+
+
+def _index(axis: ir.Axis) -> Tile:
+    axes = () if axis.size == 1 else (axis,)
+    return Tile(current().record(ir.Index(ir.INDEX, axes, (axis.start, axis.stop), axis)))
+
+
+def _axis(start: Operand, stop: Operand, size: int | None, whole: bool = False) -> ir.Axis:
+    bounds = astype(start, ir.INDEX).node, astype(stop, ir.INDEX).node
+    return ir.Axis(*bounds, size, whole)
+
+
+def axis_of(index: Tile) -> ir.Axis:
+    if not isinstance(index.node, ir.Index) or not index.node.axes:
+        raise TraceError(
+            "Name an axis by the index that `tile.grid`, `tile.loop` or `tile.axis` gave for it."
+        )
+    return index.node.axis
+
+
+def grid(*extents: Operand, scalars: int = 0) -> Iterator[tuple[Tile, ...]]:
+    """Visit all tiles of an index space in parallel. The first `scalars` indices are no tiles."""
+    trace = current()
+    if trace.grid is not None:
+        raise TraceError("A kernel has one grid. Use `tile.loop` for the loops inside it.")
+    trace.grid = tuple(_axis(0, n, 1 if i < scalars else None) for i, n in enumerate(extents))
+    with trace.scope(trace.body):
+        yield tuple(_index(axis) for axis in trace.grid)
+
+
+def loop(stop: Operand, *, start: Operand = 0, size: int | None = None) -> Iterator[Tile]:
+    """Visit a range in order, a tile at a time. With `size=1` the index is a scalar."""
+    trace = current()
+    statement = trace.record(ir.Loop(_axis(start, stop, size), []))
+    with trace.scope(statement.body):
+        yield _index(statement.axis)
+
+
+def axis(extent: Operand) -> Tile:
+    """The indices below `extent`, as one tile."""
+    return _index(_axis(0, extent, None, whole=True))
+
+
+@contextmanager
+def when(condition: Tile) -> Iterator[None]:
+    """Run the statements inside only if a scalar holds."""
+    trace = current()
+    with trace.scope(trace.record(ir.When(condition.node, [])).body):
+        yield
+
+
+class Var:
+    """A tile that can change. A loop's body is traced once, so rebinding cannot carry a value."""
+
+    def __init__(self, indices: tuple[Tile, ...], initial: Operand) -> None:
+        axes = ir.merge_axes(index.node.axes for index in indices)
+        self._variable = ir.Variable(common_type([initial]), axes)
+        self.value = initial
+
+    @property
+    def value(self) -> Tile:
+        variable = self._variable
+        return Tile(current().record(ir.Read(variable.dtype, variable.axes, (), variable)))
+
+    @value.setter
+    def value(self, value: Operand) -> None:
+        current().record(ir.Assign(self._variable, astype(value, self._variable.dtype).node))
+
+    def __iadd__(self, term: Operand) -> Self:
+        match term:
+            case Tile(node=ir.Dot(operands=(lhs, rhs, ir.Constant(value=0))) as product):
+                # One running sum, so that the result does not depend on the size of a tile.
+                start = astype(self.value, product.dtype).node
+                self.value = Tile(current().record(replace(product, operands=(lhs, rhs, start))))
+            case _:
+                self.value = self.value + term
+        return self
+
+
+def var(indices: tuple[Tile, ...], initial: Operand) -> Var:
+    """A variable with the axes of `indices` and the type of `initial`."""
+    return Var(indices, initial)
+
+
+def accumulator(lhs: ElementType, rhs: ElementType) -> DType:
+    """The type of a dot's result."""
+    dtype = promote(plain_dtype(lhs), plain_dtype(rhs)).compute
+    return dtype if dtype.bits >= 32 else DType.INT32
+
+
+def dot(lhs: Tile, rhs: Tile, over: Tile, start: Operand = 0) -> Tile:
+    """`start` plus the sum of `lhs * rhs` along `over`. Each factor has one other axis."""
+    shared, dtype = axis_of(over), accumulator(lhs.dtype, rhs.dtype)
+    axes = tuple(a for a in ir.merge_axes([lhs.node.axes, rhs.node.axes]) if a is not shared)
+    if axes and axes[-1] in lhs.node.axes:
+        lhs, rhs = rhs, lhs
+    # The cast gives this dot a factor of its own, which lowering may lay out as it likes.
+    columns = emit(ir.Apply, dtype, [rhs], "cast")
+    operands = lhs.node, columns.node, astype(start, dtype).node
+    return Tile(current().record(ir.Dot(dtype, axes, operands, shared)))
+
+
+def widen(x: Tile) -> Tile:
+    """`x` in the type that arithmetic on it is done in."""
+    return astype(x, x.dtype.compute)
+
+
+def reduce(name: str, x: Tile, over: Tile) -> Tile:
+    """Combine the elements along `over` with `add`, `multiply`, `minimum` or `maximum`."""
+    reduced, wide = axis_of(over), widen(x).node
+    axes = tuple(axis for axis in wide.axes if axis is not reduced)
+    return Tile(current().record(ir.Reduce(wide.dtype, axes, (wide,), name, reduced)))
+
+
+def sum(x: Tile, over: Tile) -> Tile:
+    return reduce("add", x, over)
+
+
+def max(x: Tile, over: Tile) -> Tile:
+    return reduce("maximum", x, over)
+
+
+def min(x: Tile, over: Tile) -> Tile:
+    return reduce("minimum", x, over)
+
+
+def where(condition: Tile, a: Operand, b: Operand) -> Tile:
+    dtype = common_type([a, b])
+    return emit(ir.Apply, dtype, [condition, astype(a, dtype), astype(b, dtype)], "where")
+
+
+def bitcast(x: Tile, dtype: DType) -> Tile:
+    return emit(ir.Apply, dtype, [x], "bitcast")
+
+
+def lookup(table: tuple[float, ...], codes: Tile) -> Tile:
+    """`table[codes]`, in FP32. A code outside the table gives its first entry."""
+    return emit(ir.Lookup, DType.FP32, [astype(codes, DType.INT32)], table)
+
+
+def minimum(a: Operand, b: Operand) -> Tile:
+    return apply("minimum", a, b)
+
+
+def maximum(a: Operand, b: Operand) -> Tile:
+    return apply("maximum", a, b)
+
+
+def abs(x: Tile) -> Tile:
+    return builtins.abs(x)
+
+
+def round(x: Tile) -> Tile:
+    """To nearest, ties to even."""
+    return apply("round", x)
+
+
+def sqrt(x: Tile) -> Tile:
+    return apply("sqrt", x)
+
+
+def exp(x: Tile) -> Tile:
+    return apply("exp", x)
+
+
+def log(x: Tile) -> Tile:
+    return apply("log", x)

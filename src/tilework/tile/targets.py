@@ -1,0 +1,183 @@
+"""Tile targets, and the registry through which lowering asks them."""
+
+import enum
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Protocol
+
+from tilework.dtypes import DType
+
+
+class Level(enum.Enum):
+    """Who runs the iterations of a parallel loop."""
+
+    DEVICE = "a GPU's grid, or a CPU's threads"
+    GROUP = "the threads of a block"
+    SUBGROUP = "the lanes of a warp"
+
+
+class Space(enum.Enum):
+    """Who can see a tile."""
+
+    GLOBAL = "global"
+    SHARED = "shared"
+    REGISTER = "register"
+
+
+class Storage(enum.Enum):
+    """What holds a tile."""
+
+    HEAP = "heap"
+    SCRATCH = "scratch"
+    SCRATCHPAD = "scratchpad"
+    REGISTERS = "registers"
+
+
+class ImplementationType(enum.Enum):
+    """Selects the emitter of copy and dot nodes."""
+
+    NONE = "none"
+    VECTOR = "vectors in one thread's registers"
+    THREAD = "one element in each thread"
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """How a loop runs. `value` names the target that owns it; the rest is for that target."""
+
+    value: str
+    parallel: bool = True
+    level: Level = Level.DEVICE
+    spatial_axis: int = 0
+    size: int | None = None
+
+
+@dataclass(frozen=True)
+class AxisSchedule:
+    """The facts about a parallel loop that decide who cooperates on a tile."""
+
+    level: Level
+    space: Space
+    has_scratchpad: bool
+    spatial_axis: int = 0
+    size: int | None = None
+    needs_barrier: bool = False
+
+
+@dataclass(frozen=True)
+class DotInstruction:
+    """Adds to each of `lanes` accumulators the product of two words of `depth` elements."""
+
+    name: str
+    lanes: int
+    depth: int
+    lhs: DType
+    rhs: DType
+    accumulator: DType
+    # The rows, and the vectors in each, whose accumulators fit in the registers.
+    block: tuple[int, int]
+    # Takes the accumulators and the two factors, as loop IR vectors.
+    emit: Callable[[Any, Any, Any], Any]
+    requires: frozenset[str] = frozenset()
+
+    @property
+    def panel(self) -> int:
+        return self.lanes * self.block[1]
+
+
+@dataclass(frozen=True)
+class Blocking:
+    """How a target likes its work cut up."""
+
+    grid: Schedule
+    # Tile sizes for the axes of a dot.
+    rows: int
+    columns: int
+    depth: int
+    # The elements that one tile of any other kernel should come to.
+    elements: int
+    # The schedules of a tile's rows and columns, if several threads share a tile.
+    threads: tuple[Schedule, Schedule] | None = None
+
+
+class TileTarget(Protocol):
+    """All that lowering knows about a kind of hardware."""
+
+    @property
+    def lane_width(self) -> int:
+        """The 32-bit lanes of a vector, or the threads of a subgroup."""
+
+    @property
+    def implementation_type(self) -> ImplementationType: ...
+
+    @property
+    def blocking(self) -> Blocking: ...
+
+    @property
+    def dot_instructions(self) -> Sequence[DotInstruction]:
+        """Best first."""
+
+    @property
+    def natives(self) -> Mapping[str, Callable[..., Any]]:
+        """Instructions that replace the shared expansions of the same names."""
+
+    def classify(self, schedule: Schedule) -> AxisSchedule | None:
+        """`None` for a sequential loop."""
+
+    def space(self, level: Level) -> Space:
+        """Where a tile goes if threads cooperate on it at `level`."""
+
+    def storage(self, space: Space) -> Storage: ...
+
+    def supports_cooperative_staging(self, schedule: Schedule) -> bool:
+        """Whether the schedule offloads, so that its threads can split a copy."""
+
+
+class TileTargetRegistry:
+    """Maps a schedule's value to the target that owns it."""
+
+    _instance: ClassVar["TileTargetRegistry"]
+
+    def __init__(self) -> None:
+        self._targets: dict[str, TileTarget] = {}
+        self._lock = threading.Lock()
+
+    @classmethod
+    def instance(cls) -> "TileTargetRegistry":
+        """The registry of every compilation that does not carry its own."""
+        return cls._instance
+
+    def register_target(self, value: str, target: TileTarget) -> None:
+        """The first registration of a value wins."""
+        with self._lock:
+            self._targets.setdefault(value, target)
+
+    def get(self, value: str) -> TileTarget | None:
+        return self._targets.get(value)
+
+    def implementation_type(self, value: str) -> ImplementationType:
+        target = self.get(value)
+        return ImplementationType.NONE if target is None else target.implementation_type
+
+    def classify(self, schedule: Schedule) -> AxisSchedule | None:
+        target = self.get(schedule.value)
+        if target is not None:
+            return target.classify(schedule)
+        neutral = AxisSchedule(Level.DEVICE, Space.GLOBAL, has_scratchpad=False)
+        return neutral if schedule.parallel else None
+
+    def classify_level(self, schedule: Schedule) -> Level | None:
+        axis = self.classify(schedule)
+        return axis.level if axis is not None and axis.has_scratchpad else None
+
+    def drives_cooperative_copy(self, schedule: Schedule) -> bool:
+        target = self.get(schedule.value)
+        return (
+            target is not None
+            and self.classify_level(schedule) is Level.GROUP
+            and target.supports_cooperative_staging(schedule)
+        )
+
+
+TileTargetRegistry._instance = TileTargetRegistry()
