@@ -159,10 +159,15 @@ def _panel_layout(shape: Shape, packing: Packing) -> Layout:
 
 
 def _field_layout(format: BlockFormat, name: str, blocks: Shape, packing: Packing | None) -> Layout:
+    panel = 1 if packing is None else packing.panel
     bits = format.field(name).dtype.bits
-    offset, block = 8 * format.offset(name) // bits, 8 * format.block_bytes // bits
+    offset, block = (8 * panel * nbytes for nbytes in (format.offset(name), format.block_bytes))
+    if offset % bits or block % bits:
+        raise TraceError(
+            f"The field {name} of the format {format.name} is not aligned to its type. "
+            "Reorder the fields, or declare it as bytes."
+        )
+    offset, block = offset // bits, block // bits
     if packing is None:
         return Layout((*Layout.row_major(blocks, block).strides, Stride(1)), offset)
-    panel = packing.panel
-    rows = Stride(panel * block * blocks[1], panel, 1)
-    return Layout((rows, Stride(panel * block), Stride(panel)), panel * offset)
+    return Layout((Stride(block * blocks[1], panel, 1), Stride(block), Stride(panel)), offset)
