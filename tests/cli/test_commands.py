@@ -36,7 +36,7 @@ def run(monkeypatch, capsys):
 
 def start_long_generation(folder):
     options = ["--max-tokens", "90000", "--temperature", "1", "--seed", "0", "--ignore-eos"]
-    tw.llm.load(folder)
+    subprocess.run([COMMAND, "generate", folder, PROMPT], capture_output=True, check=True)
     process = subprocess.Popen(
         [COMMAND, "generate", folder, PROMPT, *options],
         stdout=subprocess.PIPE,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from checkpoints import SMOLLM2_135M, edit_json, random_tokens, save_llama
+from checkpoints import SMOLLM2_135M, edit_json, random_tokens, save_gpt2, save_llama
 
 import tilework as tw
 from tilework.compiler import compilation_count
@@ -18,10 +18,12 @@ from tilework.errors import (
     NotFoundError,
     OutOfMemoryError,
 )
+from tilework.formats.hub import open_checkpoint
+from tilework.ops import Decomposition, OperationRegistry, registry
 
 TOKENS = random_tokens(9)
 
-WARM_START = """
+START = """
 import json, sys
 
 def refuse_network(event, arguments):
@@ -30,8 +32,9 @@ def refuse_network(event, arguments):
 sys.addaudithook(refuse_network)
 import tilework as tw
 
-done = tw.llm.load(sys.argv[1], weights="int4").generate("The sky is", max_tokens=3)
-print(json.dumps([done.token_ids, list(sys.modules)]))
+model = tw.llm.load(sys.argv[1], weights="int4")
+done = model.generate([{"role": "user", "content": "What is the capital of France?"}], max_tokens=9)
+print(json.dumps([done.text, list(sys.modules)]))
 """
 
 
@@ -50,10 +53,11 @@ def edit_weights(folder, edit):
 
 
 def test_a_warm_start_needs_no_network_tracer_or_compiler():
-    expected = tw.llm.load(SMOLLM2_135M, weights="int4").generate("The sky is", max_tokens=3)
-    output = subprocess.check_output([sys.executable, "-c", WARM_START, SMOLLM2_135M], timeout=120)
-    token_ids, modules = json.loads(output)
-    assert token_ids == expected.token_ids
+    open_checkpoint(SMOLLM2_135M)
+    command = [sys.executable, "-c", START, SMOLLM2_135M]
+    (first, _), (text, modules) = (json.loads(subprocess.check_output(command)) for _ in range(2))
+    assert text == first
+    assert "Paris" in text
     cold = {f"tilework.{name}" for name in ("tensor", "nn", "models", "compiler")}
     assert not {*cold, "huggingface_hub", "ml_dtypes", "torch"}.intersection(modules)
 
@@ -68,6 +72,21 @@ def test_only_the_first_load_compiles_and_converts(tmp_path):
 def test_another_program_shares_the_packed_weights(tmp_path):
     tw.llm.load(save_llama(tmp_path), weights="int8")
     assert stages(tmp_path, weights="int8", kv_dtype="fp32") == ["Compiling"]
+
+
+def test_replacing_a_registry_entry_changes_the_program_that_generates(tmp_path, monkeypatch):
+    relu = tw.llm.load(save_gpt2(tmp_path / "relu", activation_function="relu"))
+    gelu = tw.llm.load(save_gpt2(tmp_path / "gelu"))
+    # A registry of this test's own, so that the change leaves with it.
+    monkeypatch.setattr(registry, "_instance", None)
+    monkeypatch.setattr(registry, "_fingerprint", registry.registry_fingerprint())
+    replacement = Decomposition(lambda x: x.apply("relu", x))
+    OperationRegistry.instance().register("gelu", lambda *_: replacement, replace=True)
+
+    changed = tw.llm.load(tmp_path / "gelu")
+    assert changed.program != gelu.program
+    np.testing.assert_array_equal(changed.logits(TOKENS), relu.logits(TOKENS))
+    assert changed.generate(TOKENS).token_ids == relu.generate(TOKENS).token_ids
 
 
 def test_changed_weights_and_settings_are_noticed(tmp_path):

@@ -87,6 +87,14 @@ def test_bf16_is_no_further_from_fp32_than_transformers_is():
     assert mean_kl(exact, model.logits(tokens)) <= mean_kl(exact, theirs)
 
 
+@pytest.mark.parametrize(("weights", "bound"), [("int8", 0.01), ("int4", 0.25)])
+def test_quantized_weights_stay_close_on_a_real_model(weights, bound):
+    model = tw.llm.load(SMOLLM2_135M, weights=weights)
+    tokens = model.encode(TEXT)
+    exact = reference_logits(reference_model(open_checkpoint(SMOLLM2_135M).folder), tokens)
+    assert mean_kl(exact, model.logits(tokens)) < bound
+
+
 @pytest.mark.parametrize("case", ["llama", "llama-odd", "llama-tied", "gpt2", "gpt2-odd"])
 @pytest.mark.parametrize(("weights", "bound"), [("bf16", 1e-3), ("int8", 2e-3), ("int4", 0.1)])
 def test_narrow_weights_stay_close(tmp_path, case, weights, bound):
@@ -115,13 +123,14 @@ def test_a_tied_checkpoint_loads_with_or_without_the_output_tensor(tmp_path):
     folder, tokens = save_llama(tmp_path, tie_word_embeddings=True), random_tokens(9)
     without = tw.llm.load(folder)
     tensors = safetensors.torch.load_file(folder / "model.safetensors")
-    assert without.weight_bytes < 1.1 * sum(tensor.nbytes for tensor in tensors.values())
-
     tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
     (folder / "model.safetensors").write_bytes(safetensors.torch.save(tensors))
     both = tw.llm.load(folder)
     assert both.weight_bytes == without.weight_bytes
     np.testing.assert_array_equal(both.logits(tokens), without.logits(tokens))
+
+    edit_json(folder / "config.json", tie_word_embeddings=False)
+    assert tw.llm.load(folder).weight_bytes >= both.weight_bytes + tensors["lm_head.weight"].nbytes
 
 
 def test_an_output_tensor_with_its_own_values_overrides_the_tie(tmp_path):
