@@ -35,7 +35,7 @@ class Group:
     """One launch. It writes the result of its last step, and holds at most one `Kernel`."""
 
     steps: list[Step] = field(default_factory=list)
-    # The ids of the tensors of which each element goes only into the result's element of that number.
+    # The ids of the inputs whose elements each go only into the result's element of that number.
     aligned: set[int] = field(default_factory=set)
 
     @property

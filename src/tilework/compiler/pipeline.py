@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import count
 
 from tilework.compiler.assemble import assemble
 from tilework.compiler.context import Context
@@ -59,10 +60,8 @@ class Compilation:
             )
         )
         first = len(buffers) + len(memory.temporaries)
-        slots = {
-            **memory.slots,
-            **{key: i for i, key in enumerate([*names, *self._scalars], first)},
-        }
+        slots: dict[int | str, int] = dict(memory.slots.items())
+        slots.update(zip([*names, *self._scalars], count(first), strict=False))
         kernels = {group: index for index, unit in enumerate(self.units) for group in unit.groups}
         launches = []
         for group, waits in zip(self.groups, memory.waits, strict=True):

@@ -43,8 +43,8 @@ def _per_thread(frame: Frame, dot: ir.Dot, result: Holder, from_zero: bool) -> N
 class _RegisterBlocking:
     """Holds a block of results in vectors along the columns, and broadcasts each row's words.
 
-    A block of any height adds the same terms in the same order, so one row alone gives the bits that
-    it gives among others.
+    A block of any height adds the same terms in the same order, so a row gives the same bits alone
+    as among others.
     """
 
     def __init__(self, frame: Frame, dot: ir.Dot, result: Holder, from_zero: bool) -> None:

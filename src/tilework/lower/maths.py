@@ -1,4 +1,4 @@
-"""Transcendental functions as polynomials. FP32 results are within 2 ULP; `exp` and `log` do FP64."""
+"""Transcendental functions as polynomials. `exp` and `log` do FP64 as well as FP32."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -108,8 +108,8 @@ class _Printer:
             case loops.Set(register, value):
                 return f"{self._name(register)} <- {texts[value]}"
             case loops.Effect(name, memory, operands):
-                place = [] if memory is None else [memory.name]
-                return f"{name}({', '.join([*place, *(texts[x] for x in operands)])})"
+                base = [] if memory is None else [memory.name]
+                return f"{name}({', '.join([*base, *(texts[x] for x in operands)])})"
             case loops.For(counter, start, stop, step, schedule):
                 owner = "" if schedule is None else f" on {schedule.value} {schedule.level.name}"
                 return f"for {texts[counter]} in {texts[start]}..{texts[stop]} by {step}{owner}:"

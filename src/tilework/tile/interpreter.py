@@ -59,7 +59,9 @@ class _Machine:
         return [positions[i : i + size] for i in range(0, len(positions), size)]
 
     def _range(self, axis: ir.Axis) -> Array:
-        return np.arange(self._arrays[axis.start], self._arrays[axis.stop], dtype=np.int64)
+        return np.arange(
+            int(self._arrays[axis.start]), int(self._arrays[axis.stop]), dtype=np.int64
+        )
 
     def run(self, body: list[ir.Statement]) -> None:
         for statement in body:

@@ -258,8 +258,8 @@ class Emitter:
                     type, f"extractelement {operands[0]}, i32 {node.attribute[0]}"
                 )
             case "shuffle":
-                lanes = self.value(ex.constant(node.attribute, DType.INT32))
-                return self.instruction(type, f"shufflevector {', '.join(operands)}, {lanes}")
+                picks = self.value(ex.constant(node.attribute, DType.INT32))
+                return self.instruction(type, f"shufflevector {', '.join(operands)}, {picks}")
         return self._elementwise(node, [self._broadcast(x, node.lanes) for x in node.operands])
 
     def _elementwise(self, node: Operation, operands: list[str]) -> str:

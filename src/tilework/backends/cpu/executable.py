@@ -71,11 +71,11 @@ class CpuExecutable:
         team_of(self._threads).run(self, self._job_address, self._launches.nbytes)
         if self._job[Job.OUT_OF_RANGE // WORD]:
             raise IndexOutOfRangeError(
-                "An index is out of range. Check the indices given to `take`, `embedding` and the like."
+                "An index is out of range. Check those given to `take`, `embedding` and the like."
             )
 
     def _fit_buffers(self, sizes: Mapping[str, int]) -> None:
-        """Check that the caller's buffers are large enough, and grow the temporaries until they are."""
+        """Check that the caller's buffers are large enough, and grow the temporaries."""
         for position, spec in enumerate(self.program.buffers):
             buffer, nbytes = self._buffers[position], evaluate(spec.nbytes, sizes)
             if buffer is None or buffer.nbytes < nbytes:
