@@ -185,6 +185,9 @@ class Frame:
 
 def reduce_lanes(name: str, x: Expr, group: int) -> Expr:
     """Reduce each run of `group` lanes, in a fixed order. One run gives a scalar."""
+    if name == "maximum" and x.dtype.is_float and isinstance(x, ex.Operation) and x.name == "abs":
+        # Magnitudes, and NaN above them, are in the order of their bits, which compare faster.
+        return ex.bitcast(reduce_lanes(name, ex.bitcast(x, ex.unsigned(x.dtype)), group), x.dtype)
     is_whole = group == x.lanes
     while group > 1:
         group //= 2

@@ -94,11 +94,20 @@ class If:
 
 
 @dataclass
+class While:
+    """`test` runs before each look at the condition."""
+
+    test: list["Statement"]
+    condition: Expr
+    body: list["Statement"]
+
+
+@dataclass
 class Return:
     value: Expr
 
 
-Statement: TypeAlias = Load | Store | Follow | Get | Set | Effect | For | If | Return
+Statement: TypeAlias = Load | Store | Follow | Get | Set | Effect | For | If | While | Return
 
 
 @dataclass
@@ -120,8 +129,8 @@ class Function:
 def walk(body: list[Statement]) -> Iterator[Statement]:
     for statement in body:
         yield statement
-        if isinstance(statement, For | If):
-            yield from walk(statement.body)
+        if isinstance(statement, For | If | While):
+            yield from walk([*getattr(statement, "test", ()), *statement.body])
 
 
 @dataclass
@@ -207,7 +216,16 @@ class Builder:
             yield
 
     @contextmanager
-    def _nested(self, statement: For | If) -> Iterator[None]:
+    def repeat(self, test: Callable[[], Expr]) -> Iterator[None]:
+        """Loop for as long as what `test` builds holds."""
+        start, condition = len(self.body), test()
+        statement = While(self.body[start:], condition, [])
+        del self.body[start:]
+        with self._nested(statement):
+            yield
+
+    @contextmanager
+    def _nested(self, statement: For | If | While) -> Iterator[None]:
         outer, self.body = self.body, statement.body
         outer.append(statement)
         yield

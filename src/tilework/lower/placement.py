@@ -54,6 +54,11 @@ class Placement:
             for inner in ir.walk(loop.body)
         }
         self._writes = self._find_writes()
+        self._encoded = {
+            _without_abs(s.operands[0])
+            for s in self._statements
+            if isinstance(s, ir.BlockReduce) and s.name == "maximum"
+        }
         self._place(kernel)
 
     def owns(self, axes: ir.Axes) -> bool:
@@ -122,6 +127,9 @@ class Placement:
         sizes = [self.tiling.sizes.get(axis, math.inf) for axis in value.axes]
         if value not in costly or math.prod(sizes) > _LARGEST_KEPT:
             return False
+        # A long chain of latencies in one loop leaves the processor nothing to overlap it with.
+        if value in self._encoded:
+            return True
         return len(users) > 1 or any(
             len(_loop_axes(user)) > len(value.axes)
             or self._enclosing.get(user) is not self._enclosing.get(value)
@@ -157,6 +165,10 @@ class Placement:
         self.homes[holder] = Home(
             axes, Space.REGISTER if is_private else self.target.space(Level.GROUP)
         )
+
+
+def _without_abs(value: ir.Value) -> ir.Value:
+    return value.operands[0] if isinstance(value, ir.Apply) and value.name == "abs" else value
 
 
 def _loop_axes(statement: ir.Statement) -> ir.Axes:

@@ -88,9 +88,11 @@ class _Printer:
     ) -> Iterator[str]:
         texts = dict(outer)
         for statement in body:
+            if isinstance(statement, loops.While):
+                yield from self._body(statement.test, texts, indent)
             yield from self._define(_expressions(statement), texts, indent)
             yield indent + self._statement(statement, texts)
-            if isinstance(statement, loops.For | loops.If):
+            if isinstance(statement, loops.For | loops.If | loops.While):
                 yield from self._body(statement.body, texts, indent + "  ")
 
     def _statement(self, statement: loops.Statement, texts: dict[Expr, str]) -> str:
@@ -115,4 +117,6 @@ class _Printer:
                 return f"for {texts[counter]} in {texts[start]}..{texts[stop]} by {step}{owner}:"
             case loops.If(condition):
                 return f"if {texts[condition]}:"
+            case loops.While(_, condition):
+                return f"while {texts[condition]}:"
         return f"return {texts[statement.value]}"

@@ -140,6 +140,8 @@ class Emitter:
                         self.values[statement.result] = outcome
                 case loops.For():
                     self._loop(statement)
+                case loops.While():
+                    self._while(statement)
                 case loops.If(condition, inner):
                     self._branch(self.value(condition), inner)
                 case loops.Return(value):
@@ -158,13 +160,17 @@ class Emitter:
         self._lines += [f"  br label %{then or after}", f"{after}:"]
 
     def _loop(self, loop: loops.For) -> None:
-        counter, head = loops.Register(loop.counter.dtype, 1), self._label()
+        counter = loops.Register(loop.counter.dtype, 1)
         self.value(loop.stop)
         self.body([loops.Set(counter, loop.start)])
+        body = [*loop.body, loops.Set(counter, loop.counter + loop.step)]
+        self._while(loops.While([loops.Get(loop.counter, counter)], loop.counter < loop.stop, body))
+
+    def _while(self, loop: loops.While) -> None:
+        head = self._label()
         self._lines += [f"  br label %{head}", f"{head}:"]
-        self.body([loops.Get(loop.counter, counter)])
-        advance = loops.Set(counter, loop.counter + loop.step)
-        self._branch(self.value(loop.counter < loop.stop), [*loop.body, advance], then=head)
+        self.body(loop.test)
+        self._branch(self.value(loop.condition), loop.body, then=head)
 
     def _register(self, register: loops.Register) -> str:
         if register not in self._registers:

@@ -29,7 +29,6 @@ class Launch(enum.IntEnum):
     ARGUMENTS = 2 * WORD
     # The offset, in the list, of the next launch that waits for this one.
     PHASE_END = 3 * WORD
-    # The team's tickets for its tasks, written when its phase opens.
-    FIRST_TICKET = 4 * WORD
-    END_TICKET = 5 * WORD
-    SIZE = 8 * WORD
+    # How many tasks it has, written when its phase opens.
+    TASKS = 4 * WORD
+    SIZE = 5 * WORD

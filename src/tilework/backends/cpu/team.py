@@ -10,7 +10,7 @@ import numpy as np
 
 from tilework.backends.cpu.job import WORD
 from tilework.backends.cpu.llvm import VERSION, Library, compile_object, host_processor
-from tilework.backends.cpu.walker import SYMBOL, State, emit_walker
+from tilework.backends.cpu.walker import SYMBOL, Queue, State, emit_walker
 from tilework.runtime import DiskCache, HostMemory, source_fingerprint
 
 _Walk = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
@@ -33,7 +33,7 @@ class Team:
     def __init__(self, size: int) -> None:
         self._library = _walker()
         self._walk = _Walk(self._library.address(SYMBOL))
-        self._buffer = HostMemory().allocate(State.SIZE)
+        self._buffer = HostMemory().allocate(State.SIZE + size * Queue.SIZE)
         self._state = self._buffer.array.view(np.int64)
         self._state[:] = 0
         self._state[State.THREADS // WORD] = size

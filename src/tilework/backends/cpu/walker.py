@@ -1,9 +1,10 @@
 """The native loop with which every thread of a team walks a launch list.
 
-Launches that may overlap form a phase. Each task has a ticket, and tickets only ever count up. A
-thread claims some of the open phase's tickets, runs their tasks, and counts them as done; whoever
-finishes the last one opens the next phase. So no thread waits for another that holds no work,
-and none touches a job unless it holds tickets that keep that job alive.
+Launches that may overlap form a phase, whose work is dealt out as tickets: an equal run to each
+thread's queue. So a thread meets the same rows, in its own cache, from one phase to the next. When
+its queue is empty it takes from the others'. Whoever finishes the last ticket opens the next phase.
+No thread waits for another that holds no tickets, and none touches a job unless it holds some,
+which keep that job alive. Tickets only count up, so a stale claim always fails.
 """
 
 import enum
@@ -11,6 +12,7 @@ import enum
 from tilework.backends.cpu.emitter import Emitter
 from tilework.backends.cpu.job import WORD, Job, Launch
 from tilework.backends.cpu.llvm import Processor
+from tilework.dtypes import DType
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr
 from tilework.lower.loops import Builder, Memory
@@ -18,30 +20,39 @@ from tilework.tile.ir import INDEX
 
 SYMBOL = "walk"
 
-_FOREVER = 1 << 62
 # About a millisecond: longer than Python takes between two steps of a model.
 _SPINS = 1 << 15
+# An idle thread looks at the others' queues only this often, since looking slows their owners.
+_SPINS_BETWEEN_SEARCHES = 256
 # Bounds the time between two looks at the clock.
-_MOST_TASKS = 256
+_MOST_TICKETS = 256
 # About half a second, after which the caller's thread lets Python handle signals.
 _SLICE_TICKS = {"x86_64": 1 << 30, "aarch64": 1 << 24}
 
 
 class State(enum.IntEnum):
-    """Offsets in what a team shares. One cache line holds all that changes."""
+    """Offsets in what a team shares. A queue for each thread follows it."""
 
-    NEXT_TICKET = 0 * WORD
-    DONE_TICKETS = 1 * WORD
-    END_TICKET = 2 * WORD
-    # The open phase, as offsets in the launch list.
-    PHASE_START = 3 * WORD
-    PHASE_END = 4 * WORD
+    # The open phase: its tickets, those not yet finished, and its offsets in the launch list.
+    TICKETS = 0 * WORD
+    UNFINISHED = 1 * WORD
+    PHASE_START = 2 * WORD
+    PHASE_END = 3 * WORD
     # The end of the list. Setting it to zero abandons the job.
-    LIST_END = 5 * WORD
-    JOB = 6 * WORD
-    IS_RUNNING = 7 * WORD
-    THREADS = 8 * WORD
-    SIZE = 9 * WORD
+    LIST_END = 4 * WORD
+    JOB = 5 * WORD
+    THREADS = 6 * WORD
+    # Idle threads poll this, so it has cache lines to itself.
+    IS_RUNNING = 16 * WORD
+    SIZE = 32 * WORD
+
+
+class Queue(enum.IntEnum):
+    NEXT = 0 * WORD
+    END = 1 * WORD
+    # What to take from a ticket to get its place in the phase.
+    ORIGIN = 2 * WORD
+    SIZE = 16 * WORD
 
 
 def emit_walker(processor: Processor) -> str:
@@ -49,85 +60,118 @@ def emit_walker(processor: Processor) -> str:
 
     Thread 0 is the caller's. It passes a nonzero `start` to begin the job that the state names.
     """
-    state, code = Memory("state"), Builder()
-    thread, start = ex.Variable(INDEX, 1, ()), ex.Variable(INDEX, 1, ())
-    is_caller = ex.equal(thread, 0)
-    deadline = code.call("ticks") + _SLICE_TICKS.get(processor.architecture, 1 << 30)
-    must_open, spins = code.register(start), code.register(0)
-    with code.when(start > 0):
-        code.store(state, State.PHASE_END, 0)
-        code.effect("atomic_store", state, State.IS_RUNNING, 1)
-
-    with code.loop(0, _FOREVER):
-        with code.when(code.get(must_open) > 0):
-            code.set(must_open, _open_phase(code, state))
-        ticket = code.call("atomic_load", state, State.NEXT_TICKET)
-        end = code.call("atomic_load", state, State.END_TICKET)
-        is_idle = ex.equal(code.get(must_open), 0) & (ticket >= end)
-        with code.when(is_idle):
-            with code.when(
-                is_caller & ex.equal(code.call("atomic_load", state, State.IS_RUNNING), 0)
-            ):
-                code.leave(1)
-            code.set(spins, code.get(spins) + 1)
-            with code.when(code.get(spins) > _SPINS):
-                code.leave(0)
-            code.effect("pause")
-        with code.when(ex.equal(code.get(must_open), 0) & (ticket < end)):
-            with code.when(is_caller & (code.call("ticks") > deadline)):
-                code.leave(0)
-            # Large shares first, so that threads read long runs of memory and still end together.
-            share = (end - ticket) // (2 * code.load(state, State.THREADS))
-            last = ticket + ex.minimum(ex.maximum(share, 1), _MOST_TASKS)
-            seen = code.call("compare_exchange", state, State.NEXT_TICKET, ticket, last)
-            with code.when(ex.equal(seen, ticket)):
-                _run_tasks(code, state, thread, ticket, last)
-                done = code.call("atomic_add", state, State.DONE_TICKETS, last - ticket)
-                is_last = ex.equal(done + last - ticket, end)
-                code.set(must_open, ex.convert(is_last, INDEX))
-                code.set(spins, 0)
-
+    walker, start = _Walker(), ex.Variable(INDEX, 1, ())
+    walker.walk(start, _SLICE_TICKS.get(processor.architecture, 1 << 30))
     emitter = Emitter(processor, {})
-    emitter.pointers[state] = "ptr %state"
-    emitter.values.update({thread: "i64 %thread", start: "i64 %start"})
-    emitter.body(code.body)
+    emitter.pointers[walker.state] = "ptr %state"
+    emitter.values.update({walker.thread: "i64 %thread", start: "i64 %start"})
+    emitter.body(walker.code.body)
     return emitter.module(SYMBOL, "ptr %state, i64 %thread, i64 %start")
 
 
-def _launches(code: Builder, state: Memory) -> Memory:
-    return code.follow(code.follow(state, State.JOB), Job.LAUNCHES)
+class _Walker:
+    def __init__(self) -> None:
+        self.code, self.state, self.thread = Builder(), Memory("state"), ex.Variable(INDEX, 1, ())
+        self._threads = self.code.load(self.state, State.THREADS)
 
+    def walk(self, start: Expr, slice_ticks: int) -> None:
+        code, state, is_caller = self.code, self.state, ex.equal(self.thread, 0)
+        deadline = code.call("ticks") + slice_ticks
+        must_open, spins = code.register(start), code.register(0)
+        with code.when(start > 0):
+            code.store(state, State.PHASE_END, 0)
+            code.effect("atomic_store", state, State.IS_RUNNING, 1)
 
-def _open_phase(code: Builder, state: Memory) -> Expr:
-    """Publish the next phase's tickets, or the job's end. Gives 1 if the phase has no tasks."""
-    launches, start = _launches(code, state), code.load(state, State.PHASE_END)
-    first = code.load(state, State.END_TICKET)
-    list_end = code.call("atomic_load", state, State.LIST_END)
-    ticket = code.register(first)
-    with code.when(start < list_end):
-        phase_end = code.load(launches, start + Launch.PHASE_END)
-        code.store(state, State.PHASE_END, phase_end)
-        with code.loop(start, phase_end, Launch.SIZE) as at:
-            code.store(launches, at + Launch.FIRST_TICKET, code.get(ticket))
-            code.set(ticket, code.get(ticket) + code.call("call_indirect", launches, at, 0, 0, 0))
-            code.store(launches, at + Launch.END_TICKET, code.get(ticket))
-    code.store(state, State.PHASE_START, start)
-    end = code.get(ticket)
-    with code.when(end > first):
-        code.effect("atomic_store", state, State.END_TICKET, end)
-    with code.when(start >= list_end):
-        code.effect("atomic_store", state, State.IS_RUNNING, 0)
-    return ex.convert(ex.equal(end, first) & (start < list_end), INDEX)
+        with code.repeat(lambda: ex.constant(True, DType.BOOL)):
+            with code.repeat(lambda: code.get(must_open) > 0):
+                code.set(must_open, self._open_phase())
+            with code.when(is_caller & (code.call("ticks") > deadline)):
+                code.leave(0)
+            is_searching = ex.equal(code.get(spins) % _SPINS_BETWEEN_SEARCHES, 0)
+            finished = self._work(ex.where(is_searching, self._threads, 1))
+            with code.when(finished > 0):
+                unfinished = code.call("atomic_add", state, State.UNFINISHED, -finished)
+                code.set(must_open, ex.convert(ex.equal(unfinished, finished), INDEX))
+                code.set(spins, 0)
+            with code.when(ex.equal(finished, 0)):
+                with code.when(is_caller & ex.equal(self._read(State.IS_RUNNING), 0)):
+                    code.leave(1)
+                code.set(spins, code.get(spins) + 1)
+                with code.when(code.get(spins) > _SPINS):
+                    code.leave(0)
+                code.effect("pause")
 
+    def _read(self, offset: ex.Operand) -> Expr:
+        return self.code.call("atomic_load", self.state, offset)
 
-def _run_tasks(code: Builder, state: Memory, thread: Expr, ticket: Expr, last: Expr) -> None:
-    launches, start = _launches(code, state), code.load(state, State.PHASE_START)
-    end = ex.minimum(
-        code.load(state, State.PHASE_END), code.call("atomic_load", state, State.LIST_END)
-    )
-    with code.loop(start, end, Launch.SIZE) as at:
-        first = code.load(launches, at + Launch.FIRST_TICKET)
-        low = ex.maximum(ticket, first)
-        high = ex.minimum(last, code.load(launches, at + Launch.END_TICKET))
-        with code.when(low < high):
-            code.call("call_indirect", launches, at, thread, low - first, high - first)
+    def _queue(self, index: Expr) -> Expr:
+        return index % self._threads * Queue.SIZE + State.SIZE
+
+    def _launches(self) -> Memory:
+        return self.code.follow(self.code.follow(self.state, State.JOB), Job.LAUNCHES)
+
+    def _open_phase(self) -> Expr:
+        """Deal out the next phase, or announce the job's end. Gives 1 if the phase has no tasks."""
+        code, state = self.code, self.state
+        start, is_empty = code.load(state, State.PHASE_END), code.register(0)
+        has_ended = start >= self._read(State.LIST_END)
+        with code.when(has_ended):
+            code.effect("atomic_store", state, State.IS_RUNNING, 0)
+        with code.when(~has_ended):
+            launches, most = self._launches(), code.register(0)
+            end = code.load(launches, start + Launch.PHASE_END)
+            with code.loop(start, end, Launch.SIZE) as at:
+                tasks = code.call("call_indirect", launches, at, 0, 0, 0)
+                # Writing takes the line from every other cache, and counts seldom change.
+                with code.when(ex.differ(tasks, code.load(launches, at + Launch.TASKS))):
+                    code.store(launches, at + Launch.TASKS, tasks)
+                code.set(most, ex.maximum(code.get(most), tasks))
+            tickets = code.get(most)
+            code.store(state, State.PHASE_START, start)
+            code.store(state, State.PHASE_END, end)
+            code.store(state, State.TICKETS, tickets)
+            code.store(state, State.UNFINISHED, tickets)
+            self._deal(tickets)
+            code.set(is_empty, ex.convert(ex.equal(tickets, 0), INDEX))
+        return code.get(is_empty)
+
+    def _deal(self, tickets: Expr) -> None:
+        code, hands = self.code, ex.minimum(tickets, self._threads)
+        # A lone ticket stays with this thread, which is awake and has the data.
+        first_queue = ex.where(ex.equal(tickets, 1), self.thread, 0)
+        with code.loop(0, hands) as i:
+            queue, first = self._queue(first_queue + i), tickets * i // hands
+            origin = code.load(self.state, queue + Queue.END) - first
+            code.store(self.state, queue + Queue.ORIGIN, origin)
+            end = origin + tickets * (i + 1) // hands
+            code.effect("atomic_store", self.state, queue + Queue.END, end)
+
+    def _work(self, queues: Expr) -> Expr:
+        """Run tickets from this thread's queue and the ones after it. Gives how many."""
+        code = self.code
+        finished, index = code.register(0), code.register(0)
+        with code.repeat(lambda: (code.get(index) < queues) & (code.get(finished) < _MOST_TICKETS)):
+            queue = self._queue(self.thread + code.get(index))
+            ticket, end = self._read(queue + Queue.NEXT), self._read(queue + Queue.END)
+            code.set(index, code.get(index) + ex.convert(ticket >= end, INDEX))
+            with code.when(ticket < end):
+                # Large shares first: threads read long runs of memory, and still end together.
+                share = ex.minimum((end - ticket + 1) // 2, _MOST_TICKETS)
+                at = queue + Queue.NEXT
+                seen = code.call("compare_exchange", self.state, at, ticket, ticket + share)
+                with code.when(ex.equal(seen, ticket)):
+                    first = ticket - code.load(self.state, queue + Queue.ORIGIN)
+                    self._run(first, first + share)
+                    code.set(finished, code.get(finished) + share)
+        return code.get(finished)
+
+    def _run(self, first: Expr, last: Expr) -> None:
+        """A run of tickets stands for the same fraction of every launch in the phase."""
+        code, state, launches = self.code, self.state, self._launches()
+        tickets = code.load(state, State.TICKETS)
+        end = ex.minimum(code.load(state, State.PHASE_END), self._read(State.LIST_END))
+        with code.loop(code.load(state, State.PHASE_START), end, Launch.SIZE) as at:
+            tasks = code.load(launches, at + Launch.TASKS)
+            low, high = first * tasks // tickets, last * tasks // tickets
+            with code.when(low < high):
+                code.call("call_indirect", launches, at, self.thread, low, high)

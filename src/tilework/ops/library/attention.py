@@ -48,7 +48,7 @@ def paged_attention(
 ) -> None:
     _, heads, width, page_size = keys.shape
     group = evaluate(q.shape[1], {}) // evaluate(heads, {})
-    for head, span in tile.grid(heads, page_table.shape[0], scalars=2):
+    for span, head in tile.grid(page_table.shape[0], heads, scalars=2):
         # The query heads that share this key head are rows too, so they share its reads.
         first, end = (tile.astype(starts[span + i], DType.INT64) * group for i in (0, 1))
         for row in tile.loop(end, start=first):
@@ -91,7 +91,7 @@ def attention(
 @tile.kernel
 def write_pages(pages: Ref, rows: Ref, slots: Ref, *, transposed: bool) -> None:
     page_size = pages.shape[3 if transposed else 2]
-    for head, token in tile.grid(rows.shape[1], rows.shape[0]):
+    for token, head in tile.grid(*rows.shape[:2]):
         d = tile.axis(rows.shape[2])
         page, place = slots[token] // page_size, slots[token] % page_size
         pages[(page, head, d, place) if transposed else (page, head, place, d)] = rows[
