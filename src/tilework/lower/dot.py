@@ -16,7 +16,9 @@ from tilework.lower.nest import Nest, filling
 from tilework.lower.placement import Holder
 from tilework.tile import ImplementationType, ir
 from tilework.tile.panels import code_bits, level_bias
+from tilework.tile.tiling import packed_view
 
+_CACHE_LINE = 64
 # A register block's accumulators, by row and vector.
 Block: TypeAlias = dict[tuple[int, int], Register]
 
@@ -98,14 +100,24 @@ class _RegisterBlocking:
         }
         depth = frame.spans[self.dot.axis].length
         lhs, rhs = self.plan.lhs, self.plan.rhs
-        if isinstance(lhs, ir.Decoded) and isinstance(rhs, ir.Decoded):
-            with code.loop(0, depth // rhs.format.group) as group:
-                self._add_group(block, rows, columns, group, lhs, rhs)
-        else:
-            with code.loop(0, depth, self.instruction.depth) as k:
-                self._add_word(block, rows, columns, k)
+        step = rhs.format.group if isinstance(rhs, ir.Decoded) else self.instruction.depth
+        with code.loop(0, depth // step) as i:
+            if height == self.instruction.block[0]:
+                self._prefetch(column, row // height * (depth // step) + i)
+            if isinstance(lhs, ir.Decoded) and isinstance(rhs, ir.Decoded):
+                self._add_group(block, rows, columns, i, lhs, rhs)
+            else:
+                self._add_word(block, rows, columns, i * step)
         for key, point in points.items():
             frame.keep(self.result, point, code.get(block[key]))
+
+    def _prefetch(self, column: Expr, line: Expr) -> None:
+        """While rows go by one panel of weights, fetch the next, a cache line at each step."""
+        view = self.plan.rhs and packed_view(self.plan.rhs)
+        if view:
+            following = self.frame.spans[self.columns].start + column + self.instruction.panel
+            address = self.frame.address(view, [following, *[0] * (len(view.shape) - 1)])
+            self.code.effect("prefetch", address.memory, address.offset + line * _CACHE_LINE)
 
     def _add_word(self, block: Block, rows: list[Expr], columns: list[Expr], k: Expr) -> None:
         (lhs, rhs, _), plan, lanes = self.dot.operands, self.plan, self.instruction.lanes

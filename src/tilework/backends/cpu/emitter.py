@@ -212,7 +212,7 @@ class Emitter:
         operands = [self.value(x) for x in effect.operands[1:]]
         match effect.name:
             case "prefetch":
-                return self._call("void", "llvm.prefetch.p0", [at, "i32 0", "i32 3", "i32 1"])
+                return self._call("void", "llvm.prefetch.p0", [at, "i32 0", "i32 2", "i32 1"])
             case "atomic_load":
                 return self.instruction("i64", f"load atomic i64, {at} acquire, align 8")
             case "atomic_store":
