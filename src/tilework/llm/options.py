@@ -21,13 +21,16 @@ class WeightMode:
     matrices: DType | BlockFormat | None
     # The output layer, and with it a tied embedding. Its errors reach the logits undamped.
     output: DType | BlockFormat | None
+    # Whether the output layer takes its input as two 8-bit terms. With one, that input's rounding
+    # is a third of all the error of `int8`.
+    refines_output: bool = False
 
 
 WEIGHT_MODES = {
     "auto": WeightMode(None, output=None),
     "fp32": WeightMode(DType.FP32, output=DType.FP32),
     "bf16": WeightMode(DType.BF16, output=DType.BF16),
-    "int8": WeightMode(INT8_BLOCKS, output=INT8_BLOCKS),
+    "int8": WeightMode(INT8_BLOCKS, output=INT8_BLOCKS, refines_output=True),
     "int4": WeightMode(INT4_BLOCKS, output=INT8_BLOCKS),
 }
 

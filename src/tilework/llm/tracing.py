@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import tilework.tensor as tw
 from tilework import compiler, nn
-from tilework.dtypes import BlockFormat, DType, ElementType, Quantized
+from tilework.dtypes import INT8_ACTIVATIONS, BlockFormat, DType, ElementType, Quantized
 from tilework.formats.checkpoint import Checkpoint
 from tilework.formats.safetensors import StoredTensor
 from tilework.ir import Graph
@@ -59,7 +59,7 @@ def trace_step(checkpoint: Checkpoint, weights: str, kv_dtype: DType | None = No
     def step(*arguments: Tensor) -> list[Tensor]:
         model.load_parameters(dict(zip(specs, arguments[first_weight:], strict=True)))
         inputs = dict(zip(STEP_INPUTS, arguments, strict=False))
-        return _step(model, arguments[first_page:first_weight], **inputs)
+        return _step(model, mode, arguments[first_page:first_weight], **inputs)
 
     graph = tw.trace(
         step,
@@ -79,6 +79,7 @@ def trace_step(checkpoint: Checkpoint, weights: str, kv_dtype: DType | None = No
 
 def _step(
     model: LanguageModel,
+    mode: WeightMode,
     pages: tuple[Tensor, ...],
     *,
     tokens: Tensor,
@@ -94,9 +95,19 @@ def _step(
 ) -> list[Tensor]:
     placement = Placement(positions, slots, starts, page_table)
     caches = [LayerCache(k, v, placement) for k, v in zip(pages[::2], pages[1::2], strict=True)]
-    logits = model(tokens, positions, caches, rows)
+    output = nn.loaded(model.named_parameters()[model.output_key])
+    logits = _project(model(tokens, positions, caches, rows), output, mode)
     sampled = nn.sample(logits, temperature, top_k, top_p, seeds, tw.take(positions, rows))
     return [logits, sampled, *(pages for cache in caches for pages in (cache.keys, cache.values))]
+
+
+def _project(x: Tensor, weight: Tensor, mode: WeightMode) -> Tensor:
+    if not mode.refines_output or not isinstance(weight.dtype, Quantized):
+        return nn.linear(x, weight)
+    coarse = tw.dequantize(tw.quantize(x, INT8_ACTIVATIONS))
+    # As rows of one product, the two terms share one read of the weights.
+    terms = nn.linear(tw.concat([coarse[None], (x - coarse)[None]]), weight)
+    return terms[0] + terms[1]
 
 
 def _element_type(

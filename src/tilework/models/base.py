@@ -58,15 +58,11 @@ class LanguageModel(nn.Module, ABC):
     def __call__(
         self, tokens: Tensor, positions: Tensor, caches: Sequence[LayerCache], rows: Tensor
     ) -> Tensor:
-        """The logits [R, vocabulary] that follow tokens[rows]."""
+        """The last hidden states [R, width] of tokens[rows], which the output layer takes."""
 
     @property
     def output_key(self) -> str:
         return self.embedding_key if self.lm_head is None else "lm_head.weight"
-
-    def project(self, x: Tensor, embedding: nn.Embedding) -> Tensor:
-        """The output layer."""
-        return nn.linear(x, nn.loaded((self.lm_head or embedding).weight))
 
 
 def activation(name: str) -> Callable[[Tensor], Tensor]:

@@ -100,4 +100,4 @@ class GPT2(LanguageModel):
     def __call__(
         self, tokens: Tensor, positions: Tensor, caches: Sequence[LayerCache], rows: Tensor
     ) -> Tensor:
-        return self.project(self.transformer(tokens, positions, caches, rows), self.transformer.wte)
+        return self.transformer(tokens, positions, caches, rows)

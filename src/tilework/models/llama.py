@@ -115,4 +115,4 @@ class Llama(LanguageModel):
     def __call__(
         self, tokens: Tensor, positions: Tensor, caches: Sequence[LayerCache], rows: Tensor
     ) -> Tensor:
-        return self.project(self.model(tokens, positions, caches, rows), self.model.embed_tokens)
+        return self.model(tokens, positions, caches, rows)
