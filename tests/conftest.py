@@ -1,4 +1,5 @@
 import pytest
+from conformance.devices import DEVICES
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -9,3 +10,9 @@ def isolated_settings(tmp_path_factory):
         patch.delenv("TILEWORK_CACHE_SIZE", raising=False)
         patch.delenv("TILEWORK_THREADS", raising=False)
         yield
+
+
+@pytest.fixture(params=DEVICES, scope="session")
+def device(request):
+    """A test that takes this is part of the conformance suite, and runs on every device."""
+    return DEVICES[request.param]()

@@ -1,0 +1,88 @@
+"""The devices that the conformance suite runs on."""
+
+import struct
+from functools import cache, partial
+
+import pytest
+
+from conformance.emulation import EmulatedExecutable, require_emulator
+from tilework.backends.cpu.device import CpuDevice
+from tilework.backends.cpu.llvm import Processor, host_processor
+from tilework.runtime import DeviceId, DeviceRegistry, DeviceType
+
+_AVX2 = "sse4.2 avx avx2 fma f16c bmi2"
+_AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
+# LLVM's name for the processor, and its features.
+_X86 = {
+    "vnni": ("x86-64-v4", f"{_AVX512} avx512vnni avx512bf16 avx512vbmi"),
+    "avx512": ("x86-64-v4", _AVX512),
+    "avxvnni": ("x86-64-v3", f"{_AVX2} avxvnni"),
+    "avx2": ("x86-64-v3", _AVX2),
+    "portable": ("x86-64-v2", "sse4.2"),
+}
+# qemu knows these processors by the same names.
+_ARM = {"sdot": ("neoverse-n1", "neon dotprod"), "neon": ("cortex-a72", "neon")}
+
+
+class SelfContainedCpu(CpuDevice):
+    """Checks each kernel of each test, since a call to a missing helper would crash the run."""
+
+    def emit(self, function):
+        binary = super().emit(function)
+        assert undefined_symbols(binary.code) == []
+        return binary
+
+
+class EmulatedCpu(SelfContainedCpu):
+    def load(self, program, threads=None):
+        return EmulatedExecutable(program, self.processor)
+
+
+def processor_of(name):
+    if name in _ARM:
+        model, features = _ARM[name]
+        return Processor("aarch64-unknown-linux-gnu", model, frozenset(features.split()))
+    if name in _X86:
+        model, features = _X86[name]
+        return Processor("x86_64-unknown-linux-gnu", model, frozenset(features.split()))
+    return host_processor()
+
+
+@cache
+def build_cpu(name):
+    """A device that generates code for this instruction set, whether or not it can run here."""
+    id, registry = DeviceId(DeviceType.CPU), DeviceRegistry()
+    kind, processor = EmulatedCpu if name in _ARM else SelfContainedCpu, processor_of(name)
+    if name in _X86 and host_processor().architecture == "x86_64":
+        processor = Processor(host_processor().triple, processor.name, processor.features)
+    registry.register_device(id, lambda key: kind(key, id, processor, f"CPU {name}"))
+    return registry.get_device(id)
+
+
+def _runnable_cpu(name):
+    if name in _ARM:
+        require_emulator()
+    elif missing := processor_of(name).features - host_processor().features:
+        pytest.skip(f"The host lacks {', '.join(sorted(missing))}.")
+    return build_cpu(name)
+
+
+def undefined_symbols(code):
+    """What an ELF object imports. Objects of other formats are not looked into."""
+    if not code.startswith(b"\x7fELF"):
+        return []
+    table, size, count = struct.unpack_from("<Q10xHH", code, 0x28)
+    # Each section's type, offset, size and linked section.
+    sections = [struct.unpack_from("<4xI16xQQI", code, table + i * size) for i in range(count)]
+    _, start, length, link = next(section for section in sections if section[0] == 2)
+    names = code[sections[link][1] :]
+    symbols = struct.iter_unpack("<I2xH16x", code[start : start + length])
+    return [names[at : names.index(0, at)].decode() for at, home in symbols if at and not home]
+
+
+# Each function gives a device, or skips the test where that device cannot run.
+# A host that could run "vnni" uses those very instructions.
+DEVICES = {
+    name: partial(_runnable_cpu, name)
+    for name in ("host", "avx512", "avxvnni", "avx2", "portable", "sdot", "neon")
+}
