@@ -152,11 +152,13 @@ def _sine(x: Expr, phase: float) -> Expr:
     def wrap(half_turns: Expr) -> Expr:
         return half_turns - 2.0 * apply("round", half_turns * 0.5)
 
-    wide, turns = convert(x, DType.FP64), lift(phase, DType.FP64)
+    # Whole half turns are counted apart, so that the rest keeps its digits near a zero.
+    wide, rest, count = convert(x, DType.FP64), lift(phase, DType.FP64), lift(0.0, DType.FP64)
     for piece in _inverse_pi():
-        turns = wrap(turns + wrap(wide * piece))
-    nearest = apply("round", turns)
-    angle = where(equal(nearest, 0.0), turns, nearest - turns) * math.pi
+        rest = rest + wrap(wide * piece)
+        whole = apply("round", rest)
+        rest, count = rest - whole, count + whole
+    angle = where(equal(wrap(count), 0.0), rest, -rest) * math.pi
     series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(8)]
     return convert(angle * _polynomial(angle * angle, series), x.dtype)
 
