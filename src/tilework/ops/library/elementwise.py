@@ -42,7 +42,8 @@ def _sign(x: Tile) -> Tile:
 def _pow(x: Tile, y: Tile) -> Tile:
     if x.dtype.is_float:
         return apply("pow", x, y)
-    result = tile.astype(1, x.dtype)
+    # A negative power of anything but 1 or -1 truncates to zero.
+    result = tile.astype((y >= 0) | (abs(x) == 1), x.dtype)
     for bit in range(x.dtype.bits):
         result, x = where((y >> bit & 1) == 1, result * x, result), x * x
     return result

@@ -46,8 +46,8 @@ def _unfold(at: Position, result: TensorType, x: Ref, *, axis: int, step: int) -
 
 
 def _from_either_end(index: Tile, x: Ref, axis: int) -> Tile:
-    index = tile.astype(index, INDEX)
-    return where(index < 0, index + x.shape[axis], index)
+    wide = tile.astype(index, INDEX)
+    return where(wide < 0, wide + x.shape[axis], wide) if index.dtype.is_signed else wide
 
 
 def _take(at: Position, result: TensorType, x: Ref, indices: Ref, *, axis: int) -> Tile:

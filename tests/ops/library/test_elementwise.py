@@ -1,0 +1,112 @@
+import numpy as np
+import pytest
+import torch
+from conformance import assert_close, assert_same, name_of, normal, run, stored_as
+from torch.nn import functional
+
+import tilework as tw
+from tilework.dtypes import (
+    INT4_BLOCKS,
+    INT8_ACTIVATIONS,
+    INT8_BLOCKS,
+    DType,
+    cast,
+    dequantize,
+    quantize,
+)
+
+
+def every_pair(values, dtype):
+    return [cast(x.reshape(-1), dtype) for x in np.meshgrid(values, values)]
+
+
+def assert_matches_numpy(device, names, *arrays):
+    results = run(device, lambda *xs: [getattr(tw, name)(*xs) for name in names.split()], *arrays)
+    for name, y in zip(names.split(), results, strict=True):
+        with np.errstate(all="ignore"):
+            assert_same(y, getattr(np, name)(*arrays))
+
+
+@pytest.mark.parametrize("dtype", [DType.INT8, DType.INT32, DType.UINT64], ids=name_of)
+def test_integer_arithmetic_matches_numpy(device, dtype):
+    edge = 2 ** (dtype.bits - 1)
+    a, b = every_pair([0, 1, -1, 4, -4, 9, -9, 7, 32, 64, edge - 1, -edge], dtype)
+    names = "floor_divide remainder multiply maximum less bitwise_left_shift bitwise_right_shift"
+    assert_matches_numpy(device, names, a, b)
+    assert_matches_numpy(device, "abs sign bitwise_invert", a)
+    assert_matches_numpy(device, "pow", a, b & 7)
+
+
+@pytest.mark.parametrize("dtype", [DType.FP32, DType.FP16], ids=name_of)
+def test_float_arithmetic_matches_numpy(device, dtype):
+    tiny = dtype.float_format.smallest
+    values = [-0.0, 0.5, -0.5, 1.5, 2.5, -3.3, tiny, 6e4, np.inf, -np.inf, np.nan]
+    a, b = every_pair(values, dtype)
+    assert_matches_numpy(device, "subtract divide minimum less_equal not_equal", a, b)
+    assert_matches_numpy(device, "negative sqrt round floor ceil trunc isinf", a)
+
+
+def test_negative_powers_of_integers_truncate(device):
+    x, y = np.array([[1, -1, -1, 2, 3, -3], [-5, -1, -2, -1, -2, -1]], np.int32)
+    assert run(device, tw.pow, x, y).tolist() == [1, -1, 1, 0, 0, 0]
+
+
+def test_constants_keep_their_bits(device):
+    third, nan = run(device, lambda x: (x * (1 / 3), x + np.nan), np.ones(1, np.float32))
+    assert third.view(np.uint32) == 0x3EAAAAAB
+    assert np.isnan(nan)
+
+
+def test_a_product_is_rounded_before_it_is_added(device):
+    a, b, c = (normal(101, seed=seed) for seed in range(3))
+    assert_same(run(device, lambda a, b, c: a * b + c, a, b, c), a * b + c)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("sigmoid", {}), ("silu", {}), ("relu", {}), ("gelu", {}), ("gelu", {"approximate": "tanh"})],
+    ids=str,
+)
+def test_activations_match_torch(device, name, options):
+    x = np.array([*np.linspace(-12, 12, 1001), -200, 200, -1e30, 1e30], np.float32)
+    y = run(device, lambda x: getattr(tw.nn, name)(x, **options), x)
+    expected = getattr(functional, name)(torch.from_numpy(x).double(), **options).numpy()
+    assert_close(y, expected, scale=1 if name == "sigmoid" else np.abs(x) / 4)
+
+
+def test_nothing_overflows_inside_a_function(device):
+    x = np.array([-14, 25, 100], np.float32)
+    gelu, tanh = run(device, lambda x: (tw.nn.gelu(x, "tanh"), tw.tanh(x)), x)
+    assert_same(gelu, np.array([-0.0, 25, 100], np.float32))
+    assert tanh.tolist() == [-1, 1, 1]
+
+
+def blocks_of_many_sizes():
+    x = normal(7, 96) * np.array([0, 1e-7, 1e-4, 0.02, 1, 1, 1e4], np.float32)[:, None]
+    x[5, ::32] = -40
+    return x
+
+
+def test_activations_are_quantized_to_the_reference_bytes(device):
+    x = blocks_of_many_sizes()
+    expected = quantize(x, INT8_ACTIVATIONS)
+    y = tw.quantize(tw.asarray(x, device=device), INT8_ACTIVATIONS)
+    assert_same(y.buffer.read(expected.size), expected)
+
+
+@pytest.mark.parametrize("format", [INT8_BLOCKS, INT4_BLOCKS], ids=name_of)
+def test_weights_are_quantized_as_the_reference_does(device, format):
+    x = blocks_of_many_sizes()
+    tensor, expected = stored_as(format, x, device)
+    assert_same(tensor.numpy(), expected.astype(np.float32))
+    y = tw.quantize(tw.asarray(x, device=device), format)
+    assert_same(dequantize(y.buffer.read(y.nbytes), format, x.shape), expected.astype(np.float32))
+    for x[3, 50] in (np.nan, np.inf, 1e30):
+        with pytest.raises(tw.ArgumentError, match="Cannot quantize"):
+            tw.quantize(tw.asarray(x, device=device), format)
+
+
+def test_blocks_may_run_along_any_axis(device):
+    x, dtype = normal(64, 5), tw.Quantized(INT8_BLOCKS, axis=-2)
+    y = tw.quantize(tw.asarray(x, device=device), INT8_BLOCKS, axis=0)
+    assert_same(y.numpy(), dequantize(quantize(x, dtype), dtype, x.shape))

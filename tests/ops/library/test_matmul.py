@@ -1,0 +1,133 @@
+import numpy as np
+import pytest
+from conformance import assert_close, assert_same, name_of, normal, run, stored_as
+
+import tilework as tw
+from tilework.dtypes import INT4_BLOCKS, INT8_ACTIVATIONS, INT8_BLOCKS, DType, cast
+from tilework.ops import Precision
+
+ACCURACY, SPEED = Precision.ACCURACY, Precision.SPEED
+ANY_ROWS = {0: {0: "rows"}}
+
+
+def as_multiplied(x, weight, precision, device):
+    """The values of `x` once it has been brought down to the weight's precision."""
+    narrower = {
+        DType.BF16: DType.BF16,
+        INT4_BLOCKS: INT8_ACTIVATIONS,
+        INT8_BLOCKS: INT8_ACTIVATIONS,
+    }
+    dtype = narrower.get(weight, DType.FP32) if precision is SPEED else DType.FP32
+    return stored_as(dtype, x, device)[1]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "precision", "depth", "is_packed"),
+    [
+        (DType.FP32, ACCURACY, 301, True),
+        (DType.FP32, ACCURACY, 301, False),
+        (DType.FP16, SPEED, 37, True),
+        (DType.BF16, ACCURACY, 38, True),
+        (DType.BF16, SPEED, 302, True),
+        (DType.BF16, SPEED, 37, True),
+        (DType.BF16, SPEED, 38, False),
+        (INT8_BLOCKS, SPEED, 288, True),
+        (INT8_BLOCKS, ACCURACY, 96, False),
+        (INT4_BLOCKS, SPEED, 288, True),
+        (INT4_BLOCKS, SPEED, 96, False),
+        (INT4_BLOCKS, ACCURACY, 96, True),
+    ],
+    ids=name_of,
+)
+def test_linear_is_right_and_a_row_ignores_its_neighbours(
+    device, dtype, precision, depth, is_packed
+):
+    x = normal(103, depth)
+    weight, w = stored_as(dtype, normal(77, depth, seed=1), device)
+    # A captured weight is a constant, which the compiler may pack.
+    function = (lambda x, _: tw.nn.linear(x, weight)) if is_packed else tw.nn.linear
+    linear = tw.jit(function, symbolic=ANY_ROWS, precision=precision)
+
+    whole = linear(tw.asarray(x, device=device), weight).numpy()
+    a = as_multiplied(x, dtype, precision, device)
+    assert_close(whole, a @ w.T, scale=np.abs(a) @ np.abs(w).T)
+    for rows in range(14):
+        part = slice(7 * rows, 8 * rows)
+        assert_same(linear(tw.asarray(x[part], device=device), weight).numpy(), whole[part])
+    assert len(linear.compiled) == 1
+
+
+@pytest.mark.parametrize("dtype", [DType.BF16, DType.FP16], ids=name_of)
+def test_linear_of_narrow_floats_accumulates_in_fp32(device, dtype):
+    x, bias = normal(2, 5, 1030, dtype=dtype), normal(19, seed=2)
+    weight, w = stored_as(dtype, normal(19, 1030, seed=1), device)
+    y = run(device, lambda x, b: tw.nn.linear(x, weight, b, dtype=tw.float32), x, bias)
+    assert_close(y, x.astype(float) @ w.T + bias, scale=np.abs(x.astype(float)) @ np.abs(w).T)
+
+
+def test_byte_products_do_not_saturate_at_16_bits(device):
+    codes = np.repeat(np.array([[127], [-127], [-128]], np.int8), 32, axis=1)
+    scales = np.ones((3, 1), np.float16)
+    data = np.concatenate([codes.view(np.uint8), scales.view(np.uint8)], axis=1).reshape(-1)
+    weight = tw.Tensor.from_storage(data, codes.shape, tw.Quantized(INT8_BLOCKS), device)
+    x = codes[:2].astype(np.float32)
+    assert_same(run(device, lambda x: tw.nn.linear(x, weight), x, precision=SPEED), x @ codes.T)
+
+    a, b = np.full((1, 2), 255, np.uint8), np.full((2, 1), 127, np.int8)
+    assert run(device, lambda a, b: a.astype(tw.int32) @ b.astype(tw.int32), a, b) == 64_770
+
+
+def test_nan_in_a_quantized_row_spoils_that_row_alone(device):
+    x = normal(3, 64)
+    x[1, 40] = np.nan
+    weight, _ = stored_as(INT4_BLOCKS, normal(5, 64), device)
+    y = run(device, lambda x: tw.nn.linear(x, weight), x, precision=SPEED)
+    assert np.isnan(y).tolist() == [[False] * 5, [True] * 5, [False] * 5]
+
+
+@pytest.mark.parametrize("dtype", [DType.FP32, INT4_BLOCKS], ids=name_of)
+def test_gated_linear_is_one_kernel_with_the_right_result(device, dtype):
+    x = normal(9, 96)
+    (gate, g), (up, u) = (stored_as(dtype, normal(75, 96, seed=s), device) for s in (1, 2))
+    gated = tw.jit(
+        lambda x: tw.nn.silu(tw.nn.linear(x, gate)) * tw.nn.linear(x, up), precision=SPEED
+    )
+    a = as_multiplied(x, dtype, SPEED, device)
+    expected = a @ g.T / (1 + np.exp(-a @ g.T)) * (a @ u.T)
+    assert_close(gated(tw.asarray(x, device=device)).numpy(), expected)
+    (compiled,) = gated.compiled.values()
+    assert "gated_linear" in compiled.program.kernels[-1].name
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "dtype"),
+    [
+        ((97, 259), (259, 65), DType.FP32),
+        ((2, 1, 7, 5), (3, 5, 64), DType.FP32),
+        ((33,), (33,), DType.FP32),
+        ((2, 3, 19), (19, 21), DType.BF16),
+    ],
+    ids=name_of,
+)
+def test_matmul_of_floats_matches_numpy(device, left, right, dtype):
+    a, b = normal(*left, dtype=dtype), normal(*right, seed=1, dtype=dtype)
+    y = run(device, tw.matmul, a, b)
+    a, b = a.astype(float), b.astype(float)
+    assert_close(y, a @ b, scale=np.abs(a) @ np.abs(b))
+
+
+@pytest.mark.parametrize("dtype", [DType.INT8, DType.INT32, DType.UINT64, DType.FP64], ids=name_of)
+def test_matmul_of_whole_numbers_is_exact_and_wraps(device, dtype):
+    random = np.random.default_rng(0)
+    a, b = (cast(random.integers(-(2**20), 2**20, s), dtype) for s in ((2, 5, 19), (19, 35)))
+    assert_same(run(device, tw.matmul, a, b), a @ b)
+
+
+def test_an_empty_contraction_gives_zeros_in_reused_memory(device):
+    matmul = tw.jit(lambda a, b: tw.flip(a @ b), symbolic={0: {1: "k"}, 1: {0: "k"}})
+    for depth in (4, 0):
+        y = matmul(tw.ones((2, depth), device=device), tw.ones((depth, 3), device=device))
+        assert y.tolist() == [[depth] * 3] * 2
+    assert (tw.ones((2, 0), device=device) @ tw.ones((0, 3), device=device)).tolist() == [
+        [0] * 3
+    ] * 2
