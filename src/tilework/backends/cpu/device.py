@@ -1,6 +1,7 @@
 """The CPU as a device."""
 
 import hashlib
+import os
 import re
 from functools import cached_property
 
@@ -43,6 +44,8 @@ class CpuDevice(Device):
         own = CpuTarget(schedule_value, tuple(sorted(processor.features)))
         TileTargetRegistry.instance().register_target(schedule_value, own)
         self._target = TileTargetRegistry.instance().get(schedule_value) or own
+        # Nothing tells when another's target has been edited, so its code serves one process.
+        self._target_identity = repr(own) if self._target == own else os.urandom(16).hex()
 
     @property
     def target(self) -> TileTarget:
@@ -57,9 +60,8 @@ class CpuDevice(Device):
     @cached_property
     def identity(self) -> str:
         triple, name = self.processor.triple, self.processor.name
-        return (
-            f"LLVM {llvm.VERSION} {triple} {name} {sorted(self.processor.features)} {self.target}"
-        )
+        features = sorted(self.processor.features)
+        return f"LLVM {llvm.VERSION} {triple} {name} {features} {self._target_identity}"
 
     def emit(self, function: Function) -> Binary:
         # Objects that are loaded together need symbols that differ, so each is named by its code.

@@ -1,5 +1,6 @@
 """All that Tilework asks of LLVM: to describe the host, to compile text, and to load objects."""
 
+import os
 import platform
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +9,13 @@ from functools import cache
 import llvmlite.binding as llvm
 
 VERSION: tuple[int, ...] = llvm.llvm_version_info
+
+# llvmlite holds one lock during every call. A child forked in the middle of another thread's call
+# would find it shut for good and LLVM's state half written, so a fork waits its turn.
+_lock = llvm.ffi.lib._lock._lock
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 @dataclass(frozen=True)

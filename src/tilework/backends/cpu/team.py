@@ -4,6 +4,7 @@ import ctypes
 import os
 import threading
 import time
+from contextlib import suppress
 from functools import cache
 
 import numpy as np
@@ -67,9 +68,11 @@ class Team:
 
     def _abandon(self) -> None:
         """End a job that Ctrl-C has cut short, as soon as the tasks in hand allow."""
-        if self._state[State.IS_RUNNING // WORD]:
-            self._state[State.LIST_END // WORD] = 0
-            self._finish()
+        while self._state[State.IS_RUNNING // WORD]:
+            # Leaving at a second Ctrl-C would free the buffers that those tasks are writing.
+            with suppress(KeyboardInterrupt):
+                self._state[State.LIST_END // WORD] = 0
+                self._finish()
         self._owner = None
 
     def _work(self, index: int, call: threading.Event) -> None:

@@ -1,0 +1,48 @@
+import re
+
+import pytest
+from conformance import name_of
+from conformance.devices import build_cpu, undefined_symbols
+
+import tilework as tw
+from tilework.backends.cpu.llvm import Processor, compile_object
+from tilework.compiler import explain
+from tilework.dtypes import INT4_BLOCKS, DType
+from tilework.ops import Precision
+
+INT4 = tw.Quantized(INT4_BLOCKS)
+
+
+@pytest.mark.parametrize(
+    ("name", "weight", "instruction"),
+    [
+        ("vnni", DType.BF16, r"vdpbf16ps.*zmm"),
+        ("vnni", INT4, r"vpdpbusd.*zmm"),
+        ("vnni", INT4, r"vpermb.*zmm"),
+        ("avx512", DType.FP32, r"vfmadd\d+ps.*zmm"),
+        ("avx512", DType.BF16, r"vfmadd\d+ps.*zmm"),
+        ("avx512", INT4, r"vpmaddubsw"),
+        ("avxvnni", INT4, r"\{vex\}\s+vpdpbusd.*ymm"),
+        ("avx2", DType.FP32, r"vfmadd\d+ps.*ymm"),
+        ("avx2", DType.FP16, r"vcvtph2ps.*ymm"),
+        ("avx2", INT4, r"vpmaddubsw.*ymm"),
+        ("portable", DType.FP32, r"\smulps"),
+        ("portable", INT4, r"\spmullw"),
+        ("sdot", INT4, r"sdot\s+v\d+\.4s"),
+        ("neon", DType.FP32, r"fmla\s+v\d+\.4s"),
+        ("neon", INT4, r"smull2?\s+v\d+\.8h"),
+    ],
+    ids=name_of,
+)
+def test_linear_uses_the_best_instruction_that_the_processor_has(name, weight, instruction):
+    graph = tw.trace(
+        tw.nn.linear, tw.TensorSpec((2, 64), tw.float32), tw.TensorSpec((64, 64), weight)
+    )
+    report = explain(graph, build_cpu(name), precision=Precision.SPEED, constants=frozenset({1}))
+    assert re.search(instruction, report.kernels[-1].listings()["assembly"])
+
+
+def test_the_check_for_imports_sees_a_runtime_helper():
+    text = "define half @narrow(double %x) { %y = fptrunc double %x to half \n ret half %y }"
+    processor = Processor("x86_64-unknown-linux-gnu", "x86-64", frozenset())
+    assert undefined_symbols(compile_object(text, processor)) == ["__truncdfhf2"]
