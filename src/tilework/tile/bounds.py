@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tilework.ir import Dim, is_nonnegative, symbol
+from tilework.ir import Dim, Expr, is_nonnegative, symbol
 from tilework.tile import ir
 
 
@@ -42,6 +42,8 @@ class Bounds:
                 return Interval(symbol(name), symbol(name))
             case ir.Index(axis=axis):
                 return Interval(self.of(axis.start).low, _add(self.of(axis.stop).high, -1))
+            case ir.Apply(name="negative", operands=(x,)):
+                return _combine("subtract", Interval(0, 0), self.of(x))
             case ir.Apply(name=name, operands=(a, b)):
                 return _combine(name, self.of(a), self.of(b))
         return Interval()
@@ -50,11 +52,11 @@ class Bounds:
 def _combine(name: str, a: Interval, b: Interval) -> Interval:
     match name:
         case "add":
-            return Interval(_add(a.low, b.low), _add(a.high, b.high))
+            return _unless_it_wraps(_add(a.low, b.low), _add(a.high, b.high))
         case "subtract":
-            return Interval(_add(a.low, b.high, -1), _add(a.high, b.low, -1))
+            return _unless_it_wraps(_add(a.low, b.high, -1), _add(a.high, b.low, -1))
         case "multiply" if _at_most(0, a.low) and _at_most(0, b.low):
-            return Interval(_multiply(a.low, b.low), _multiply(a.high, b.high))
+            return _unless_it_wraps(_multiply(a.low, b.low), _multiply(a.high, b.high))
         case "floor_divide" if isinstance(b.low, int) and b.low == b.high and b.low > 0:
             return Interval(*(None if end is None else end // b.low for end in a))
         case "remainder" if _at_most(1, b.low):
@@ -68,6 +70,18 @@ def _combine(name: str, a: Interval, b: Interval) -> Interval:
             high = b.high if _at_most(a.high, b.high) else None
             return Interval(a.low if b.low is None else b.low, high)
     return Interval()
+
+
+def _unless_it_wraps(*ends: Dim | None) -> Interval:
+    """A result that can overflow at one end comes back in at the other."""
+    return Interval(*ends) if all(map(_fits, ends)) else Interval()
+
+
+def _fits(end: Dim | None) -> bool:
+    if isinstance(end, Expr):
+        # Sizes count things in memory, so modest multiples of them are far from overflowing.
+        return all(abs(term.coefficient) < 1 << 32 for term in end.terms)
+    return end is not None and ir.INDEX.min <= end <= ir.INDEX.max
 
 
 def _at_most(a: Dim | None, b: Dim | None) -> bool:

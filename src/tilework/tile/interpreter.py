@@ -30,6 +30,8 @@ def interpret(
     tile_size: int = 64,
 ) -> None:
     """Run `kernel` on its parameters: a flat `uint8` array for each buffer, or a number."""
+    # Tiles hold whole blocks.
+    tile_size = math.lcm(tile_size, *kernel.block_groups())
     machine = _Machine(dict(zip(kernel.parameters, arguments, strict=True)), sizes or {}, tile_size)
     with np.errstate(all="ignore"):
         machine.run(kernel.prologue)

@@ -234,6 +234,10 @@ class Kernel:
     def axes(self) -> Axes:
         return merge_axes([self.grid, *((s.axis,) for s in self.statements() if type(s) is Index)])
 
+    def block_groups(self) -> set[int]:
+        """The sizes of the blocks that it encodes."""
+        return {s.group for s in self.statements() if isinstance(s, BlockReduce)}
+
     def symbols(self) -> tuple[str, ...]:
         """The symbols whose values the kernel takes after its parameters."""
         return tuple(s.symbol for s in self.prologue if isinstance(s, Size))

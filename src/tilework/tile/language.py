@@ -43,6 +43,8 @@ def grid(*extents: Operand, scalars: int = 0) -> Iterator[tuple[Tile, ...]]:
 
 def loop(stop: Operand, *, start: Operand = 0, size: int | None = None) -> Iterator[Tile]:
     """Visit a range in order, a tile at a time. With `size=1` the index is a scalar."""
+    if size is not None and size < 1:
+        raise TraceError(f"A loop cannot take tiles of size {size}. Give 1 or more.")
     trace = current()
     statement = trace.record(ir.Loop(_axis(start, stop, size), []))
     with trace.scope(statement.body):
@@ -54,11 +56,15 @@ def axis(extent: Operand) -> Tile:
     return _index(_axis(0, extent, None, whole=True))
 
 
+def _condition(x: Tile | bool) -> Tile:
+    return x if isinstance(x, Tile) else astype(x, DType.BOOL)
+
+
 @contextmanager
-def when(condition: Tile) -> Iterator[None]:
+def when(condition: Tile | bool) -> Iterator[None]:
     """Run the statements inside only if a scalar holds."""
     trace = current()
-    with trace.scope(trace.record(ir.When(condition.node, [])).body):
+    with trace.scope(trace.record(ir.When(_condition(condition).node, [])).body):
         yield
 
 
@@ -81,9 +87,11 @@ class Var:
 
     def __iadd__(self, term: Operand) -> Self:
         match term:
-            case Tile(node=ir.Dot(operands=(lhs, rhs, ir.Constant(value=0))) as product):
+            case Tile(node=ir.Dot(operands=(lhs, rhs, ir.Constant(value=0))) as product) if (
+                product.dtype is self._variable.dtype and product.axes == self._variable.axes
+            ):
                 # One running sum, so that the result does not depend on the size of a tile.
-                start = astype(self.value, product.dtype).node
+                start = self.value.node
                 self.value = Tile(current().record(replace(product, operands=(lhs, rhs, start))))
             case _:
                 self.value = self.value + term
@@ -137,9 +145,10 @@ def min(x: Tile, over: Tile) -> Tile:
     return reduce("minimum", x, over)
 
 
-def where(condition: Tile, a: Operand, b: Operand) -> Tile:
+def where(condition: Tile | bool, a: Operand, b: Operand) -> Tile:
     dtype = common_type([a, b])
-    return emit(ir.Apply, dtype, [condition, astype(a, dtype), astype(b, dtype)], "where")
+    operands = _condition(condition), astype(a, dtype), astype(b, dtype)
+    return emit(ir.Apply, dtype, operands, "where")
 
 
 def bitcast(x: Tile, dtype: DType) -> Tile:

@@ -28,6 +28,8 @@ class _MemoryRef(Ref):
         return memory_ref(self._buffer, shape, dtype)
 
     def as_bytes(self) -> Ref:
+        if self._is_packed:
+            raise TraceError("This weight is packed for a dot. Read its elements, not its bytes.")
         return memory_ref(self._buffer, (storage_bytes(self.dtype, self.shape),), DType.UINT8)
 
 

@@ -1,8 +1,11 @@
 """Tile IR as text. Kernels with the same text compile to the same code."""
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 
 from tilework.tile import ir
+
+_CONVERTING = ir.COMPARISONS | {"cast", "bitcast"}
 
 
 def format_kernel(kernel: ir.Kernel, sizes: Mapping[ir.Axis, int] | None = None) -> str:
@@ -19,10 +22,11 @@ class _Printer:
 
     def kernel(self, kernel: ir.Kernel) -> Iterator[str]:
         parameters = [f"{p.name}: {p.dtype}" if p.dtype else p.name for p in kernel.parameters]
+        parameters += [f"${symbol}" for symbol in kernel.symbols()]
         lines = list(self._body(kernel.prologue, "  "))
         lines.append(f"  grid {', '.join(map(self._range, kernel.grid))}:")
         lines += self._body(kernel.body, "    ")
-        yield f"kernel {kernel.name}({', '.join([*parameters, *kernel.symbols()])}):"
+        yield f"kernel {kernel.name}({', '.join(parameters)}):"
         for view, name in self._views.items():
             offset = f" at {view.layout.offset}" if view.layout.offset else ""
             strides = ", ".join(
@@ -30,14 +34,17 @@ class _Printer:
                 for s in view.layout.strides
             )
             shape = ", ".join(map(str, view.shape))
-            yield f"  view {name}: {view.dtype}[{shape}], strides ({strides}){offset}"
+            packing = f", {view.packing}" if view.packing else ""
+            yield f"  view {name}: {view.dtype}[{shape}], strides ({strides}){offset}{packing}"
         yield from lines
 
     def _name(self, node: ir.Value | ir.Axis | ir.Variable) -> str:
         match node:
             case ir.Constant(value=value):
-                return repr(value)
-            case ir.Size(symbol=name) | ir.Argument(parameter=ir.Parameter(name=name)):
+                return "-nan" if math.isnan(value) and math.copysign(1, value) < 0 else repr(value)
+            case ir.Size(symbol=name):
+                return f"${name}"
+            case ir.Argument(parameter=ir.Parameter(name=name)):
                 return name
             case ir.Index(axis=axis):
                 return self._name(axis)
@@ -89,7 +96,8 @@ class _Printer:
     def _value(self, value: ir.Value) -> str:
         operands = self._list(value.operands)
         match value:
-            case ir.Apply(name="cast" | "bitcast" as name, operands=(x,)):
+            # A constant shows no type, and in these the result's does not imply it.
+            case ir.Apply(name=name, operands=(x, *_)) if name in _CONVERTING:
                 return f"{name}({operands}: {x.dtype})"
             case ir.Apply(name=name):
                 return f"{name}({operands})"

@@ -120,7 +120,8 @@ class EpilogueRef(Ref):
 def reshape_position(position: Position, source: Shape, target: Shape) -> Position:
     """The position in `target` of the element that is at `position` in `source`."""
     if 0 in source:
-        return tuple(astype(0, ir.INDEX) for _ in target)
+        # Any index will do if it varies along every axis, for then the access never happens.
+        return (sum(position[1:], start=position[0]),) * len(target)
     pending = [(i, n) for i, n in zip(position, source, strict=True) if n != 1]
     result: list[Tile] = []
     run: list[Any] = []

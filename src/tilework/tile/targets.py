@@ -1,7 +1,6 @@
 """Tile targets, and the registry through which lowering asks them."""
 
 import enum
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol
@@ -135,13 +134,12 @@ class TileTarget(Protocol):
 
 
 class TileTargetRegistry:
-    """Maps a schedule's value to the target that owns it."""
+    """Maps a schedule's value to the target that owns it. It is thread-safe."""
 
     _instance: ClassVar["TileTargetRegistry"]
 
     def __init__(self) -> None:
         self._targets: dict[str, TileTarget] = {}
-        self._lock = threading.Lock()
 
     @classmethod
     def instance(cls) -> "TileTargetRegistry":
@@ -150,8 +148,8 @@ class TileTargetRegistry:
 
     def register_target(self, value: str, target: TileTarget) -> None:
         """The first registration of a value wins."""
-        with self._lock:
-            self._targets.setdefault(value, target)
+        # This is atomic, and unlike a lock cannot be left held in a forked child.
+        self._targets.setdefault(value, target)
 
     def get(self, value: str) -> TileTarget | None:
         return self._targets.get(value)

@@ -33,9 +33,7 @@ def choose_tiling(kernel: ir.Kernel, blocking: Blocking) -> Tiling:
         wanted |= zip(dot.axes, (blocking.rows, blocking.columns), strict=True)
         wanted.setdefault(dot.axis, _depth(dot, bounds, blocking))
 
-    alignment = math.lcm(
-        _ALIGNMENT, *(s.group for s in kernel.statements() if isinstance(s, ir.BlockReduce))
-    )
+    alignment = math.lcm(_ALIGNMENT, *kernel.block_groups())
     sizes: dict[ir.Axis, int] = {}
     # What is left of a tile's elements goes to inner axes first. Sibling axes share one budget.
     inner = [bounds.length(axis) for axis in axes if axis not in kernel.grid]
@@ -53,7 +51,8 @@ def choose_tiling(kernel: ir.Kernel, blocking: Blocking) -> Tiling:
             size = _round_up(max(budget, 1), alignment if is_innermost else 1)
             budget //= max(min(size, length or size), 1)
         if size is not None:
-            sizes[axis] = max(size if length is None or axis.size else min(size, length), 1)
+            # An empty axis keeps its aligned size, which code for packed types relies on.
+            sizes[axis] = max(size if axis.size else min(size, length or size), 1)
 
     threads = {}
     if blocking.threads and len(shared) == len(blocking.threads):

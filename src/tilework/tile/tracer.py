@@ -116,6 +116,8 @@ def common_type(operands: Iterable[Operand]) -> DType:
     floats = [dtype for dtype in dtypes if dtype.is_float]
     if has_float and not floats:
         return DType.FP32
+    if all(isinstance(x, bool) for x in operands):
+        return DType.BOOL
     result, *others = floats or dtypes or [ir.INDEX]
     for other in others:
         result = promote(result, other)

@@ -6,6 +6,8 @@ from tilework.tile import ir
 
 Visible = set[ir.Value | ir.Axis | ir.Variable]
 
+_UNARY = ir.FLOAT_OPERATIONS - {"divide", "pow"} | {"negative", "abs", "not"}
+
 
 def verify(kernel: ir.Kernel) -> None:
     """Raise `TraceError` for the first fault."""
@@ -75,7 +77,11 @@ def _verify_value(value: ir.Value, visible: Visible) -> None:
             _require(not any(bound.axes for bound in bounds), "an axis' bounds must be scalars")
         case ir.Read(variable=variable):
             _require(variable in visible, "a variable is read outside the loop that made it")
-        case ir.Reduce(axis=axis) | ir.BlockReduce(axis=axis):
+        case ir.Reduce(name=name, axis=axis) | ir.BlockReduce(name=name, axis=axis):
+            _require(
+                name in ir.REDUCTIONS & _operations(value.dtype),
+                f"there is no reduction {name!r} of {value.dtype}",
+            )
             _require(axis in visible, "a reduction is outside the loop over its axis")
         case ir.Dot(operands=(lhs, rhs, start), axis=axis):
             _require(
@@ -94,6 +100,8 @@ def _verify_value(value: ir.Value, visible: Visible) -> None:
         case ir.Apply(name=name, operands=operands) if name != "cast":
             dtype = operands[0].dtype
             _require(name in _operations(dtype), f"there is no operation {name!r} on {dtype}")
+            arity = 1 if name in _UNARY else 2
+            _require(len(operands) == arity, f"{name!r} takes {arity} operands")
 
 
 def _operations(dtype: DType) -> frozenset[str]:
