@@ -1,7 +1,7 @@
 """Patterns of operations that one kernel can replace, and finding them in a graph."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -85,11 +85,12 @@ def find_matches(
     graph: Graph,
     metas: Sequence[FusedOpMeta],
     variant: str,
-    implemented: Callable[[str, Sequence[ElementType]], bool],
+    can_replace: Callable[[str, Iterable[TensorIr], Iterable[OperationIr]], bool],
 ) -> list[Match]:
     """Matches that share no operation, in the order of their roots.
 
     The longest wins, then the one of the exact variant, then of the exact dtype, then the newest.
+    `can_replace` gets the fused operation's name, its inputs, and the operations that it swallows.
     """
     flow = _DataFlow(graph)
     by_root: dict[str, list[FusedOpMeta]] = {}
@@ -104,7 +105,9 @@ def find_matches(
         if op.results and meta.dtype in (None, op.results[0].dtype)
         for binding in flow.match(meta.pattern, root, _Binding(frozenset(), {}))
         if flow.is_self_contained(binding, root)
-        and implemented(meta.name, [x.dtype for x in binding.leaves.values()])
+        and can_replace(
+            meta.name, binding.leaves.values(), (graph.operations[at] for at in binding.positions)
+        )
     ]
 
     def rank(candidate: tuple[FusedOpMeta, _Binding]) -> tuple[int, bool, bool]:

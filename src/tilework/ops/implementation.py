@@ -51,6 +51,7 @@ class Kernel:
     # For each input that is a weight[N, K] of a dot, the input that multiplies it.
     weights: Mapping[int, int] = field(default_factory=dict)
     # Gives the inputs as the kernel would like them, such as rounded to a narrower type.
+    # It may be given its own results, and must then leave them as they are.
     prepare: Callable[..., Sequence[Node]] | None = None
 
 

@@ -3,14 +3,15 @@
 import dataclasses
 import difflib
 import enum
+import itertools
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tilework.dtypes import ElementType
 from tilework.errors import RegistryError
-from tilework.ir import Graph
+from tilework.ir import Graph, OperationIr, TensorIr
 from tilework.ops.fused import DEFAULT_VARIANT, FusedOpMeta, Match, find_matches
 from tilework.runtime import DeviceType, ExecutionContext, ForkSafeLock, load_plugins
 from tilework.runtime.plugins import inside_plugin
@@ -53,8 +54,23 @@ class Entry:
     type_id: TypeID
     variant: str
     factory: Factory
+    # Its place in the order of registration, and whether an earlier entry had its key.
+    serial: int = dataclasses.field(default=0, compare=False)
+    is_replacement: bool = dataclasses.field(default=False, compare=False)
     # Why `resolve` chose it. Empty in a listing.
     reason: str = dataclasses.field(default="", compare=False)
+
+    @property
+    def specificity(self) -> tuple[bool, bool, bool]:
+        """What it is specific to, in the order in which that matters."""
+        dtypes, device_type = self.type_id.dtypes, self.type_id.device_type
+        return self.variant != DEFAULT_VARIANT, device_type is not None, dtypes is not None
+
+    def outranks(self, fused: "Entry") -> bool:
+        """Whether it was put in to be used, so that `fused` must not swallow its operation."""
+        if self.specificity == fused.specificity:
+            return self.is_replacement and self.serial > fused.serial
+        return self.specificity > fused.specificity
 
     def __str__(self) -> str:
         return f"{self.name} [{self.type_id}; {self.variant}]"
@@ -67,6 +83,8 @@ class OperationRegistry:
         self._lock = ForkSafeLock()
         self._entries: dict[tuple[str, TypeID, str], Entry] = {}
         self._fused: list[FusedOpMeta] = []
+        self._serials = itertools.count()
+        self._used_keys: set[tuple[str, TypeID, str]] = set()
 
     @staticmethod
     def instance() -> "OperationRegistry":
@@ -92,13 +110,15 @@ class OperationRegistry:
         *,
         replace: bool = False,
     ) -> None:
-        entry = Entry(name, type_id, variant, factory)
+        key = name, type_id, variant
         with self._lock:
-            if (name, type_id, variant) in self._entries and not replace:
+            entry = Entry(*key, factory, next(self._serials), key in self._used_keys)
+            if key in self._entries and not replace:
                 raise RegistryError(
                     f"{entry} is already registered. Pass `replace=True`, or name another variant."
                 )
-            self._entries[name, type_id, variant] = entry
+            self._entries[key] = entry
+            self._used_keys.add(key)
             self._note_change()
 
     def unregister(
@@ -172,12 +192,20 @@ class OperationRegistry:
     def find_fused(
         self, graph: Graph, device_type: DeviceType, variant: str = DEFAULT_VARIANT
     ) -> list[Match]:
-        """The fusions to apply to `graph` on that device type. No two share an operation."""
+        """The fusions to apply to `graph` on that device type. No two share an operation.
 
-        def implemented(name: str, input_dtypes: Sequence[ElementType]) -> bool:
-            return self.has(name, input_dtypes, device_type, variant)
+        None swallows an operation whose entry is more specific than the fused one's, or is as
+        specific and a later replacement.
+        """
 
-        return find_matches(graph, self.fused(), variant, implemented)
+        def find(name: str, inputs: Iterable[TensorIr]) -> Entry | None:
+            return self._find(name, [x.dtype for x in inputs], device_type, variant)
+
+        def can_replace(name: str, inputs: Iterable[TensorIr], ops: Iterable[OperationIr]) -> bool:
+            fused, parts = find(name, inputs), (find(op.name, op.inputs()) for op in ops)
+            return fused is not None and not any(part and part.outranks(fused) for part in parts)
+
+        return find_matches(graph, self.fused(), variant, can_replace)
 
     def fused(self) -> list[FusedOpMeta]:
         with self._lock:
