@@ -1,14 +1,19 @@
 """From a graph to a Program: simplify, fuse, select, pack weights, plan memory."""
 
+from tilework.compiler.context import Context
 from tilework.compiler.entry import compilation_count, compile_graph, pack
 from tilework.compiler.explain import Choice, Explanation, KernelReport, explain
+from tilework.compiler.pipeline import Compilation, kernel_program
 
 __all__ = [
     "Choice",
+    "Compilation",
+    "Context",
     "Explanation",
     "KernelReport",
     "compilation_count",
     "compile_graph",
     "explain",
+    "kernel_program",
     "pack",
 ]

@@ -28,10 +28,8 @@ def assemble(
     """
     out = ir.Parameter("out", writable=True)
     inputs = {x.id: ir.Parameter(f"in{i}", scalars.get(x.id)) for i, x in enumerate(group.inputs)}
-    names = [step.op.name for step in group.steps if not _is_free(step)] or [
-        group.steps[-1].op.name
-    ]
-    name = "_".join(list(dict.fromkeys(names))[-4:])
+    working = [step for step in group.steps if not _is_free(step)] or group.steps[-1:]
+    name = "_".join(list(dict.fromkeys(step.op.name for step in working))[-4:])
     return trace(name, [out, *inputs.values()], _Assembly(group, out, inputs, packings).run)
 
 
@@ -49,7 +47,7 @@ class _Assembly:
     ) -> None:
         self._group, self._out, self._inputs, self._packings = group, out, inputs, packings
         self._steps = {step.result.id: step for step in group.steps}
-        self._is_flat = _is_flat(group)
+        self._is_flat = _is_flat(group) and packings.keys().isdisjoint(inputs)
         # In an epilogue, the element that the kernel has just made.
         self._in_flight: dict[int, Tile] = {}
 
@@ -114,7 +112,8 @@ class _Assembly:
 
         def element(at: Position) -> Tile:
             known = {} if memo is None else memo
-            key = step, *(i.node for i in at)
+            # Broadcasting makes a new zero at each read, so constants go by their values.
+            key = step, *(i.node.value if isinstance(i.node, ir.Constant) else i.node for i in at)
             if key not in known:
                 value = call(compute, op.attributes, at, result, *self._operands(op, known))
                 known[key] = tile.astype(value, plain_dtype(result.dtype))

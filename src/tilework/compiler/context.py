@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from tilework.errors import CompileError
 from tilework.ir import OperationIr
 from tilework.ops import DEFAULT_VARIANT, Entry, Implementation, OperationRegistry, Precision
 from tilework.runtime import Device
-from tilework.tile import TileTargetRegistry
+from tilework.tile import TileTarget, TileTargetRegistry
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,19 @@ class Context:
     variant: str = DEFAULT_VARIANT
     operations: OperationRegistry = field(default_factory=OperationRegistry.instance)
     targets: TileTargetRegistry = field(default_factory=TileTargetRegistry.instance)
+
+    @property
+    def target(self) -> TileTarget:
+        """The owner, in this context's registry, of the schedule that the device runs."""
+        value = self.device.target.blocking.grid.value
+        target = self.targets.get(value)
+        if target is None:
+            raise CompileError(f"No tile target owns {value!r}. Add one with `register_target`.")
+        return target
+
+    def has(self, op: OperationIr) -> bool:
+        dtypes = [x.dtype for x in op.inputs()]
+        return self.operations.has(op.name, dtypes, self.device.id.type, self.variant)
 
     def entry(self, op: OperationIr) -> Entry:
         dtypes = [x.dtype for x in op.inputs()]

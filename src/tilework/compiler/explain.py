@@ -33,10 +33,14 @@ class KernelReport:
 
     def listings(self) -> dict[str, str]:
         """Its text at each stage, from tile IR to what the device runs."""
-        kernel, device = self._unit.kernel, self._context.device
-        function = schedule_and_lower(kernel, self._context)
-        tiles = format_kernel(kernel, choose_tiling(kernel, device.target.blocking).sizes)
-        return {"tile": tiles, "loop": format_function(function), **device.listings(function)}
+        kernel, context = self._unit.kernel, self._context
+        function = schedule_and_lower(kernel, context)
+        tiles = format_kernel(kernel, choose_tiling(kernel, context.target.blocking).sizes)
+        return {
+            "tile": tiles,
+            "loop": format_function(function),
+            **context.device.listings(function),
+        }
 
 
 @dataclass(frozen=True)

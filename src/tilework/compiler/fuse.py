@@ -4,14 +4,18 @@ A formula runs inside whatever reads it, unless that would repeat its work. Form
 kernel, element for element, run inside that kernel as its epilogue.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+from heapq import heappop, heappush
+from itertools import count
 from typing import NamedTuple
 
 from tilework.compiler.context import Context
 from tilework.dtypes import Quantized
 from tilework.errors import CompileError
-from tilework.ir import Graph, OperationIr, TensorIr, exact_div
+from tilework.ir import Graph, OperationIr, TensorIr, exact_div, make_operation, plain_dtype
 from tilework.ops import Element, Kernel, Reads
 
 # Bounds the depth to which tracing recurses, and the time that one kernel takes to compile.
@@ -73,14 +77,18 @@ class _Use(NamedTuple):
     is_aligned: bool
     # Whether an element is read several times.
     repeats: bool
+    # Whether it is read at indices from a tensor. Only a read of memory checks those.
+    is_gathered: bool = False
 
 
 def fuse(graph: Graph, context: Context) -> list[Group]:
     """Groups in an order in which they can run."""
     steps = [_step(op, context) for op in graph.operations]
-    updated = {x.id for step in steps if (x := Group([step]).updated)}
-    groups = _gather(steps, {x.id for x in graph.outputs}, updated)
-    return _attach_epilogues(groups, {x.id for x in graph.outputs}, updated)
+    outputs, successors = {x.id for x in graph.outputs}, _successors(graph, steps)
+    groups = _readers_first(_gather(steps, outputs, successors), successors)
+    groups = _attach_epilogues(groups, outputs, successors)
+    ids = count(1 + max((x.id for x in (*graph.inputs, *(s.result for s in steps))), default=0))
+    return [part for group in groups for part in _split_nibbles(group, ids, context)]
 
 
 def _step(op: OperationIr, context: Context) -> Step:
@@ -90,21 +98,46 @@ def _step(op: OperationIr, context: Context) -> Step:
     return Step(op, implementation)
 
 
-def _gather(steps: list[Step], outputs: set[int], updated: set[int]) -> list[Group]:
+def _successors(graph: Graph, steps: list[Step]) -> dict[int, int]:
+    """By id, the tensor that is written over each one that is donated or updated."""
+    updates = {step.result.id: x.id for step in steps if (x := Group([step]).updated)}
+    successors = {}
+    for source, target in graph.donations:
+        # The buffer is first written where the output's chain of updates starts.
+        first = graph.outputs[target].id
+        while first in updates:
+            first = updates[first]
+        if first != graph.inputs[source].id:
+            successors[graph.inputs[source].id] = first
+    return successors | {old: new for new, old in updates.items()}
+
+
+def _gather(steps: list[Step], outputs: set[int], successors: dict[int, int]) -> list[Group]:
     """Walk backwards, so that every use of a result is known when its step is met."""
     groups: list[Group] = []
     uses = defaultdict[int, set[_Use]](set)
     depths = defaultdict[int, int](int)
+    places = {step.result.id: place for place, step in enumerate(steps)}
+    ends: dict[Group, int] = {}
+
+    def is_read_too_late(x: TensorIr, use: _Use) -> bool:
+        if x.id not in successors:
+            return False
+        place = places.get(successors[x.id], -1)
+        # Only an element that is about to be replaced can be read while its buffer is written.
+        return ends[use.group] > place or (ends[use.group] == place and not use.is_aligned)
+
     for step in reversed(steps):
         mine, depth = uses[step.result.id], depths[step.result.id]
         needs_memory = (
             step.result.id in outputs
+            or step.result.id in successors
             or depth >= _LONGEST_CHAIN
-            # What is about to be overwritten must be read now, and must be in a buffer.
-            or not updated.isdisjoint(x.id for x in step.op.nodes())
+            or any(is_read_too_late(x, use) for x in step.op.inputs() for use in mine)
         )
         if needs_memory or not _can_inline(step, mine):
             groups.append(Group())
+            ends[groups[-1]] = places[step.result.id]
             mine, depth = {_Use(groups[-1], None, True, False)}, 0
         for group in {use.group for use in mine}:
             group.steps.append(step)
@@ -121,6 +154,8 @@ def _gather(steps: list[Step], outputs: set[int], updated: set[int]) -> list[Gro
 
 def _can_inline(step: Step, uses: set[_Use]) -> bool:
     if isinstance(step.implementation, Kernel) or isinstance(step.result.dtype, Quantized):
+        return False
+    if any(use.is_gathered for use in uses):
         return False
     if step.implementation.is_free:
         return True
@@ -140,31 +175,61 @@ def _through(step: Step, position: int, use: _Use) -> _Use:
             return _Use(use.group, step, False, True)
         case Element(reads=Reads.SAME_ORDER):
             return use._replace(route=step)
-    return _Use(use.group, step, False, use.repeats or not step.implementation.is_free)
+    indices = (x for x in step.op.inputs()[1:] if plain_dtype(x.dtype).is_integer)
+    repeats = use.repeats or not step.implementation.is_free
+    return _Use(use.group, step, False, repeats, is_gathered=position == 0 and any(indices))
 
 
-def _attach_epilogues(groups: list[Group], outputs: set[int], updated: set[int]) -> list[Group]:
-    readers = defaultdict[int, int](int)
-    for group in groups:
-        for x in group.inputs:
-            readers[x.id] += 1
+def _readers_first(groups: list[Group], successors: dict[int, int]) -> list[Group]:
+    """Put off each group that overwrites a tensor until the others have read it, if that can be."""
+    places = {group.result.id: place for place, group in enumerate(groups)}
+    sorter = TopologicalSorter[int]()
+    for place, group in enumerate(groups):
+        inputs = [x.id for x in group.inputs]
+        sorter.add(place, *(places[id] for id in inputs if id in places))
+        for id in successors.keys() & inputs:
+            if (writer := places.get(successors[id], place)) != place:
+                sorter.add(writer, place)
+    try:
+        sorter.prepare()
+    except CycleError:
+        # The memory plan reports the state that would have to be copied.
+        return groups
+    ready: list[int] = []
+    ordered = []
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heappush(ready, place)
+        first = heappop(ready)
+        sorter.done(first)
+        ordered.append(groups[first])
+    return ordered
+
+
+def _attach_epilogues(
+    groups: list[Group], outputs: set[int], successors: dict[int, int]
+) -> list[Group]:
+    readers = Counter(x.id for group in groups for x in group.inputs)
+    written: set[int] = set()
     # Kernels whose result only one group reads. They can wait until that group runs.
     movable: dict[int, Group] = {}
     absorbed = set()
+
+    def can_wait(host: Group) -> bool:
+        return written.isdisjoint(successors.get(x.id) for x in host.inputs)
+
     for group in groups:
+        id = group.result.id
+        written.add(id)
         if group.anchor is None:
-            latest_first = sorted(group.aligned & movable.keys(), reverse=True)
-            hosts = [movable[id] for id in latest_first if _fits(movable[id], group)]
+            latest_first = [movable[x] for x in sorted(group.aligned & movable.keys())[::-1]]
+            hosts = [host for host in latest_first if _fits(host, group) and can_wait(host)]
             if hosts:
                 absorbed.add(hosts[0])
                 group.aligned -= {x.id for x in hosts[0].inputs}
                 group.steps = list(dict.fromkeys([*hosts[0].steps, *group.steps]))
-        elif (
-            readers[group.result.id] == 1
-            and group.result.id not in outputs
-            and updated.isdisjoint(x.id for x in (group.result, *group.inputs))
-        ):
-            movable[group.result.id] = group
+        elif readers[id] == 1 and id not in outputs and id not in successors:
+            movable[id] = group
     return [group for group in groups if group not in absorbed]
 
 
@@ -179,3 +244,16 @@ def _fits(host: Group, epilogue: Group) -> bool:
         )
         return dtype.axis == -1 and bool(has_whole_blocks)
     return not dtype.is_packed
+
+
+def _split_nibbles(group: Group, ids: Iterator[int], context: Context) -> list[Group]:
+    """A kernel's tiles may end inside a byte, so a flat loop packs its four-bit results."""
+    last, dtype = group.steps[-1], plain_dtype(group.result.dtype)
+    kernel = last.implementation
+    if not (dtype.is_packed and isinstance(kernel, Kernel) and kernel.takes_epilogue):
+        return [group]
+    narrow = TensorIr(next(ids), group.result.shape, dtype)
+    widen = _step(make_operation("cast", [narrow], {"dtype": dtype.compute}, ids), context)
+    pack = make_operation("cast", [widen.result], {"dtype": dtype}, iter([group.result.id]))
+    steps = [*group.steps[:-1], Step(last.op.replace(outputs=[narrow]), kernel), widen]
+    return [Group(steps), Group([_step(pack, context)], {widen.result.id})]

@@ -43,10 +43,8 @@ def plan_memory(graph: Graph, groups: list[Group], input_count: int) -> MemoryPl
 
 class _Planner:
     def __init__(self, graph: Graph, groups: list[Group], input_count: int) -> None:
-        inputs, donors = (
-            graph.inputs[:input_count],
-            {target: source for source, target in graph.donations},
-        )
+        inputs = graph.inputs[:input_count]
+        donors = {target: source for source, target in graph.donations}
         buffers = [*inputs, *(x for i, x in enumerate(graph.outputs) if i not in donors)]
         self.plan = MemoryPlan({x.id: slot for slot, x in enumerate(buffers)}, buffers, [], [])
         self._tenants = {slot: x.id for slot, x in enumerate(inputs)}

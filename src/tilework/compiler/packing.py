@@ -27,10 +27,8 @@ def choose_packings(
             inputs = step.op.inputs()
             for position, factor in kernel.weights.items():
                 weight, x = inputs[position], inputs[factor]
-                wish = choose_packing(context.device.target, x.dtype, weight.dtype, weight.shape)
+                wish = choose_packing(context.target, x.dtype, weight.dtype, weight.shape)
                 wishes[weight.id].add(wish)
-            if step.op.name == "copy":
-                wishes[inputs[0].id].add(None)
     return {
         id: packing
         for id, (packing, *others) in wishes.items()

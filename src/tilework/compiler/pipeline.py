@@ -9,7 +9,7 @@ from tilework.compiler.context import Context
 from tilework.compiler.fuse import Group, fuse
 from tilework.compiler.memory_plan import plan_memory
 from tilework.compiler.packing import choose_packings, packed_bytes
-from tilework.compiler.simplify import simplify
+from tilework.compiler.simplify import separate_outputs, simplify
 from tilework.dtypes import DType
 from tilework.ir import Dim, Graph, symbols
 from tilework.lower import Function, lower
@@ -30,11 +30,12 @@ class Compilation:
 
     def __init__(self, graph: Graph, constants: frozenset[int], context: Context) -> None:
         self.context = context
-        self.graph = simplify(graph, context)
+        simplified = simplify(graph, context)
+        self.graph = separate_outputs(simplified)
         self.groups = fuse(self.graph, context)
         self.memory = plan_memory(self.graph, self.groups, len(graph.inputs))
-        constant_ids = {self.graph.inputs[position].id for position in constants}
-        self.packings = choose_packings(self.groups, constant_ids, context)
+        packable = {self.graph.inputs[i].id for i in constants - _handed_back(simplified)}
+        self.packings = choose_packings(self.groups, packable, context)
         # A scalar is passed in a word, as the widest type of its kind.
         self._scalars = {
             x.id: DType.FP64 if isinstance(scalar.value, float) else DType.INT64
@@ -66,7 +67,7 @@ class Compilation:
         launches = []
         for group, waits in zip(self.groups, memory.waits, strict=True):
             sizes = self.units[kernels[group]].kernel.symbols()
-            arguments = group.result.id, *(x.id for x in group.inputs), *sizes
+            arguments: list[int | str] = [group.result.id, *(x.id for x in group.inputs), *sizes]
             launches.append(Launch(kernels[group], tuple(slots[key] for key in arguments), waits))
         emit = self.context.device.emit
         return Program(
@@ -80,12 +81,19 @@ class Compilation:
         )
 
 
+def _handed_back(graph: Graph) -> set[int]:
+    """The positions of the inputs whose bytes become an output, and so must stay row-major."""
+    outputs = {x.id for x in graph.outputs}
+    returned = {position for position, x in enumerate(graph.inputs) if x.id in outputs}
+    return returned | {source for source, _ in graph.donations}
+
+
 def _symbols(sizes: Iterable[Dim]) -> set[str]:
     return {name for size in sizes for name in symbols(size)}
 
 
 def schedule_and_lower(kernel: Kernel, context: Context) -> Function:
-    return lower(kernel, choose_tiling(kernel, context.device.target.blocking), context.targets)
+    return lower(kernel, choose_tiling(kernel, context.target.blocking), context.targets)
 
 
 def kernel_program(kernel: Kernel, buffers: Iterable[BufferSpec], context: Context) -> Program:

@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from tilework.compiler.context import Context
 from tilework.dtypes import ElementType
+from tilework.errors import CompileError
 from tilework.ir import (
     OPERATIONS,
     Attributes,
@@ -27,17 +28,24 @@ Rule: TypeAlias = Callable[[GraphBuilder, OperationIr, Operands], Sequence[Node]
 
 # The attribute in which a fused operation says what it replaced, and why.
 FUSION = "fused_from"
+_DEEPEST_DECOMPOSITION = 16
 
 
 def simplify(graph: Graph, context: Context) -> Graph:
-    """The result takes the graph's scalars as further inputs, and gives each output a buffer."""
+    """The result takes the graph's scalars as further inputs."""
     graph = _rewrite(graph, _lift_scalars)
-    # A pattern may name an operation that would be decomposed, or one that a decomposition gives.
-    graph = _apply_patterns(_merge_repeats(_prepare(graph, context)), context)
-    while any(isinstance(context.implementation(op), Decomposition) for op in graph.operations):
-        graph = _prepare(_decompose(graph, context), context)
-        graph = _apply_patterns(_merge_repeats(graph), context)
-    return _separate_outputs(graph)
+    for _ in range(_DEEPEST_DECOMPOSITION):
+        # A pattern may name an operation that would be decomposed, or one that decomposing gives.
+        graph = _apply_patterns(_merge_repeats(_prepare(graph, context)), context)
+        composites = [
+            op for op in graph.operations if isinstance(context.implementation(op), Decomposition)
+        ]
+        if not composites:
+            return graph
+        graph = _decompose(graph, context)
+    raise CompileError(
+        f"The decomposition of `{composites[0].name}` never ends. Write it in other operations."
+    )
 
 
 def _rewrite(
@@ -75,16 +83,22 @@ def operand_dtype(op: OperationIr, position: int) -> ElementType:
 def _decompose(graph: Graph, context: Context) -> Graph:
     def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
         implementation = context.implementation(op)
-        if isinstance(implementation, Decomposition):
-            return [call(implementation.build, op.attributes, *operands)]
-        return builder.copy(op, operands)
+        if not isinstance(implementation, Decomposition):
+            return builder.copy(op, operands)
+        node = call(implementation.build, op.attributes, *operands)
+        if [node.type] != [x.type for x in op.results]:
+            raise CompileError(
+                f"The decomposition of `{op}` gives {node.type}. Convert its result."
+            )
+        return [node]
 
     return _rewrite(graph, rule)
 
 
 def _prepare(graph: Graph, context: Context) -> Graph:
     def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
-        implementation = context.implementation(op)
+        # An operation without an entry may yet be swallowed by a pattern.
+        implementation = context.has(op) and context.implementation(op)
         if isinstance(implementation, Kernel) and implementation.prepare:
             operands = implementation.prepare(*operands)
         return builder.copy(op, operands)
@@ -120,10 +134,12 @@ def _apply_patterns(graph: Graph, context: Context) -> Graph:
         )
     operations = tuple(fused.get(op, op) for op in graph.operations)
     # Rebuilding drops the operations that the fused ones swallowed.
-    return _rewrite(replace(graph, operations=operations), GraphBuilder.copy) if fused else graph
+    return (
+        _merge_repeats(_prepare(replace(graph, operations=operations), context)) if fused else graph
+    )
 
 
-def _separate_outputs(graph: Graph) -> Graph:
+def separate_outputs(graph: Graph) -> Graph:
     """Copy each output that is an input or another output, unless it is state that stays put."""
 
     def finish(outputs: list[Node]) -> list[Node]:

@@ -17,13 +17,14 @@ def compile_program(
     graph: Graph,
     device: Device,
     precision: "Precision | None" = None,
+    variant: str | None = None,
     constants: frozenset[int] = frozenset(),
 ) -> Program:
     from tilework.compiler import compile_graph
-    from tilework.ops import Precision
+    from tilework.ops import DEFAULT_VARIANT, Precision
 
-    precision = Precision.ACCURACY if precision is None else precision
-    return compile_graph(graph, device, precision=precision, constants=constants)
+    precision, variant = precision or Precision.ACCURACY, variant or DEFAULT_VARIANT
+    return compile_graph(graph, device, precision=precision, variant=variant, constants=constants)
 
 
 def pack_constant(buffer: Buffer, spec: BufferSpec, device: Device) -> Buffer:

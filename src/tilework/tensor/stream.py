@@ -168,7 +168,8 @@ def flush(values: Sequence[Value]) -> None:
 def _flush_on(device: Device, wanted: list[Value]) -> None:
     recording = gather(wanted, device)
     # Keep what the user still holds too, or a loop that prints its loss would redo every step.
-    outputs = [x for x in recording.computed if x in wanted or x.is_held]
+    asked = set(wanted)
+    outputs = [x for x in recording.computed if x in asked or x.is_held]
     if not outputs:
         return
     graph = recording.to_graph(recording.leaves, outputs)

@@ -53,14 +53,16 @@ def jit(
     symbolic: Mapping[int, Mapping[int, str]] | None = None,
     donate: Donations = (),
     precision: "Precision | None" = None,
+    variant: str | None = None,
 ) -> "Jitted[Result]":
     """Compile a function of tensors, once for each set of argument types.
 
     `symbolic={0: {1: "n"}}` makes axis 1 of argument 0 a symbol, whose every value shares one
     Program. `donate={0: 1}` updates argument 0 in place to make output 1, and ends the argument.
-    Tensors that the function captures are constants.
+    Tensors that the function captures are constants. Each operation gets its implementation of
+    `variant`, or else its default one.
     """
-    return Jitted(function, symbolic or {}, dict(donate), precision)
+    return Jitted(function, symbolic or {}, dict(donate), precision, variant)
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,7 @@ class Jitted(Generic[Result]):
         symbolic: Mapping[int, Mapping[int, str]],
         donate: Mapping[int, int],
         precision: "Precision | None",
+        variant: str | None,
     ) -> None:
         functools.update_wrapper(self, function, updated=())
         self._function = function
@@ -116,6 +119,7 @@ class Jitted(Generic[Result]):
         }
         self._donate = donate
         self._precision = precision
+        self._variant = variant
         self.compiled: dict[tuple[Device, tuple[TensorSpec, ...]], Compiled] = {}
 
     def __call__(self, *arguments: Tensor) -> Result:
@@ -128,7 +132,8 @@ class Jitted(Generic[Result]):
         compiled = self.compiled.get((device, specs))
         if compiled is None:
             traced = _trace(self._function, specs, self._donate)
-            compiled = self.compiled[device, specs] = Compiled(traced, device, self._precision)
+            compiled = Compiled(traced, device, self._precision, self._variant)
+            self.compiled[device, specs] = compiled
         result: Result = compiled.run(arguments)
         return result
 
@@ -146,7 +151,9 @@ class Jitted(Generic[Result]):
 class Compiled:
     """A function's Program for one device and one set of argument types, with its constants."""
 
-    def __init__(self, traced: _Trace, device: Device, precision: "Precision | None") -> None:
+    def __init__(
+        self, traced: _Trace, device: Device, precision: "Precision | None", variant: str | None
+    ) -> None:
         self.graph, self.device, self._container = traced.graph, device, traced.container
         self._scalars = self.graph.scalars
         self._conditions = _size_conditions(self.graph)
@@ -155,11 +162,8 @@ class Compiled:
         count = len(self.graph.inputs) - len(traced.captured)
         self._types = [x.type for x in self.graph.inputs[:count]]
         self._is_symbolic = any(not isinstance(n, int) for x in self._types for n in x.shape)
-        # A constant that is also an output has to keep its layout.
-        returned = {x.id for x in self.graph.outputs}
-        packable = (i for i, x in enumerate(self.graph.inputs) if x.id not in returned)
-        constants = frozenset(position for position in packable if position >= count)
-        self.program = compile_program(self.graph, device, precision, constants)
+        constants = frozenset(range(count, len(self.graph.inputs)))
+        self.program = compile_program(self.graph, device, precision, variant, constants)
 
         stream.flush(traced.captured)
         # Holding the values keeps a later donation from overwriting their buffers.
