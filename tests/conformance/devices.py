@@ -8,7 +8,7 @@ import pytest
 from conformance.emulation import EmulatedExecutable, require_emulator
 from tilework.backends.cpu.device import CpuDevice
 from tilework.backends.cpu.llvm import Processor, host_processor
-from tilework.runtime import DeviceId, DeviceRegistry, DeviceType
+from tilework.runtime import DeviceId, DeviceRegistry, DeviceType, get_device
 
 _AVX2 = "sse4.2 avx avx2 fma f16c bmi2"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
@@ -85,4 +85,4 @@ def undefined_symbols(code):
 DEVICES = {
     name: partial(_runnable_cpu, name)
     for name in ("host", "avx512", "avxvnni", "avx2", "portable", "sdot", "neon")
-}
+} | {"opencl": partial(get_device, "opencl")}

@@ -62,7 +62,7 @@ class _Assembly:
             epilogue = partial(self._epilogue, step.result, out)
             out = EpilogueRef(step.result.shape, plain_dtype(step.result.dtype), epilogue)
         inputs = [x for i, x in enumerate(self._operands(step.op, None)) if i != kernel.updates]
-        call(kernel.source.function, step.op.attributes, out, *inputs)
+        call(kernel.source.function, {**step.op.attributes, **kernel.options}, out, *inputs)
 
     def _elementwise(self, out: Ref) -> None:
         value = self._computed(self._group.steps[-1], None)

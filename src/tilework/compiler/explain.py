@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from tilework.compiler.context import Context
 from tilework.compiler.fuse import Group, Step
-from tilework.compiler.pipeline import Compilation, Unit, schedule_and_lower
+from tilework.compiler.pipeline import Compilation, Unit
 from tilework.compiler.simplify import FUSION
 from tilework.ir import Graph
 from tilework.lower import format_function
 from tilework.ops import DEFAULT_VARIANT, Precision
 from tilework.runtime import Device
-from tilework.tile import choose_tiling, format_kernel
+from tilework.tile import format_kernel
 
 
 class Choice(NamedTuple):
@@ -33,14 +33,15 @@ class KernelReport:
 
     def listings(self) -> dict[str, str]:
         """Its text at each stage, from tile IR to what the device runs."""
-        kernel, context = self._unit.kernel, self._context
-        function = schedule_and_lower(kernel, context)
-        tiles = format_kernel(kernel, choose_tiling(kernel, context.target.blocking).sizes)
-        return {
-            "tile": tiles,
-            "loop": format_function(function),
-            **context.device.listings(function),
-        }
+        stages = [
+            {
+                "tile": format_kernel(self._unit.kernel, tiling.sizes),
+                "loop": format_function(function),
+                **self._context.device.listings(function),
+            }
+            for tiling, function in self._unit.lower(self._context)
+        ]
+        return {stage: "\n\n".join(each[stage] for each in stages) for stage in stages[0]}
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from tilework.compiler.fuse import Group, fuse
 from tilework.compiler.memory_plan import plan_memory
 from tilework.compiler.packing import choose_packings, packed_bytes
 from tilework.compiler.simplify import separate_outputs, simplify
-from tilework.dtypes import DType
-from tilework.ir import Dim, Graph, symbols
-from tilework.lower import Function, lower
-from tilework.runtime import BufferSpec, Launch, Program
-from tilework.tile import Kernel, choose_tiling, format_kernel
+from tilework.ir import Dim, Graph, plain_dtype, symbols
+from tilework.lower import Function, schedule
+from tilework.runtime import Binary, BufferSpec, Launch, Program
+from tilework.runtime.program import passed_as
+from tilework.tile import Kernel, Tiling, format_kernel
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,13 @@ class Unit:
     """A kernel, and the groups that it runs. Identical layers share one."""
 
     kernel: Kernel
+    uses_matrix_unit: bool
     groups: list[Group]
+
+    def lower(self, context: Context) -> list[tuple[Tiling, Function]]:
+        return schedule(
+            self.kernel, context.target.blocking, context.targets, self.uses_matrix_unit
+        )
 
 
 class Compilation:
@@ -36,15 +42,14 @@ class Compilation:
         self.memory = plan_memory(self.graph, self.groups, len(graph.inputs))
         packable = {self.graph.inputs[i].id for i in constants - _handed_back(simplified)}
         self.packings = choose_packings(self.groups, packable, context)
-        # A scalar is passed in a word, as the widest type of its kind.
-        self._scalars = {
-            x.id: DType.FP64 if isinstance(scalar.value, float) else DType.INT64
-            for x, scalar in zip(self.graph.inputs[len(graph.inputs) :], graph.scalars, strict=True)
-        }
-        units: dict[str, Unit] = {}
+        self._scalars = {x.id: plain_dtype(x.dtype) for x in self.graph.inputs[len(graph.inputs) :]}
+        passed = {id: passed_as(dtype) for id, dtype in self._scalars.items()}
+        units: dict[tuple[str, bool], Unit] = {}
         for group in self.groups:
-            kernel = assemble(group, self.packings, self._scalars)
-            units.setdefault(format_kernel(kernel), Unit(kernel, [])).groups.append(group)
+            kernel = assemble(group, self.packings, passed)
+            on_unit = group.anchor is not None and group.anchor[1].uses_matrix_unit
+            unit = units.setdefault((format_kernel(kernel), on_unit), Unit(kernel, on_unit, []))
+            unit.groups.append(group)
         self.units = list(units.values())
 
     def program(self) -> Program:
@@ -63,20 +68,25 @@ class Compilation:
         first = len(buffers) + len(memory.temporaries)
         slots: dict[int | str, int] = dict(memory.slots.items())
         slots.update(zip([*names, *self._scalars], count(first), strict=False))
-        kernels = {group: index for index, unit in enumerate(self.units) for group in unit.groups}
+        binaries: list[Binary] = []
+        kernels: dict[Group, tuple[Unit, range]] = {}
+        for unit in self.units:
+            start = len(binaries)
+            binaries += (self.context.device.emit(f) for _, f in unit.lower(self.context))
+            kernels |= dict.fromkeys(unit.groups, (unit, range(start, len(binaries))))
         launches = []
         for group, waits in zip(self.groups, memory.waits, strict=True):
-            sizes = self.units[kernels[group]].kernel.symbols()
-            arguments: list[int | str] = [group.result.id, *(x.id for x in group.inputs), *sizes]
-            launches.append(Launch(kernels[group], tuple(slots[key] for key in arguments), waits))
-        emit = self.context.device.emit
+            unit, alternatives = kernels[group]
+            keys: list[int | str] = [x.id for x in (group.result, *group.inputs)]
+            arguments = tuple(slots[key] for key in (*keys, *unit.kernel.symbols()))
+            launches += [Launch(kernel, arguments, waits) for kernel in alternatives]
         return Program(
             tuple(buffers),
             tuple(memory.slots[x.id] for x in self.graph.outputs),
             tuple(map(tuple, memory.temporaries)),
             tuple(names),
-            len(self._scalars),
-            tuple(emit(schedule_and_lower(unit.kernel, self.context)) for unit in self.units),
+            tuple(self._scalars.values()),
+            tuple(binaries),
             tuple(launches),
         )
 
@@ -92,13 +102,10 @@ def _symbols(sizes: Iterable[Dim]) -> set[str]:
     return {name for size in sizes for name in symbols(size)}
 
 
-def schedule_and_lower(kernel: Kernel, context: Context) -> Function:
-    return lower(kernel, choose_tiling(kernel, context.target.blocking), context.targets)
-
-
 def kernel_program(kernel: Kernel, buffers: Iterable[BufferSpec], context: Context) -> Program:
     """A Program that launches one kernel, with a buffer for each of its parameters."""
     specs, names = tuple(buffers), kernel.symbols()
-    binary = context.device.emit(schedule_and_lower(kernel, context))
-    launch = Launch(0, tuple(range(len(specs) + len(names))), waits=True)
-    return Program(specs, (0,), (), names, 0, (binary,), (launch,))
+    binaries = tuple(context.device.emit(f) for _, f in Unit(kernel, False, []).lower(context))
+    slots = tuple(range(len(specs) + len(names)))
+    launches = tuple(Launch(index, slots, waits=True) for index in range(len(binaries)))
+    return Program(specs, (0,), (), names, (), binaries, launches)

@@ -31,8 +31,9 @@ def expand_cast(x: Expr, dtype: DType, natives: Container[str]) -> Expr:
     if dtype.is_float and dtype.compute is not dtype:
         name, single = f"round_{dtype}", _to_single(x)
         return operation(name, dtype, single) if name in natives else _round(single, dtype)
-    if dtype is _FP32:
-        return convert(_to_double(x) if source.bits == 64 else x, _FP32)
+    if dtype is _FP32 and source.is_integer:
+        # Some targets take 64-bit integers there by way of FP64, which must not round too.
+        return convert(_with_sticky_bit(x, 53, 11), _FP32)
     whole = _truncate(x, dtype) if source.is_float and dtype.is_integer else x
     wide = convert(whole, dtype.compute)
     return bitcast(wide & 15, dtype) if dtype.is_packed else wide
@@ -74,21 +75,21 @@ def _round(x: Expr, dtype: DType) -> Expr:
 
 def _to_single(x: Expr) -> Expr:
     """To FP32, rounding to odd, so that a second rounding is as good as the only one."""
-    if x.dtype is _FP32 or x.dtype.bits < 32:
-        return convert(x, _FP32)
-    wide = _to_double(x)
-    nearest = convert(wide, _FP32)
+    if x.dtype is not DType.FP64:
+        return convert(_with_sticky_bit(x, 24, 8) if x.dtype.is_integer else x, _FP32)
+    nearest = convert(x, _FP32)
     back = convert(nearest, DType.FP64)
-    toward_zero = bitcast(nearest, _BITS) - convert(abs(back) > abs(wide), _BITS)
-    return bitcast(toward_zero | convert(differ(back, wide), _BITS), _FP32)
+    toward_zero = bitcast(nearest, _BITS) - convert(abs(back) > abs(x), _BITS)
+    return bitcast(toward_zero | convert(differ(back, x), _BITS), _FP32)
 
 
-def _to_double(x: Expr) -> Expr:
-    """Likewise to FP64. On Arm, LLVM 20 takes 64-bit integers to FP32 that way, rounding twice."""
-    if x.dtype.is_integer and x.dtype.bits == 64:
-        sticky = where(equal(x & 0x7FF, 0), x, x >> 11 << 11 | 0x800)
-        x = where(abs(convert(x, DType.FP64)) < 2.0**53, x, sticky)
-    return convert(x, DType.FP64)
+def _with_sticky_bit(x: Expr, digits: int, step: int) -> Expr:
+    """An integer of at most `digits` significant bits, the last set if any below it was."""
+    size = bitcast(abs(x), unsigned(x.dtype))
+    for lost in range(step, x.dtype.bits - digits + step, step):
+        sticky = where(equal(x & (1 << lost) - 1, 0), x, x >> lost << lost | 1 << lost)
+        x = where(size >= 1 << digits + lost - step, sticky, x)
+    return x
 
 
 def _truncate(x: Expr, dtype: DType) -> Expr:

@@ -71,12 +71,14 @@ def _divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
         return a >> number.bit_length() - 1, a & number - 1
     # Hardware traps on a zero divisor, and on the lowest integer over -1.
     is_special = equal(b, 0) | equal(b, -1) if a.dtype.is_signed else equal(b, 0)
-    divisor = where(is_special, constant(1, b.dtype), b)
+    is_safe = number not in (None, 0, -1)
+    divisor = b if is_safe else where(is_special, constant(1, b.dtype), b)
     quotient = apply("quotient", a, divisor)
     rest = a - quotient * divisor
     overshot = differ(rest, 0) & ((rest ^ divisor) < 0)
     quotient = quotient - convert(overshot, a.dtype)
-    return where(is_special, a * b, quotient), where(overshot, rest + divisor, rest)
+    rest = where(overshot, rest + divisor, rest)
+    return quotient if is_safe else where(is_special, a * b, quotient), rest
 
 
 def _shift(a: Expr, count: Expr, is_left: bool) -> Expr:

@@ -1,7 +1,9 @@
 """What lowering knows at a point of a kernel, and the value of a tile's element there."""
 
-import math
-from collections.abc import Iterable, Mapping
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import reduce
 
@@ -12,10 +14,8 @@ from tilework.lower.expressions import Expr, postorder
 from tilework.lower.loops import Builder, Memory, Register
 from tilework.lower.memory import Address, load, store
 from tilework.lower.placement import Holder, Placement
-from tilework.tile import Space, ir
-
-# Rows of kept tiles are padded to this many elements, so a vector or a block never overhangs one.
-ROW_ALIGNMENT = 64
+from tilework.tile import TileTarget, Tiling, ir
+from tilework.tile.bounds import Bounds
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,21 @@ class Point:
     offsets: Mapping[ir.Axis, Expr] = field(default_factory=dict)
     mask: Expr | None = None
     values: dict[ir.Value, Expr] = field(default_factory=dict)
+    # Which of its thread's accumulators this is, in a tile that threads hold in registers.
+    slot: Expr | None = None
 
     def at(self, axis: ir.Axis, offset: Expr, mask: Expr | None = None) -> "Point":
         offsets = {**self.offsets, axis: offset}
         return Point(offsets, self.mask if mask is None else mask, dict(self.values))
 
 
-class Frame:
-    def __init__(self, placement: Placement) -> None:
-        self.placement = placement
+class Frame(ABC):
+    """A subclass says who computes each element of a tile, and where kept tiles are."""
+
+    placement: Placement
+
+    def __init__(self, kernel: ir.Kernel, tiling: Tiling, target: TileTarget) -> None:
+        self.tiling, self.target, self.bounds = tiling, target, Bounds(kernel)
         self.code = Builder()
         self.flag = Memory("out_of_range")
         self.buffers: dict[ir.Parameter, Memory] = {}
@@ -50,7 +56,43 @@ class Frame:
         self.registers: dict[ir.Variable, Register] = {}
         # Values that need no computing: scalars, and tiles that are in their homes by now.
         self.ready: dict[ir.Value, Expr | Holder] = {}
-        self._memories: dict[Holder, Memory] = {}
+
+    @abstractmethod
+    def read(self, holder: Holder, point: Point) -> Expr:
+        """The elements at `point` of a kept tile."""
+
+    @abstractmethod
+    def fill(self, holder: Holder, value: ir.Value) -> None:
+        """Compute `value`, and keep it as `holder`."""
+
+    @abstractmethod
+    def store(self, store: ir.Store) -> None: ...
+
+    @abstractmethod
+    def reduce(self, reduction: ir.Reduce) -> Expr | Holder:
+        """Gives a scalar, or the tile that it has kept."""
+
+    @abstractmethod
+    def dot(self, dot: ir.Dot, result: Holder, from_zero: bool) -> None:
+        """Add the product to what `result` holds, or to zero."""
+
+    @contextmanager
+    def loop(self, loop: ir.Loop) -> Iterator[None]:
+        start, stop = map(self.scalar, loop.operands)
+        with self.code.loop(start, stop, self.tiling.sizes[loop.axis]) as position:
+            self.enter_tile(loop.axis, position)
+            yield
+
+    def enter_tile(self, axis: ir.Axis, start: Expr) -> None:
+        size, first, stop = self.tiling.sizes[axis], self.scalar(axis.start), self.scalar(axis.stop)
+        length = stop - first
+        if ex.known(length) == size:
+            start = first
+        is_even = length.multiple % size == 0
+        self.spans[axis] = Span(start, ex.lift(size) if is_even else ex.minimum(stop - start, size))
+
+    def scalar(self, value: ir.Value) -> Expr:
+        return self.element(value, Point())
 
     def size(self, size: Dim) -> Expr:
         return ex.lift(evaluate(size, self.sizes))
@@ -117,7 +159,7 @@ class Frame:
             ex.bitcast(self.element(i, point), DType.UINT64)
             < ex.bitcast(self.size(n), DType.UINT64)
             for i, n in zip(index, view.shape, strict=False)
-            if not self.placement.bounds.inside(i, n)
+            if not self.bounds.inside(i, n)
         ]
         if not tests:
             return None, point.mask
@@ -146,41 +188,37 @@ class Frame:
         with self.code.when(guard):
             store(self.code, address, point.values[write.value], mask)
 
-    def home(self, holder: Holder, point: Point) -> Address:
-        """Where the elements at `point` of a kept tile are."""
-        placement, home = self.placement, self.placement.homes[holder]
-        offsets = [point.offsets[axis] for axis in home.axes]
-        sizes = [placement.tiling.sizes[axis] for axis in home.axes]
-        if not placement.threads:
-            sizes[-1] += -sizes[-1] % ROW_ALIGNMENT
-        elif home.space is Space.REGISTER:
-            shares = [
-                (axis in placement.threads and placement.threads[axis].size) or 1
-                for axis in home.axes
-            ]
-            offsets = [offset // share for offset, share in zip(offsets, shares, strict=True)]
-            sizes = [-(-size // share) for size, share in zip(sizes, shares, strict=True)]
-        elif sizes[-1] % placement.target.lane_width == 0:
-            # Otherwise every row would start in the same bank.
-            sizes[-1] += 1
-        dtype = DType.UINT8 if holder.dtype.is_packed else holder.dtype
-        if holder not in self._memories:
-            storage = placement.target.storage(home.space)
-            self._memories[holder] = self.code.allocate(dtype.nbytes(math.prod(sizes)), storage)
-        position: Expr = ex.constant(0)
-        for offset, size in zip(offsets, sizes, strict=True):
-            position = position * size + offset
-        return Address(self._memories[holder], dtype, position)
+    def busiest_axis(
+        self, axes: ir.Axes, accesses: Iterable[ir.Axis | None], needed: Iterable[ir.Value]
+    ) -> ir.Axis:
+        """The axis along which most accesses are contiguous: these, and the loads in `needed`."""
+        votes = Counter(accesses)
+        votes.update(
+            contiguous_axis(x.view, x.operands)
+            for x in needed
+            if isinstance(x, ir.Load) and x not in self.ready
+        )
+        wide = [axis for axis in axes if self.tiling.sizes.get(axis) != 1] or axes
+        return max(reversed(wide), key=lambda axis: votes[axis])
 
-    def read(self, holder: Holder, point: Point) -> Expr:
-        address = self.home(holder, point)
-        mask = point.mask if address.first is None else None
-        return ex.bitcast(load(self.code, address, mask), holder.dtype)
 
-    def keep(self, holder: Holder, point: Point, value: Expr) -> None:
-        address = self.home(holder, point)
-        mask = point.mask if address.first is None else None
-        store(self.code, address, ex.bitcast(value, address.dtype), mask)
+def contiguous_axis(view: ir.View, index: Sequence[ir.Value]) -> ir.Axis | None:
+    """The axis along which an access is likely to touch neighbours."""
+    for value, stride in zip(reversed(index), reversed(view.layout.strides), strict=True):
+        if value.axes and (stride.step if stride.panel == 1 else stride.step_in_panel) == 1:
+            return _unit_axis(value)
+    return None
+
+
+def _unit_axis(index: ir.Value) -> ir.Axis | None:
+    match index:
+        case ir.Index(axes=(axis,)):
+            return axis
+        case ir.Apply(name="add", operands=(a, b)):
+            return _unit_axis(b) or _unit_axis(a)
+        case ir.Apply(name="subtract" | "remainder", operands=(a, _)):
+            return _unit_axis(a)
+    return None
 
 
 def reduce_lanes(name: str, x: Expr, group: int) -> Expr:

@@ -70,8 +70,6 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
     lhs, (rhs,) = dot.operands[0], dot.operands[1].operands
     columns = dot.axes[1]
     instruction, packed = _plain(target, dot.dtype), packed_view(rhs)
-    if target.implementation_type is not ImplementationType.VECTOR:
-        return DotPlan(instruction, 1, None, None)
 
     if isinstance(rhs, ir.Decoded) and isinstance(lhs, ir.Decoded):
         integer = _find(target, DType.INT8)
@@ -85,13 +83,13 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
                 _spans(x.index[-1], dot.axis, packed.shape[1] * x.format.group, bounds)
                 for x in (lhs, rhs)
             )
-            and _is_safe(lhs.index[:-1], lhs.fields["codes"], bounds)
+            and is_safe(lhs.index[:-1], lhs.fields["codes"], bounds)
             and lhs.fields["codes"].shape[-2] == packed.shape[1]
         ):
             return DotPlan(integer, integer.block[1], lhs, rhs)
 
     direct_lhs = (
-        lhs if isinstance(lhs, ir.Load) and _is_safe(lhs.operands, lhs.view, bounds) else None
+        lhs if isinstance(lhs, ir.Load) and is_safe(lhs.operands, lhs.view, bounds) else None
     )
     if isinstance(rhs, ir.Load) and packed and packed.packing:
         paired = _find(target, rhs.dtype) if packed.packing.depth > 1 else instruction
@@ -102,7 +100,7 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
             and _spans(rhs.operands[0], columns, packed.shape[0], bounds)
             and _spans(rhs.operands[1], dot.axis, packed.shape[1], bounds)
         ):
-            if paired.depth > 1 and direct_lhs and not _runs_along(direct_lhs, dot.axis):
+            if paired.depth > 1 and direct_lhs and not runs_along(direct_lhs, dot.axis):
                 direct_lhs = None
             return DotPlan(paired, paired.block[1], direct_lhs, rhs)
 
@@ -112,8 +110,8 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
     # The driver reads whole blocks of columns, so the last one must not overhang the tensor.
     if (
         isinstance(rhs, ir.Load)
-        and _is_safe(rhs.operands, rhs.view, bounds)
-        and _runs_along(rhs, columns)
+        and is_safe(rhs.operands, rhs.view, bounds)
+        and runs_along(rhs, columns)
         and bounds.of(columns.start) == (0, 0)
         and length is not None
         and length % width == size % width == 0
@@ -128,7 +126,7 @@ def _spans(index: ir.Value, axis: ir.Axis, size: Dim, bounds: Bounds) -> bool:
     return isinstance(index, ir.Index) and index.axis is axis and ends == ((0, 0), (size, size))
 
 
-def _is_safe(index: tuple[ir.Value, ...], view: ir.View, bounds: Bounds) -> bool:
+def is_safe(index: tuple[ir.Value, ...], view: ir.View, bounds: Bounds) -> bool:
     """Whether no element needs a check of its own, and none can change before it is read."""
     in_range = all(
         not i.axes or bounds.inside(i, n) for i, n in zip(index, view.shape, strict=False)
@@ -136,7 +134,7 @@ def _is_safe(index: tuple[ir.Value, ...], view: ir.View, bounds: Bounds) -> bool
     return in_range and not view.buffer.writable and not view.dtype.is_packed
 
 
-def _runs_along(load: ir.Load, axis: ir.Axis) -> bool:
+def runs_along(load: ir.Load, axis: ir.Axis) -> bool:
     """Whether neighbours along `axis` are neighbours in memory."""
     *others, last = load.operands
     stride = load.view.layout.strides[-1]

@@ -2,21 +2,32 @@
 
 import math
 
+from tilework.errors import CompileError
+from tilework.ir import Dim, ceil_div
 from tilework.lower import expressions as ex
-from tilework.lower.dot import lower_dot
 from tilework.lower.expressions import Expr, Variable
-from tilework.lower.frame import Frame, Point, Span, reduce_lanes
+from tilework.lower.frame import Frame, Span
+from tilework.lower.group import GroupFrame
 from tilework.lower.loops import Function, Memory
-from tilework.lower.nest import Nest, contiguous_axis, fill, filling
-from tilework.lower.placement import Holder, Placement
-from tilework.tile import TileTargetRegistry, Tiling, ir
+from tilework.lower.placement import Holder
+from tilework.lower.threads import Threads
+from tilework.lower.vector import VectorFrame
+from tilework.tile import ImplementationType, TileTargetRegistry, Tiling, ir
 
 
 def lower(
     kernel: ir.Kernel, tiling: Tiling, registry: TileTargetRegistry | None = None
 ) -> Function:
     """The function takes the kernel's parameters, and then its symbols."""
-    frame = Frame(Placement(kernel, tiling, registry or TileTargetRegistry.instance()))
+    registry = registry or TileTargetRegistry.instance()
+    target, threads = registry.get(tiling.grid.value), Threads.of(tiling, registry)
+    if target is None:
+        raise CompileError(f"No tile target owns {tiling.grid.value!r}. Register one.")
+    frame: Frame
+    if registry.implementation_type(tiling.grid.value) is ImplementationType.VECTOR:
+        frame = VectorFrame(kernel, tiling, target)
+    else:
+        frame = GroupFrame(kernel, tiling, target, threads)
     parameters: dict[ir.Parameter, Memory | Variable] = {}
     for parameter in kernel.parameters:
         if parameter.dtype is None:
@@ -44,107 +55,73 @@ def lower(
         tiling.grid,
         task,
         tasks,
+        _most_tasks(frame, kernel.grid),
+        tiling.guard,
+        threads.count,
         frame.code.allocations,
         frame.code.body,
-        frame.placement.target.natives,
+        frame.target.natives,
     )
-
-
-def _scalar(frame: Frame, value: ir.Value) -> Expr:
-    return frame.element(value, Point())
 
 
 def _enter_grid(frame: Frame, grid: ir.Axes, task: Expr) -> Expr:
     """Give each axis the tile that `task` stands for, the last one fastest. Counts the tasks."""
     counts = []
     for axis in reversed(grid):
-        size = frame.placement.tiling.sizes[axis]
-        count = (ex.maximum(_scalar(frame, axis.stop), 0) + (size - 1)) // size
-        _enter_tile(frame, axis, (task if axis is grid[0] else task % count) * size)
+        size = frame.tiling.sizes[axis]
+        count = (ex.maximum(frame.scalar(axis.stop), 0) + (size - 1)) // size
+        frame.enter_tile(axis, (task if axis is grid[0] else task % count) * size)
         task = task // count
         counts.append(count)
     return math.prod(counts, start=ex.lift(1))
 
 
-def _enter_tile(frame: Frame, axis: ir.Axis, start: Expr) -> None:
-    size = frame.placement.tiling.sizes[axis]
-    first, stop = _scalar(frame, axis.start), _scalar(frame, axis.stop)
-    length = stop - first
-    if ex.known(length) == size:
-        start = first
-    is_even = length.multiple % size == 0
-    frame.spans[axis] = Span(start, ex.lift(size) if is_even else ex.minimum(stop - start, size))
+def _most_tasks(frame: Frame, grid: ir.Axes) -> Dim | None:
+    tasks: Dim = 1
+    for axis in grid:
+        length = frame.bounds.of(axis.stop).high
+        if length is None:
+            return None
+        tasks *= ceil_div(length, frame.tiling.sizes[axis])
+    return tasks
 
 
 def _lower_body(frame: Frame, body: list[ir.Statement]) -> None:
     code, placement = frame.code, frame.placement
     for statement in body:
         match statement:
-            case ir.Loop(axis, inner):
-                start, stop = _scalar(frame, axis.start), _scalar(frame, axis.stop)
-                with code.loop(start, stop, placement.tiling.sizes[axis]) as position:
-                    _enter_tile(frame, axis, position)
+            case ir.Loop(_, inner):
+                with frame.loop(statement):
                     _lower_body(frame, inner)
             case ir.When(condition, inner):
-                with code.when(_scalar(frame, condition)):
+                with code.when(frame.scalar(condition)):
                     _lower_body(frame, inner)
             case ir.Store():
-                _lower_store(frame, statement)
+                frame.store(statement)
             case ir.Assign():
                 _lower_assign(frame, statement)
             case ir.Index(axis=axis) if axis.whole:
-                frame.spans[axis] = Span(ex.lift(0), ex.maximum(_scalar(frame, axis.stop), 0))
+                frame.spans[axis] = Span(ex.lift(0), ex.maximum(frame.scalar(axis.stop), 0))
             case ir.Reduce():
-                _lower_reduce(frame, statement)
+                frame.ready[statement] = frame.reduce(statement)
             case ir.Dot():
                 _lower_dot(frame, statement)
             case _ if not statement.axes:
-                frame.ready[statement] = _scalar(frame, statement)
-            case _ if statement in placement.homes:
-                fill(frame, statement, statement)
+                frame.ready[statement] = frame.scalar(statement)
+            case _ if statement in placement.kept:
+                frame.fill(statement, statement)
                 frame.ready[statement] = statement
-
-
-def _lower_store(frame: Frame, store: ir.Store) -> None:
-    written = [contiguous_axis(write.view, write.index) for write in store.writes] * 2
-    for point in Nest(frame, store.operands, store.axes, written).spread(store.axes):
-        for write in store.writes:
-            frame.write(write, point)
 
 
 def _lower_assign(frame: Frame, assign: ir.Assign) -> None:
     variable, value = assign.variable, assign.value
     if not variable.axes:
         if variable in frame.registers:
-            frame.code.set(frame.registers[variable], _scalar(frame, value))
+            frame.code.set(frame.registers[variable], frame.scalar(value))
         else:
-            frame.registers[variable] = frame.code.register(_scalar(frame, value))
+            frame.registers[variable] = frame.code.register(frame.scalar(value))
     elif frame.ready.get(value) is not variable:
-        fill(frame, variable, value)
-
-
-def _lower_reduce(frame: Frame, reduce: ir.Reduce) -> None:
-    code, (x,) = frame.code, reduce.operands
-    nest = Nest(frame, [x], ir.merge_axes([x.axes, (reduce.axis,)]))
-    identity = ex.constant(ir.identity(reduce.name, reduce.dtype), reduce.dtype)
-    is_across_lanes = nest.vector_axis is reduce.axis
-
-    def total_at(outer: Point) -> Expr:
-        total = code.register(identity, nest.lanes)
-        for point in nest.visit((reduce.axis,), outer):
-            term = point.values[x]
-            if is_across_lanes and point.mask is not None:
-                term = ex.where(point.mask, term, identity)
-            code.set(total, ex.apply(reduce.name, code.get(total), term))
-        return reduce_lanes(reduce.name, code.get(total), nest.lanes if is_across_lanes else 1)
-
-    if not reduce.axes:
-        frame.ready[reduce] = total_at(Point())
-        return
-    with filling(frame, reduce):
-        for point in nest.spread(reduce.axes):
-            frame.keep(reduce, point, total_at(point))
-    frame.ready[reduce] = reduce
+        frame.fill(variable, value)
 
 
 def _lower_dot(frame: Frame, dot: ir.Dot) -> None:
@@ -155,6 +132,6 @@ def _lower_dot(frame: Frame, dot: ir.Dot) -> None:
         isinstance(start, ir.Read) and start.variable is result and start not in frame.ready
     )
     if not from_zero and not is_in_place:
-        fill(frame, result, start)
-    lower_dot(frame, dot, result, from_zero)
+        frame.fill(result, start)
+    frame.dot(dot, result, from_zero)
     frame.ready[dot] = result

@@ -7,9 +7,16 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tilework.dtypes import DType
+from tilework.ir import Dim
 from tilework.lower.expressions import Expr, Operand, Variable, broadcast, known, lift
-from tilework.tile import Schedule, Storage
+from tilework.tile import MatrixInstruction, Schedule, Storage
 from tilework.tile.ir import INDEX
+
+# A loop that must be written out, since its counter picks registers.
+UNROLLED = Schedule("unrolled", parallel=False)
+# The size of an asynchronous copy, and the rows of that size in the smallest matrix that a matrix
+# unit reads from shared memory.
+CHUNK_BYTES, CHUNK_ROWS = 16, 8
 
 
 @dataclass(eq=False)
@@ -19,6 +26,8 @@ class Memory:
     name: str
     storage: Storage = Storage.HEAP
     nbytes: int = 0
+    # The type of the elements in memory of its own.
+    dtype: DType = DType.UINT8
 
 
 @dataclass(eq=False)
@@ -68,12 +77,57 @@ class Set:
 
 @dataclass
 class Effect:
-    """Whatever else a back end does by name: a barrier, a prefetch, an atomic operation."""
+    """Whatever else a back end does by name. Lowering asks these of a group:
+
+    - `barrier()`: all of its threads arrive, and see each other's writes to any memory.
+    - `exchange(x, lanes)`: gives the `x` of the thread whose index differs in the bits `lanes`.
+    - `commit_copies()`: makes a batch of the thread's copies since the last one, even of none.
+    - `await_copies(n)`: waits until at most the thread's last `n` batches are unfinished.
+    - `publish()`: lets a matrix unit that reads shared memory see the thread's writes there.
+    """
 
     name: str
     memory: Memory | None
     operands: tuple[Expr, ...]
     result: Variable | None
+
+
+@dataclass
+class Copy:
+    """Starts to fill `CHUNK_BYTES` of shared memory: `nbytes` from a buffer, and then zeros."""
+
+    target: Memory
+    target_offset: Expr
+    source: Memory
+    source_offset: Expr
+    nbytes: Expr
+
+
+@dataclass
+class SharedMatrix:
+    """A factor that a matrix unit reads from shared memory, as small matrices."""
+
+    memory: Memory
+    offset: Expr
+    # The bytes from one small matrix to the next, along the shared axis and along the other.
+    depth_stride: int
+    stride: int
+    # Whether the rows of a small matrix run across the shared axis, rather than along it.
+    is_transposed: bool
+
+
+@dataclass
+class MatrixMultiply:
+    """Adds a product to the thread's accumulators in `memory`, from the one at `offset` on.
+
+    A factor in registers is the thread's items, in order, packed into 32-bit words.
+    """
+
+    instruction: MatrixInstruction
+    memory: Memory
+    offset: Expr
+    lhs: tuple[Expr, ...] | SharedMatrix
+    rhs: tuple[Expr, ...] | SharedMatrix
 
 
 @dataclass
@@ -107,7 +161,9 @@ class Return:
     value: Expr
 
 
-Statement: TypeAlias = Load | Store | Follow | Get | Set | Effect | For | If | While | Return
+Statement: TypeAlias = (
+    Load | Store | Follow | Get | Set | Effect | Copy | MatrixMultiply | For | If | While | Return
+)
 
 
 @dataclass
@@ -121,9 +177,22 @@ class Function:
     grid: Schedule
     task: Variable
     tasks: Expr
+    # For a host that must size a launch: a bound on `tasks`, a size that is negative when the
+    # function is not to run at all, and the threads that share a task.
+    most_tasks: Dim | None
+    guard: Dim
+    threads: int
     allocations: list[Memory]
     body: list[Statement]
     natives: Mapping[str, Callable[..., Expr | None]]
+
+    def offsets(self, storage: Storage, alignment: int) -> tuple[dict[Memory, int], int]:
+        """Where each allocation of one kind starts if they lie in a row, and where they end."""
+        offsets, end = {}, 0
+        for memory in self.allocations:
+            if memory.storage is storage:
+                offsets[memory], end = end, end + memory.nbytes + -memory.nbytes % alignment
+        return offsets, end
 
 
 def walk(body: list[Statement]) -> Iterator[Statement]:
@@ -138,8 +207,10 @@ class Builder:
     body: list[Statement] = field(default_factory=list)
     allocations: list[Memory] = field(default_factory=list)
 
-    def allocate(self, nbytes: int, storage: Storage) -> Memory:
-        self.allocations.append(Memory(f"tile{len(self.allocations)}", storage, nbytes))
+    def allocate(self, dtype: DType, elements: int, storage: Storage) -> Memory:
+        dtype = DType.UINT8 if dtype is DType.BOOL else dtype
+        name = f"tile{len(self.allocations)}"
+        self.allocations.append(Memory(name, storage, dtype.nbytes(elements), dtype))
         return self.allocations[-1]
 
     def load(
@@ -185,6 +256,11 @@ class Builder:
         """An effect that gives an index."""
         result = Variable(INDEX, 1, ())
         self.body.append(Effect(name, memory, tuple(map(lift, operands)), result))
+        return result
+
+    def exchange(self, value: Expr, lanes: int) -> Expr:
+        result = Variable(value.dtype, 1, ())
+        self.body.append(Effect("exchange", None, (value, lift(lanes)), result))
         return result
 
     def barrier(self) -> None:

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
+from itertools import pairwise
 
 import numpy as np
 
@@ -97,9 +98,10 @@ def log(x: Expr) -> Expr:
     return where((x > 0.0) & (x < math.inf), result, special)
 
 
-def pow(x: Expr, y: Expr) -> Expr:
+def pow(x: Expr, y: Expr, wide: DType = DType.FP64) -> Expr:
+    """A target without FP64 passes FP32, whose error grows with the result's logarithm."""
     _require_single("pow", x)
-    result = convert(exp(log(convert(abs(x), DType.FP64)) * convert(y, DType.FP64)), x.dtype)
+    result = convert(exp(log(convert(abs(x), wide)) * convert(y, wide)), x.dtype)
     result = where(equal(y, 0.0) | equal(abs(x), 1.0) & (equal(y, y) | (x > 0.0)), 1.0, result)
     is_whole = equal(apply("floor", y), y)
     is_odd = is_whole & differ(apply("floor", y * 0.5), y * 0.5)
@@ -135,42 +137,76 @@ def erf(x: Expr) -> Expr:
 
 
 @cache
-def _inverse_pi() -> list[float]:
-    """1 / pi in pieces of 28 bits, so that each one's product with an FP32 is exact in FP64."""
-    one = 1 << 256
+def _inverse_pi() -> list[int]:
+    """The binary digits of 1 / pi in words of 32, after two words of zeros."""
+    one = 1 << 320
 
     def arccot(n: int) -> int:
-        return sum((one // ((2 * k + 1) * n ** (2 * k + 1))) * (1 - k % 2 * 2) for k in range(60))
+        return sum((one // ((2 * k + 1) * n ** (2 * k + 1))) * (1 - k % 2 * 2) for k in range(80))
 
     digits = one * one // (16 * arccot(5) - 4 * arccot(239))
-    return [math.ldexp(digits >> 256 - end & (1 << 28) - 1, -end) for end in range(28, 197, 28)]
+    return [digits >> 320 - end & 0xFFFFFFFF for end in range(-32, 225, 32)]
 
 
-def _sine(x: Expr, phase: float) -> Expr:
-    """sin(x + pi * phase), reduced exactly however large `x` is."""
-
-    def wrap(half_turns: Expr) -> Expr:
-        return half_turns - 2.0 * apply("round", half_turns * 0.5)
-
-    # Whole half turns are counted apart, so that the rest keeps its digits near a zero.
-    wide, rest, count = convert(x, DType.FP64), lift(phase, DType.FP64), lift(0.0, DType.FP64)
-    for piece in _inverse_pi():
-        rest = rest + wrap(wide * piece)
-        whole = apply("round", rest)
-        rest, count = rest - whole, count + whole
-    angle = where(equal(wrap(count), 0.0), rest, -rest) * math.pi
-    series = [(-1) ** n / math.factorial(2 * n + 1) for n in range(8)]
-    return convert(angle * _polynomial(angle * angle, series), x.dtype)
+def _half_turns(x: Expr) -> Expr:
+    """|x| / pi modulo 2, in units of 2**-63, for |x| from 2**-32 up. No step rounds."""
+    wide, bits = DType.UINT64, bitcast(abs(x), DType.UINT32)
+    mantissa = convert(bits & 0x7FFFFF | 0x800000, wide)
+    # Earlier digits of 1 / pi give only whole turns, and the next 96 give all that matters.
+    start = (bits >> 23) - (150 + 1 - 64)
+    words = [lookup(start >> 5, _inverse_pi()[i:][:6], wide) for i in range(4)]
+    shift = convert(32 - (start & 31), wide)
+    high, middle, low = (
+        (first << 32 | second) >> shift & 0xFFFFFFFF for first, second in pairwise(words)
+    )
+    return (mantissa * high << 32) + mantissa * middle + (mantissa * low >> 32)
 
 
-def sin(x: Expr) -> Expr:
+def _sine(x: Expr, quarters: int, wide: DType) -> Expr:
+    """sin(|x| + quarters * pi / 2), reduced exactly however large `x` is."""
+    turns = _half_turns(x)
+    nearest = turns + (1 << 61) >> 62
+    rest = bitcast(turns - (nearest << 62), DType.INT64)
+    # The angle that is left is at most pi / 4. It is held as the sum of two floats.
+    whole = convert(rest, wide)
+    unit, unit_high = math.pi / 2**63, float(np.array(math.pi, wide.value)) / 2**63
+    small = fma(whole, unit - unit_high, convert(rest - convert(whole, DType.INT64), wide) * unit)
+    high = whole * unit_high
+    low = fma(whole, unit_high, -high) + small
+    is_small = abs(x) < 0.75
+    high, low = where(is_small, convert(abs(x), wide), high), where(is_small, 0.0, low)
+    quadrant = where(is_small, 0, convert(nearest, DType.UINT32)) + quarters
+
+    square = high * high
+    odd, even = (
+        _polynomial(square, [(-1) ** (n + 1) / math.factorial(2 * n + first) for n in range(6)])
+        for first in (3, 2)
+    )
+    sine, cosine = (
+        high + fma(high * square, odd, fma(square, -0.5 * low, low)),
+        1.0 + fma(square, even, -(high * low)),
+    )
+    result = convert(where(equal(quadrant & 1, 0), sine, cosine), x.dtype)
+    result = where(equal(quadrant & 2, 0), result, -result)
+    return where(bitcast(abs(x), DType.UINT32) < 0x7F800000, result, math.nan)
+
+
+def sin(x: Expr, wide: DType = DType.FP64) -> Expr:
+    """A target without FP64 passes FP32, which costs 0.6 ULP."""
     _require_single("sin", x)
-    return where(equal(x, 0.0), x, _sine(x, 0.0))
+    result = _sine(x, 0, wide)
+    return where(bitcast(x, DType.INT32) < 0, -result, result)
 
 
-def cos(x: Expr) -> Expr:
+def cos(x: Expr, wide: DType = DType.FP64) -> Expr:
     _require_single("cos", x)
-    return _sine(x, 0.5)
+    return _sine(x, 1, wide)
+
+
+# The natives of a target that has no FP64.
+WITHOUT_FP64 = {
+    function.__name__: partial(function, wide=DType.FP32) for function in (sin, cos, pow)
+}
 
 
 def lookup(codes: Expr, table: Sequence[float], dtype: DType) -> Expr:

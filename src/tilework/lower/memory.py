@@ -54,7 +54,7 @@ def load(code: Builder, address: Address, mask: Expr | None) -> Expr:
 def store(code: Builder, address: Address, value: Expr, mask: Expr | None) -> None:
     lanes, first = address.position.lanes, address.first
     if address.dtype.is_packed:
-        _store_nibbles(code, address, broadcast(bitcast(value, DType.UINT8), lanes), mask)
+        _store_packed(code, address, value, mask)
         return
     if address.dtype is DType.BOOL:
         value = convert(value, DType.UINT8)
@@ -65,14 +65,26 @@ def store(code: Builder, address: Address, value: Expr, mask: Expr | None) -> No
     code.store(address.memory, offset, broadcast(value, lanes), mask)
 
 
-def _store_nibbles(code: Builder, address: Address, codes: Expr, mask: Expr | None) -> None:
-    first, lanes = address.first, codes.lanes
-    if first is None or lanes == 1 or first.multiple % 2:
-        raise CompileError(
-            f"Two {address.dtype} elements share a byte, so a kernel must write them in runs that "
-            "start at an even position. Index the tensor as a flat one."
-        )
-    even, odd = range(0, lanes, 2), range(1, lanes, 2)
+def _store_packed(code: Builder, address: Address, value: Expr, mask: Expr | None) -> None:
+    first, lanes = address.first, address.position.lanes
+    if first is None or lanes == 1:
+        raise _shares_bytes(address.dtype)
+    codes, even, odd = broadcast(value, lanes), range(0, lanes, 2), range(1, lanes, 2)
     if mask is not None:
         codes, mask = where(mask, codes, constant(0, codes.dtype)), shuffle(mask, even)
-    code.store(address.memory, first // 2, shuffle(codes, even) | shuffle(codes, odd) << 4, mask)
+    start = Address(address.memory, address.dtype, first)
+    store_nibbles(code, start, shuffle(codes, even), shuffle(codes, odd), mask)
+
+
+def store_nibbles(code: Builder, start: Address, even: Expr, odd: Expr, mask: Expr | None) -> None:
+    if start.position.multiple % 2:
+        raise _shares_bytes(start.dtype)
+    pairs = bitcast(even, DType.UINT8) | bitcast(odd, DType.UINT8) << 4
+    code.store(start.memory, start.position // 2, pairs, mask)
+
+
+def _shares_bytes(dtype: DType) -> CompileError:
+    return CompileError(
+        f"Two {dtype} elements share a byte, so a kernel must write them in runs that start at an "
+        "even position. Index the tensor as a flat one."
+    )

@@ -1,50 +1,42 @@
-"""Which tiles are kept, and where. Every other value is computed in the loops that use it."""
+"""Which tiles are kept in memory. Every other value is computed in the loops that use it."""
 
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
 from tilework.errors import CompileError
-from tilework.lower.instructions import DotPlan, plan_dot
-from tilework.tile import AxisSchedule, Level, Space, TileTarget, TileTargetRegistry, Tiling, ir
-from tilework.tile.bounds import Bounds
+from tilework.tile import ir
 
 Holder: TypeAlias = ir.Value | ir.Variable
 
 _COSTLY = ir.MATHS_FUNCTIONS | {"divide", "sqrt"}
-# A larger tile would not fit in a core's caches, where recomputing it is cheaper than keeping it.
-_LARGEST_KEPT = 1 << 18
-
-
-@dataclass(frozen=True)
-class Home:
-    """Where a tile is kept, with its axes from outermost to innermost."""
-
-    axes: ir.Axes
-    space: Space
 
 
 class Placement:
-    def __init__(self, kernel: ir.Kernel, tiling: Tiling, registry: TileTargetRegistry) -> None:
-        target = registry.get(tiling.grid.value)
-        if target is None:
-            raise CompileError(f"No tile target is registered for {tiling.grid.value!r}.")
-        self.target: TileTarget = target
-        self.tiling = tiling
-        self.bounds = Bounds(kernel)
-        # The axes that a group's threads split among themselves.
-        self.threads: dict[ir.Axis, AxisSchedule] = {
-            axis: facts
-            for axis, schedule in tiling.threads.items()
-            if registry.drives_cooperative_copy(schedule) and (facts := registry.classify(schedule))
-        }
-        self.homes: dict[Holder, Home] = {}
-        self.dots: dict[ir.Dot, DotPlan] = {}
+    """`stages` tells which of a dot's two factors its driver needs kept.
+
+    Reductions of the kinds in `always` are kept, and so is a costly tile that would otherwise be
+    computed again, if it has at most `largest` elements.
+    """
+
+    def __init__(
+        self,
+        kernel: ir.Kernel,
+        sizes: Mapping[ir.Axis, int],
+        stages: Callable[[ir.Dot], tuple[bool, bool]],
+        always: tuple[type[ir.Value], ...],
+        largest: int,
+    ) -> None:
+        # Each kept tile, and the statements whose loops read it.
+        self.kept: dict[Holder, set[ir.Statement]] = {}
+        # The kept factors, and the dot that each is for.
+        self.staged: dict[ir.Value, ir.Dot] = {}
         # The variable that a dot can accumulate in, since that is where its result goes.
         self.accumulators: dict[ir.Dot, ir.Variable] = {}
 
+        self._sizes, self._stages, self._always, self._largest = sizes, stages, always, largest
         self._statements = list(kernel.statements())
         self._positions = {statement: i for i, statement in enumerate(self._statements)}
         self._enclosing = {
@@ -54,16 +46,18 @@ class Placement:
             for inner in ir.walk(loop.body)
         }
         self._writes = self._find_writes()
+        self._costly = self._find_costly()
         self._encoded = {
             _without_abs(s.operands[0])
             for s in self._statements
             if isinstance(s, ir.BlockReduce) and s.name == "maximum"
         }
-        self._place(kernel)
-
-    def owns(self, axes: ir.Axes) -> bool:
-        """Whether each element of a tile with these axes belongs to one thread."""
-        return all(axis in axes for axis in self.threads)
+        self._place()
+        if any(axis not in sizes for holder in self.kept for axis in holder.axes):
+            raise CompileError(
+                "A tile along a `tile.axis` of unbounded length would have to be kept. "
+                "Take that axis in a `tile.loop`."
+            )
 
     def _find_writes(self) -> dict[object, list[int]]:
         writes = defaultdict[object, list[int]](list)
@@ -75,57 +69,52 @@ class Placement:
                     writes[write.view.buffer].append(position)
         return writes
 
-    def _place(self, kernel: ir.Kernel) -> None:
+    def _find_costly(self) -> set[ir.Value]:
+        costly: set[ir.Value] = set()
+        for value in self._statements:
+            if isinstance(value, ir.Apply) and (
+                value.name in _COSTLY
+                or any(x in costly and x.axes == value.axes for x in value.operands)
+            ):
+                costly.add(value)
+        return costly
+
+    def _place(self) -> None:
         """Walk backwards, so that a value is met after every statement that would compute it."""
         users = defaultdict[Holder, set[ir.Statement]](set)
-        staged: dict[ir.Value, ir.Axes] = {}
-        costly = self._find_costly()
         for statement in reversed(self._statements):
             computers: set[ir.Statement] = {statement}
             if isinstance(statement, ir.Value) and statement.axes:
-                if statement in staged or self._is_kept(statement, users[statement], costly):
-                    self._keep(statement, staged.get(statement, statement.axes), users[statement])
+                if self._is_kept(statement, users[statement]):
+                    self.kept[statement] = users[statement]
                 else:
                     computers = users[statement]
             if isinstance(statement, ir.Dot):
-                self._plan(statement, users[statement], staged)
-            if isinstance(statement, ir.Read):
+                self._place_dot(statement, users[statement])
+            elif isinstance(statement, ir.Read):
                 users[statement.variable] |= computers
+            elif isinstance(statement, ir.Assign) and statement.axes:
+                self.kept[statement.variable] = users[statement.variable]
             for operand in statement.operands:
                 users[operand] |= computers
-        for statement in kernel.statements():
-            if isinstance(statement, ir.Assign) and statement.axes:
-                self._keep(statement.variable, statement.axes, users[statement.variable])
 
-    def _plan(self, dot: ir.Dot, users: set[ir.Statement], staged: dict[ir.Value, ir.Axes]) -> None:
-        plan = self.dots[dot] = plan_dot(dot, self.target, self.tiling, self.bounds)
-        (lhs, rhs, _), (rows, columns) = dot.operands, dot.axes
-        if plan.lhs is None and not isinstance(lhs, ir.Dot):
-            staged[lhs] = (rows, dot.axis)
-        if plan.rhs is None:
-            staged[rhs] = (dot.axis, columns)
+    def _place_dot(self, dot: ir.Dot, users: set[ir.Statement]) -> None:
+        for factor, is_staged in zip(dot.operands, self._stages(dot), strict=False):
+            if is_staged and not isinstance(factor, ir.Dot):
+                self.staged[factor] = dot
         following = self._statements[self._positions[dot] + 1 :][:1]
         match following:
             case [ir.Assign(variable, value)] if value is dot and users == set(following):
                 if variable.axes == dot.axes:
                     self.accumulators[dot] = variable
 
-    def _find_costly(self) -> set[ir.Value]:
-        costly: set[ir.Value] = set()
-        for value in self._statements:
-            is_slow = isinstance(value, ir.Apply) and value.name in _COSTLY
-            if isinstance(value, ir.Apply) and value.axes:
-                inherits = any(x in costly and x.axes == value.axes for x in value.operands)
-                costly.update([value] if is_slow or inherits else [])
-        return costly
-
-    def _is_kept(self, value: ir.Value, users: set[ir.Statement], costly: set[ir.Value]) -> bool:
-        if isinstance(value, ir.Reduce | ir.Dot):
+    def _is_kept(self, value: ir.Value, users: set[ir.Statement]) -> bool:
+        if value in self.staged or isinstance(value, self._always):
             return True
         if isinstance(value, ir.Read | ir.Load):
             return any(self._is_overwritten(value, user) for user in users)
-        sizes = [self.tiling.sizes.get(axis, math.inf) for axis in value.axes]
-        if value not in costly or math.prod(sizes) > _LARGEST_KEPT:
+        sizes = [self._sizes.get(axis, math.inf) for axis in value.axes]
+        if value not in self._costly or math.prod(sizes) > self._largest:
             return False
         # A long chain of latencies in one loop leaves the processor nothing to overlap it with.
         if value in self._encoded:
@@ -153,18 +142,6 @@ class Placement:
             loop = self._enclosing.get(loop)
         writes = self._writes[source]
         return bisect_left(writes, start) != bisect_left(writes, end)
-
-    def _keep(self, holder: Holder, axes: ir.Axes, users: set[ir.Statement]) -> None:
-        if any(axis not in self.tiling.sizes for axis in axes):
-            raise CompileError(
-                "A tile along a `tile.axis` of unbounded length would have to be kept. "
-                "Take that axis in a `tile.loop`."
-            )
-        # Threads cooperate on a tile if the index of one of them is absent from its address.
-        is_private = self.owns(axes) and all(self.owns(getattr(u, "axes", ())) for u in users)
-        self.homes[holder] = Home(
-            axes, Space.REGISTER if is_private else self.target.space(Level.GROUP)
-        )
 
 
 def _without_abs(value: ir.Value) -> ir.Value:

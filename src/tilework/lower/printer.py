@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import fields
+from typing import Any
 
 from tilework.lower import loops
 from tilework.lower.expressions import Constant, Expr, Operation, Ramp, Variable, postorder
@@ -25,11 +26,13 @@ def format_function(function: loops.Function) -> str:
     return "\n".join(_Printer(function).lines())
 
 
-def _expressions(statement: loops.Statement) -> list[Expr]:
-    values = [getattr(statement, field.name) for field in fields(statement)]
-    return [
-        value for value in (*values, *getattr(statement, "operands", ())) if isinstance(value, Expr)
-    ]
+def _expressions(node: Any) -> list[Expr]:
+    """Those of a statement itself, without its body's."""
+    if isinstance(node, Expr):
+        return [node]
+    if isinstance(node, loops.Statement | loops.SharedMatrix):
+        node = tuple(getattr(node, field.name) for field in fields(node))
+    return [x for part in node for x in _expressions(part)] if isinstance(node, tuple) else []
 
 
 class _Printer:
@@ -109,11 +112,22 @@ class _Printer:
                 return f"{self._name(result)} = {self._name(register)}"
             case loops.Set(register, value):
                 return f"{self._name(register)} <- {texts[value]}"
-            case loops.Effect(name, memory, operands):
+            case loops.Copy(target, to, source, offset, nbytes):
+                return f"copy {target.name}[{texts[to]}] <- {texts[nbytes]} of {source.name}[{texts[offset]}]"
+            case loops.MatrixMultiply(instruction, memory, offset, lhs, rhs):
+                factors = (
+                    f"({', '.join(texts[x] for x in factor)})"
+                    if isinstance(factor, tuple)
+                    else f"{factor.memory.name}[{texts[factor.offset]}]"
+                    for factor in (lhs, rhs)
+                )
+                return f"{memory.name}[{texts[offset]}] += {instruction.name}({', '.join(factors)})"
+            case loops.Effect(name, memory, operands, outcome):
+                name = name if outcome is None else f"{self._name(outcome)} = {name}"
                 base = [] if memory is None else [memory.name]
                 return f"{name}({', '.join([*base, *(texts[x] for x in operands)])})"
             case loops.For(counter, start, stop, step, schedule):
-                owner = "" if schedule is None else f" on {schedule.value} {schedule.level.name}"
+                owner = "" if schedule is None else f" ({schedule.value})"
                 return f"for {texts[counter]} in {texts[start]}..{texts[stop]} by {step}{owner}:"
             case loops.If(condition):
                 return f"if {texts[condition]}:"

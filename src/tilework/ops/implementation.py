@@ -53,6 +53,10 @@ class Kernel:
     # Gives the inputs as the kernel would like them, such as rounded to a narrower type.
     # It may be given its own results, and must then leave them as they are.
     prepare: Callable[..., Sequence[Node]] | None = None
+    # Whether its dots go to a matrix unit, where the target has one for their types.
+    uses_matrix_unit: bool = False
+    # Further keyword arguments for the source.
+    options: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

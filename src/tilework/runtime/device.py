@@ -1,5 +1,6 @@
 """What a device is: its name, and the interface that a back end implements."""
 
+import os
 import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -10,11 +11,11 @@ from tilework import settings
 from tilework.errors import DeviceError
 from tilework.runtime.host import usable_memory
 from tilework.runtime.memory import HostMemory, MemoryResource
+from tilework.tile import TileTarget, TileTargetRegistry
 
 if TYPE_CHECKING:
     from tilework.lower import Function
     from tilework.runtime.program import Binary, Executable, Program
-    from tilework.tile import TileTarget
 
 _TYPE_NAME = "[a-z][a-z0-9_]*"
 
@@ -131,9 +132,20 @@ class Device(ABC):
     def properties(self) -> DeviceProperties:
         return DeviceProperties(str(self.id), usable_memory(), settings.threads())
 
+    def claim_target(self, value: str, own: TileTarget, *more_values: str) -> TileTarget:
+        """Register the device's own target. Gives the one that won, and sets `target_identity`."""
+        registry = TileTargetRegistry.instance()
+        registry.register_target(value, own)
+        winner = registry.get(value) or own
+        for other in more_values:
+            registry.register_target(other, winner)
+        # Nothing tells when another's target has been edited, so its code serves one process.
+        self.target_identity = repr(own) if winner == own else os.urandom(16).hex()
+        return winner
+
     @property
     @abstractmethod
-    def target(self) -> "TileTarget":
+    def target(self) -> TileTarget:
         """The tile target that kernels are scheduled and lowered for."""
 
     @property

@@ -4,6 +4,7 @@ import weakref
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -14,10 +15,9 @@ from tilework.runtime.locks import ForkSafeLock
 
 # A cache line, and the widest vector.
 ALIGNMENT = 64
-# From this size malloc maps fresh pages for each request, and faulting them in costs more than
-# most kernels do.
-_POOLED_FROM = 128 << 10
 _LARGEST_POOL = 1 << 30
+
+Block = TypeVar("Block")
 
 
 class Buffer(ABC):
@@ -61,7 +61,7 @@ class HostBuffer(Buffer):
         if not self.array.flags.writeable:
             raise ArgumentError("This buffer wraps read-only memory. Write to a copy of it.")
         self.check_range(offset, data.nbytes)
-        self.array[offset : offset + data.nbytes] = _flat_bytes(data)
+        self.array[offset : offset + data.nbytes] = flat_bytes(data)
 
     def read(self, nbytes: int | None = None) -> Bytes:
         if nbytes is not None:
@@ -105,16 +105,22 @@ class MemoryResource(ABC):
         return buffer
 
 
-class HostMemory(MemoryResource):
-    """The host's memory. It holds device-only types only if a device reads it directly."""
+class PooledMemory(MemoryResource, Generic[Block]):
+    """Keeps freed blocks for the next request of about their size."""
 
-    def __init__(self, *, device_accessible: bool = False, capacity: int | None = None) -> None:
-        self.device_accessible = device_accessible
+    # Smaller requests are cheap enough to make afresh.
+    pooled_from = 0
+
+    def __init__(self, capacity: int | None) -> None:
         self._capacity = capacity
         # Re-entrant, since the garbage collector may release a buffer in the middle of any call.
         self._lock = ForkSafeLock()
-        self._pool: dict[int, list[memoryview]] = {}
+        self._pool: dict[int, list[Block]] = {}
         self._used = self._peak = self._pooled = self._allocations = 0
+
+    @abstractmethod
+    def reserve(self, nbytes: int) -> Block:
+        """Fresh memory, freed with the last reference to it. Raises `MemoryError` if there is none."""
 
     @cached_property
     def capacity(self) -> int:
@@ -125,67 +131,53 @@ class HostMemory(MemoryResource):
         with self._lock:
             return MemoryUsage(self._used, self._peak, self._pooled, self._allocations)
 
-    def allocate(self, nbytes: int, dtype: ElementType | None = None) -> HostBuffer:
-        if nbytes < 0:
-            raise ArgumentError(f"A buffer cannot have {nbytes} bytes.")
-        if dtype is not None and not self._holds(dtype):
-            raise DTypeError(
-                f"{dtype} is a device-only type, which plain host memory cannot hold. "
-                "Allocate it from the device's `device_memory`."
-            )
-        with self._lock:
-            block = self._take_block(nbytes)
-            self._used += nbytes
-            self._peak = max(self._peak, self._used)
-            self._allocations += 1
-        # NumPy makes this array the base of every view of it, so it is the last to die.
-        array = np.frombuffer(block, np.uint8, nbytes)
-        weakref.finalize(array, self._release, block, nbytes).atexit = False
-        return HostBuffer(array)
-
-    def wrap(self, data: Bytes) -> HostBuffer:
-        return HostBuffer(_flat_bytes(data))
-
     def trim(self) -> None:
         with self._lock:
             self._pool, self._pooled = {}, 0
 
-    def _holds(self, dtype: ElementType) -> bool:
-        return self.device_accessible or (isinstance(dtype, DType) and dtype.is_host_compatible)
-
-    def _take_block(self, nbytes: int) -> memoryview:
-        if nbytes < _POOLED_FROM:
-            padded = np.empty(nbytes + ALIGNMENT, np.uint8)
-            return padded.data[-padded.ctypes.data % ALIGNMENT :]
-        # Pages are mapped lazily, so a request that can never be met would otherwise succeed
+    def take(self, nbytes: int) -> Block:
+        if nbytes < 0:
+            raise ArgumentError(f"A buffer cannot have {nbytes} bytes.")
+        if nbytes < self.pooled_from:
+            return self.reserve(nbytes)
+        # Memory may be backed lazily, so a request that can never be met would otherwise succeed
         # here, and get the process killed later.
         if nbytes > self.capacity:
             raise self._out_of_memory(nbytes)
         size = _size_class(nbytes)
-        if blocks := self._pool.get(size):
-            self._pooled -= size
-            return blocks.pop()
-        try:
-            return map_anonymous(size)
-        except OSError as error:
-            if not self._pooled:
-                raise self._out_of_memory(nbytes) from error
-        self.trim()
-        return self._take_block(nbytes)
+        with self._lock:
+            if blocks := self._pool.get(size):
+                self._pooled -= size
+                return blocks.pop()
+            try:
+                return self.reserve(size)
+            except MemoryError as error:
+                if not self._pooled:
+                    raise self._out_of_memory(nbytes) from error
+            self.trim()
+            return self.take(nbytes)
 
-    def _release(self, block: memoryview, nbytes: int) -> None:
+    def lend(self, holder: object, block: Block, nbytes: int) -> None:
+        """Count a block that `take` gave as in use, for as long as `holder` lives."""
+        with self._lock:
+            self._used += nbytes
+            self._peak = max(self._peak, self._used)
+            self._allocations += 1
+        weakref.finalize(holder, self._release, block, nbytes).atexit = False
+
+    def _release(self, block: Block, nbytes: int) -> None:
         with self._lock:
             self._used -= nbytes
-            if nbytes < _POOLED_FROM:
+            if nbytes < self.pooled_from:
                 return
-            bound = min(_LARGEST_POOL, self.capacity // 16)
-            if len(block) > bound:
+            size, bound = _size_class(nbytes), min(_LARGEST_POOL, self.capacity // 16)
+            if size > bound:
                 return
             # A pool that overflows is full of sizes that are no longer asked for.
-            if self._pooled + len(block) > bound:
+            if self._pooled + size > bound:
                 self.trim()
-            self._pool.setdefault(len(block), []).append(block)
-            self._pooled += len(block)
+            self._pool.setdefault(size, []).append(block)
+            self._pooled += size
 
     def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
         return OutOfMemoryError(
@@ -195,11 +187,50 @@ class HostMemory(MemoryResource):
         )
 
 
+class HostMemory(PooledMemory[memoryview]):
+    """The host's memory. It holds device-only types only if a device reads it directly."""
+
+    # From this size malloc maps fresh pages for each request, and faulting them in costs more than
+    # most kernels do.
+    pooled_from = 128 << 10
+
+    def __init__(self, *, device_accessible: bool = False, capacity: int | None = None) -> None:
+        super().__init__(capacity)
+        self.device_accessible = device_accessible
+
+    def allocate(self, nbytes: int, dtype: ElementType | None = None) -> HostBuffer:
+        if dtype is not None and not self._holds(dtype):
+            raise DTypeError(
+                f"{dtype} is a device-only type, which plain host memory cannot hold. "
+                "Allocate it from the device's `device_memory`."
+            )
+        block = self.take(nbytes)
+        # NumPy makes this array the base of every view of it, so it is the last to die.
+        array = np.frombuffer(block, np.uint8, nbytes)
+        self.lend(array, block, nbytes)
+        return HostBuffer(array)
+
+    def wrap(self, data: Bytes) -> HostBuffer:
+        return HostBuffer(flat_bytes(data))
+
+    def reserve(self, nbytes: int) -> memoryview:
+        if nbytes < self.pooled_from:
+            padded = np.empty(nbytes + ALIGNMENT, np.uint8)
+            return padded.data[-padded.ctypes.data % ALIGNMENT :]
+        try:
+            return map_anonymous(nbytes)
+        except OSError as error:
+            raise MemoryError from error
+
+    def _holds(self, dtype: ElementType) -> bool:
+        return self.device_accessible or (isinstance(dtype, DType) and dtype.is_host_compatible)
+
+
 def _size_class(nbytes: int) -> int:
     """Round up to one of eight sizes between powers of two, so that near sizes share blocks."""
-    step = 1 << (nbytes.bit_length() - 4)
-    return -(-nbytes // step) * step
+    step = max(1 << nbytes.bit_length() >> 4, 4 * ALIGNMENT)
+    return max(-(-nbytes // step), 1) * step
 
 
-def _flat_bytes(data: Bytes) -> Bytes:
+def flat_bytes(data: Bytes) -> Bytes:
     return np.ascontiguousarray(data).reshape(-1).view(np.uint8)

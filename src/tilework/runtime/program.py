@@ -5,7 +5,7 @@ from typing import Protocol
 
 import msgspec
 
-from tilework.dtypes import ElementType
+from tilework.dtypes import DType, ElementType
 from tilework.ir import Dim, Scalar, Shape, decode_hook, encode_hook
 from tilework.runtime.memory import Buffer
 from tilework.tile.layout import Packing
@@ -26,7 +26,12 @@ class Binary(msgspec.Struct, frozen=True):
 
     name: str
     code: bytes
+    # What each thread of a CPU needs, or each group of a GPU.
     scratch_bytes: int
+    # For a host that sizes the launch: as in `lower.Function`.
+    threads: int = 1
+    tasks: Dim = 0
+    guard: Dim = 0
 
 
 class Launch(msgspec.Struct, frozen=True):
@@ -46,7 +51,8 @@ class Program(msgspec.Struct, frozen=True):
     # For each temporary, the sizes in bytes of the values that take turns in it.
     temporaries: tuple[tuple[Dim, ...], ...]
     symbols: tuple[str, ...]
-    scalar_count: int
+    # The type of the operand that each scalar is.
+    scalars: tuple[DType, ...]
     kernels: tuple[Binary, ...]
     launches: tuple[Launch, ...]
 
@@ -56,6 +62,11 @@ class Program(msgspec.Struct, frozen=True):
     @classmethod
     def from_bytes(cls, data: bytes) -> "Program":
         return msgspec.msgpack.decode(data, type=cls, dec_hook=decode_hook)
+
+
+def passed_as(operand: DType) -> DType:
+    """The type in which a kernel gets a scalar operand."""
+    return operand.compute if operand.is_float else DType.INT64
 
 
 class Executable(Protocol):

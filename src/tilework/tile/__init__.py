@@ -1,5 +1,6 @@
 """The tile language, in which every kernel is written, and the targets that it is lowered for."""
 
+from tilework.tile.gpu import GpuTarget
 from tilework.tile.interpreter import interpret
 from tilework.tile.ir import Kernel
 from tilework.tile.language import (
@@ -37,13 +38,14 @@ from tilework.tile.targets import (
     DotInstruction,
     ImplementationType,
     Level,
+    MatrixInstruction,
     Schedule,
     Space,
     Storage,
     TileTarget,
     TileTargetRegistry,
 )
-from tilework.tile.tiling import Tiling, choose_tiling
+from tilework.tile.tiling import Tiling, choose_tilings
 from tilework.tile.tracer import Tile, apply, astype
 from tilework.tile.verifier import verify
 
@@ -52,9 +54,11 @@ __all__ = [
     "Blocking",
     "Buffer",
     "DotInstruction",
+    "GpuTarget",
     "ImplementationType",
     "Kernel",
     "Level",
+    "MatrixInstruction",
     "Packing",
     "Position",
     "Ref",
@@ -73,7 +77,7 @@ __all__ = [
     "astype",
     "axis",
     "bitcast",
-    "choose_tiling",
+    "choose_tilings",
     "dot",
     "exp",
     "format_kernel",

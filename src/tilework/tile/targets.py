@@ -3,7 +3,7 @@
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeAlias
 
 from tilework.dtypes import DType
 
@@ -39,6 +39,7 @@ class ImplementationType(enum.Enum):
     NONE = "none"
     VECTOR = "vectors in one thread's registers"
     THREAD = "one element in each thread"
+    MATRIX = "fragments in a matrix unit, for kernels that ask, and else one element in each thread"
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,26 @@ class DotInstruction:
         return self.lanes * self.block[1]
 
 
+# From a thread's number in its unit and an item's number in the thread, to the item's two indices.
+# It uses only + * // and %, so that it works on numbers and on loop IR alike.
+FragmentLayout: TypeAlias = Callable[[Any, Any], tuple[Any, Any]]
+
+
+@dataclass(frozen=True)
+class MatrixInstruction:
+    """`threads` threads together add lhs[m, k] @ rhs[n, k].T to accumulators [m, n]."""
+
+    name: str
+    shape: tuple[int, int, int]
+    threads: int
+    operand: DType
+    accumulator: DType
+    result: FragmentLayout
+    # `None` for both if it reads its factors from shared memory.
+    lhs: FragmentLayout | None
+    rhs: FragmentLayout | None
+
+
 @dataclass(frozen=True)
 class Blocking:
     """How a target likes its work cut up."""
@@ -96,8 +117,14 @@ class Blocking:
     depth: int
     # The elements that one tile of any other kernel should come to.
     elements: int
-    # The schedules of a tile's rows and columns, if several threads share a tile.
-    threads: tuple[Schedule, Schedule] | None = None
+    # The threads that share a tile, if several do, and those of them that can exchange registers.
+    group: Schedule | None = None
+    subgroup: Schedule | None = None
+    scratchpad_bytes: int = 0
+    # How many tiles of a factor are in shared memory at once. Above 1, copies are asynchronous.
+    stages: int = 1
+    # How many groups it takes to keep the device busy.
+    busy_groups: int = 0
 
 
 class TileTarget(Protocol):
@@ -115,6 +142,10 @@ class TileTarget(Protocol):
 
     @property
     def dot_instructions(self) -> Sequence[DotInstruction]:
+        """Best first."""
+
+    @property
+    def matrix_instructions(self) -> Sequence[MatrixInstruction]:
         """Best first."""
 
     @property

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tilework.ir import Dim, is_nonnegative
 from tilework.tile import ir
 from tilework.tile.bounds import Bounds
 from tilework.tile.targets import Blocking, Schedule
 
 # Tiles of a last axis come in multiples of this, so that they hold whole vectors and blocks.
 _ALIGNMENT = 64
+# Up to this many rows, a product is bound by reading its weights. A group then takes a few columns
+# of one row, at their whole depth.
+_FEW_ROWS, _THIN_COLUMNS, _ANY_DEPTH = 4, 4, 1 << 30
 
 
 @dataclass(frozen=True)
@@ -19,20 +23,48 @@ class Tiling:
     grid: Schedule
     # The most elements in a tile of each axis. A whole axis of unbounded length has no entry.
     sizes: Mapping[ir.Axis, int]
-    # The axes whose elements are spread over threads.
-    threads: Mapping[ir.Axis, Schedule]
+    group: Schedule | None = None
+    subgroup: Schedule | None = None
+    stages: int = 1
+    # Whether the threads of a group split each dot's shared axis, rather than its results.
+    splits_depth: bool = False
+    uses_matrix_unit: bool = False
+    # It serves only the runs in which this is not negative.
+    guard: Dim = 0
 
 
-def choose_tiling(kernel: ir.Kernel, blocking: Blocking) -> Tiling:
-    bounds = Bounds(kernel)
-    axes = kernel.axes()
+def choose_tilings(
+    kernel: ir.Kernel, blocking: Blocking, uses_matrix_unit: bool = False
+) -> list[Tiling]:
+    """Schedules of which exactly one serves each run. A group takes few rows another way."""
+    bounds, dots = Bounds(kernel), [s for s in kernel.statements() if isinstance(s, ir.Dot)]
     wanted: dict[ir.Axis, int] = {}
-    shared = [axis for axis in kernel.grid if axis.size != 1][-2:]
-    for dot in (s for s in kernel.statements() if isinstance(s, ir.Dot)):
-        shared = list(dot.axes)
+    for dot in dots:
         wanted |= zip(dot.axes, (blocking.rows, blocking.columns), strict=True)
         wanted.setdefault(dot.axis, _depth(dot, bounds, blocking))
+    sizes = _sizes(kernel, bounds, blocking, wanted)
+    threads = blocking.group, blocking.subgroup
+    wide = Tiling(
+        blocking.grid, sizes, *threads, blocking.stages, uses_matrix_unit=uses_matrix_unit
+    )
+    if blocking.group is None or {dot.axes for dot in dots} != {kernel.grid[-2:]}:
+        return [wide]
+    rows, columns = kernel.grid[-2:]
+    count, most = bounds.of(rows.stop)
+    if count is None or count != most:
+        return [wide]
+    wanted = {rows: 1, columns: _THIN_COLUMNS, **{dot.axis: _ANY_DEPTH for dot in dots}}
+    thin = Tiling(
+        blocking.grid, _sizes(kernel, bounds, blocking, wanted), *threads, splits_depth=True
+    )
+    both = replace(thin, guard=_FEW_ROWS - count), replace(wide, guard=count - _FEW_ROWS - 1)
+    return [tiling for tiling in both if not is_nonnegative(-1 - tiling.guard)]
 
+
+def _sizes(
+    kernel: ir.Kernel, bounds: Bounds, blocking: Blocking, wanted: Mapping[ir.Axis, int]
+) -> dict[ir.Axis, int]:
+    axes = kernel.axes()
     alignment = math.lcm(_ALIGNMENT, *kernel.block_groups())
     sizes: dict[ir.Axis, int] = {}
     # What is left of a tile's elements goes to inner axes first. Sibling axes share one budget.
@@ -42,27 +74,25 @@ def choose_tiling(kernel: ir.Kernel, blocking: Blocking) -> Tiling:
         length = bounds.length(axis)
         if axis.whole:
             size = length
-        elif axis.size or axis in wanted:
-            size = axis.size or wanted[axis]
+        elif axis.size:
+            size = axis.size
+        elif axis in wanted:
+            size = _round_up(wanted[axis], alignment if _holds_blocks(kernel, axis) else 1)
         elif axis not in kernel.grid:
             size = blocking.elements
         else:
-            is_innermost = axis is axes[-1] or _has_blocks(kernel, axis)
+            is_innermost = axis is axes[-1] or _holds_blocks(kernel, axis)
             size = _round_up(max(budget, 1), alignment if is_innermost else 1)
             budget //= max(min(size, length or size), 1)
         if size is not None:
             # An empty axis keeps its aligned size, which code for packed types relies on.
             sizes[axis] = max(size if axis.size else min(size, length or size), 1)
-
-    threads = {}
-    if blocking.threads and len(shared) == len(blocking.threads):
-        threads = dict(zip(shared, blocking.threads, strict=True))
-    return Tiling(blocking.grid, sizes, threads)
+    return sizes
 
 
 def _depth(dot: ir.Dot, bounds: Bounds, blocking: Blocking) -> int:
     """Packed weights need no staging, so one thread can take their whole depth at once."""
-    is_packed = packed_view(dot.operands[1].operands[0]) is not None and blocking.threads is None
+    is_packed = packed_view(dot.operands[1].operands[0]) is not None and blocking.group is None
     return (is_packed and bounds.length(dot.axis)) or blocking.depth
 
 
@@ -76,7 +106,7 @@ def packed_view(value: ir.Value) -> ir.View | None:
     return None
 
 
-def _has_blocks(kernel: ir.Kernel, axis: ir.Axis) -> bool:
+def _holds_blocks(kernel: ir.Kernel, axis: ir.Axis) -> bool:
     return any(isinstance(s, ir.BlockReduce) and s.axis is axis for s in kernel.statements())
 
 

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias, TypeVar
 
-from tilework.dtypes import DType, promote
+import numpy as np
+
+from tilework.dtypes import DType, cast, promote
 from tilework.errors import TraceError
 from tilework.ir import Dim, Expr, evaluate, symbols
 from tilework.tile import ir
@@ -96,10 +98,10 @@ def astype(x: Operand, dtype: DType) -> Tile:
         return astype(sized, dtype)
     if isinstance(x, Tile):
         return x if x.dtype is dtype else emit(ir.Apply, dtype, [x], "cast")
-    if isinstance(x, float) and not dtype.is_float:
-        return astype(astype(x, DType.FP64), dtype)
-    if dtype.compute is not dtype:
-        return astype(astype(x, DType.FP64 if dtype.is_float else dtype.compute), dtype)
+    if dtype.compute is not dtype or (isinstance(x, float) and not dtype.is_float):
+        # It is rounded here, so that no device needs FP64 for it.
+        x = cast(cast(np.array(x), dtype), dtype.compute).item()
+        return astype(emit(ir.Constant, dtype.compute, [], x), dtype)
     return emit(ir.Constant, dtype, [], float(x) if dtype.is_float else _wrap(int(x), dtype))
 
 

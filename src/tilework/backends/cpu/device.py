@@ -1,13 +1,12 @@
 """The CPU as a device."""
 
 import hashlib
-import os
 import re
 from functools import cached_property
 
 from tilework import settings
 from tilework.backends.cpu import llvm
-from tilework.backends.cpu.entry import emit_kernel, scratch_offsets
+from tilework.backends.cpu.entry import emit_kernel
 from tilework.backends.cpu.executable import CpuExecutable
 from tilework.backends.cpu.instructions import DOT_INSTRUCTIONS
 from tilework.backends.cpu.target import CpuTarget
@@ -22,7 +21,8 @@ from tilework.runtime import (
     Program,
     usable_memory,
 )
-from tilework.tile import TileTarget, TileTargetRegistry
+from tilework.runtime.memory import ALIGNMENT
+from tilework.tile import Storage, TileTarget
 
 
 class CpuDevice(Device):
@@ -42,10 +42,7 @@ class CpuDevice(Device):
         super().__init__(key, id)
         self.processor = processor
         own = CpuTarget(schedule_value, tuple(sorted(processor.features)))
-        TileTargetRegistry.instance().register_target(schedule_value, own)
-        self._target = TileTargetRegistry.instance().get(schedule_value) or own
-        # Nothing tells when another's target has been edited, so its code serves one process.
-        self._target_identity = repr(own) if self._target == own else os.urandom(16).hex()
+        self._target = self.claim_target(schedule_value, own)
 
     @property
     def target(self) -> TileTarget:
@@ -61,7 +58,7 @@ class CpuDevice(Device):
     def identity(self) -> str:
         triple, name = self.processor.triple, self.processor.name
         features = sorted(self.processor.features)
-        return f"LLVM {llvm.VERSION} {triple} {name} {features} {self._target_identity}"
+        return f"LLVM {llvm.VERSION} {triple} {name} {features} {self.target_identity}"
 
     def emit(self, function: Function) -> Binary:
         # Objects that are loaded together need symbols that differ, so each is named by its code.
@@ -69,7 +66,7 @@ class CpuDevice(Device):
         digest = hashlib.sha256(text.encode()).hexdigest()[:12]
         symbol = f"{re.sub('[^A-Za-z0-9]', '_', function.name)}_{digest}"
         code = llvm.compile_object(text.replace("@kernel(", f'@"{symbol}"(', 1), self.processor)
-        return Binary(symbol, code, scratch_offsets(function)[-1])
+        return Binary(symbol, code, function.offsets(Storage.SCRATCH, ALIGNMENT)[1])
 
     def listings(self, function: Function) -> dict[str, str]:
         text = emit_kernel(function, "kernel", self.processor)

@@ -6,15 +6,8 @@ from tilework.backends.cpu.llvm import Processor
 from tilework.lower import Function, loops
 from tilework.lower import expressions as ex
 from tilework.runtime.memory import ALIGNMENT
+from tilework.tile import Storage
 from tilework.tile.ir import INDEX
-
-
-def scratch_offsets(function: Function) -> list[int]:
-    """Where each allocation starts in a thread's scratch, and last, where they end."""
-    offsets = [0]
-    for memory in function.allocations:
-        offsets.append(offsets[-1] + memory.nbytes + -memory.nbytes % ALIGNMENT)
-    return offsets
 
 
 def emit_kernel(function: Function, symbol: str, processor: Processor) -> str:
@@ -37,7 +30,7 @@ def emit_kernel(function: Function, symbol: str, processor: Processor) -> str:
     emitter.body(code.body)
 
     emitter.pointers[function.flag] = emitter.pointer(job, ex.lift(Job.OUT_OF_RANGE))
-    for memory, offset in zip(function.allocations, scratch_offsets(function), strict=False):
+    for memory, offset in function.offsets(Storage.SCRATCH, ALIGNMENT)[0].items():
         emitter.pointers[memory] = emitter.pointer(scratch, mine + offset)
     tasks = loops.For(function.task, first, last, 1, function.grid, function.body)
     emitter.body([tasks, loops.Return(function.tasks)])

@@ -24,6 +24,7 @@ class CpuTarget:
     value: str
     features: tuple[str, ...]
     implementation_type = ImplementationType.VECTOR
+    matrix_instructions = ()
 
     @property
     def lane_width(self) -> int:

@@ -1,6 +1,8 @@
 """The built-in implementations. Each is portable: it is written once for every device."""
 
-from tilework.ops.implementation import Implementation
+from dataclasses import replace
+
+from tilework.ops.implementation import Implementation, Kernel
 from tilework.ops.library import (
     attention,
     elementwise,
@@ -10,16 +12,34 @@ from tilework.ops.library import (
     reductions,
     sampling,
 )
-from tilework.ops.registry import Factory, OperationRegistry
+from tilework.ops.registry import Factory, OperationRegistry, Precision
+from tilework.runtime import ExecutionContext
+
+# The same sources, with their dots on a GPU's matrix unit. It is no default until the conformance
+# suite has passed with it on hardware, which alone can prove a fragment's layout.
+MATRIX_VARIANT = "matrix"
 
 
 def register(registry: OperationRegistry) -> None:
     for module in (elementwise, indexing, reductions, norms, attention, sampling):
         for name, implementation in module.IMPLEMENTATIONS.items():
             registry.register(name, _always(implementation))
-    for name, factory in matmul.FACTORIES.items():
+    for name, factory in {**matmul.FACTORIES, **attention.FACTORIES}.items():
         registry.register(name, factory)
+    for entry in registry.entries():
+        if entry.name in ("linear", "gated_linear", "matmul", "attention", "attention_parts"):
+            registry.register(entry.name, _on_matrix_unit(entry.factory), variant=MATRIX_VARIANT)
     registry.register_fused(matmul.GATED_LINEAR)
+
+
+def _on_matrix_unit(factory: Factory) -> Factory:
+    def build(context: ExecutionContext, precision: Precision) -> Implementation:
+        kernel = factory(context, precision)
+        if not isinstance(kernel, Kernel) or not context.device.target.matrix_instructions:
+            return kernel
+        return replace(kernel, uses_matrix_unit=True, options={"narrow": True})
+
+    return build
 
 
 def _always(implementation: Implementation) -> Factory:

@@ -1,7 +1,5 @@
 """Choosing a token from its logits."""
 
-import math
-
 from tilework import tile
 from tilework.dtypes import DType
 from tilework.ops.implementation import Implementation, Kernel
@@ -32,7 +30,7 @@ def sample(
                 mass = where(gap <= cutoff.value, tile.exp(scaled), 0.0)
                 cutoff.value = _least_cutoff(gap, mass, top_p[row] * tile.sum(mass, token), token)
             noise = _gumbel(seeds[row], positions[row], token)
-            scores = where(gap <= cutoff.value, scaled + noise, -math.inf)
+            scores = where(gap <= cutoff.value, scaled + noise, FP32.min)
             choice.value = _first(scores, tile.max(scores, token), token)
         out[row] = choice.value
 

@@ -1,58 +1,39 @@
-"""The dot drivers. Each owns the loop over the shared axis, whatever the instruction."""
+"""The dot driver for one thread with vector registers, whatever the instruction."""
 
-from collections.abc import Callable
 from functools import reduce
 from itertools import product
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from tilework.dtypes import DType
-from tilework.errors import CompileError
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr
-from tilework.lower.frame import Frame, Point
+from tilework.lower.frame import Point
 from tilework.lower.loops import Register
 from tilework.lower.memory import Address, load
-from tilework.lower.nest import Nest, filling
 from tilework.lower.placement import Holder
-from tilework.tile import ImplementationType, ir
+from tilework.tile import ir
 from tilework.tile.panels import code_bits, level_bias
 from tilework.tile.tiling import packed_view
+
+if TYPE_CHECKING:
+    from tilework.lower.vector import VectorFrame
 
 _CACHE_LINE = 64
 # A register block's accumulators, by row and vector.
 Block: TypeAlias = dict[tuple[int, int], Register]
 
 
-def lower_dot(frame: Frame, dot: ir.Dot, result: Holder, from_zero: bool) -> None:
-    """Add the product to what `result` holds, or to zero."""
-    kind = frame.placement.target.implementation_type
-    if kind not in _DRIVERS:
-        raise CompileError(f"A target of implementation type {kind.name} cannot run a dot.")
-    with filling(frame, result):
-        _DRIVERS[kind](frame, dot, result, from_zero)
-
-
-def _per_thread(frame: Frame, dot: ir.Dot, result: Holder, from_zero: bool) -> None:
-    code, instruction = frame.code, frame.placement.dots[dot].instruction
-    for point in Nest(frame, [], dot.axes).spread(dot.axes):
-        total = code.register(ex.constant(0, dot.dtype) if from_zero else frame.read(result, point))
-        with code.loop(0, frame.spans[dot.axis].length) as k:
-            lhs, rhs = (frame.element(x, point.at(dot.axis, k)) for x in dot.operands[:2])
-            code.set(total, instruction.emit(code.get(total), ex.cast(lhs, dot.dtype), rhs))
-        frame.keep(result, point, code.get(total))
-
-
-class _RegisterBlocking:
+class RegisterBlocking:
     """Holds a block of results in vectors along the columns, and broadcasts each row's words.
 
     A block of any height adds the same terms in the same order, so a row gives the same bits alone
     as among others.
     """
 
-    def __init__(self, frame: Frame, dot: ir.Dot, result: Holder, from_zero: bool) -> None:
+    def __init__(self, frame: "VectorFrame", dot: ir.Dot, result: Holder, from_zero: bool) -> None:
         self.frame, self.code, self.dot = frame, frame.code, dot
         self.result, self.from_zero = result, from_zero
-        self.plan = frame.placement.dots[dot]
+        self.plan = frame.plans[dot]
         self.instruction = self.plan.instruction
         self.rows, self.columns = dot.axes
 
@@ -205,9 +186,3 @@ def _levels(weights: ir.Decoded, words: Expr, bias: int) -> Expr:
     table = tuple(int(level + bias) % 256 for level in (*levels, *[0] * (16 - len(levels))))
     codes = ex.bitcast(words, DType.UINT8)
     return ex.operation("lookup_nibbles", DType.UINT8, ex.constant(table, DType.UINT8), codes)
-
-
-_DRIVERS: dict[ImplementationType, Callable[[Frame, ir.Dot, Holder, bool], None]] = {
-    ImplementationType.VECTOR: lambda *arguments: _RegisterBlocking(*arguments).run(),
-    ImplementationType.THREAD: _per_thread,
-}

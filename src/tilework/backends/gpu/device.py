@@ -1,0 +1,120 @@
+"""A device that runs each launch of a Program as a grid of groups, in order, on one queue."""
+
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from tilework.backends.gpu.memory import DeviceBuffer
+from tilework.dtypes import DType
+from tilework.errors import DeviceError, UnsupportedError
+from tilework.ir import evaluate
+from tilework.lower import Function
+from tilework.runtime import Binary, ConstructionKey, Device, DeviceId, Executable, Program
+from tilework.runtime.binding import BoundProgram
+from tilework.tile import GpuTarget, TileTarget
+
+# A kernel as its driver has loaded it.
+Handle = TypeVar("Handle")
+
+# Every API takes this many. A group goes on to further tasks if there are more.
+_MOST_GROUPS = 65535
+_NO_FAULT = np.zeros(8, np.uint8)
+
+
+@dataclass(frozen=True)
+class Dispatch(Generic[Handle]):
+    handle: Handle
+    binary: Binary
+    groups: int
+    # The range flag and then the kernel's parameters: a buffer, or a scalar's 64 bits.
+    arguments: Sequence[DeviceBuffer[Any] | int]
+
+
+class GpuDevice(Device, Generic[Handle]):
+    """A subclass sets `device_memory` to a `DeviceMemory`."""
+
+    def __init__(self, key: ConstructionKey, id: DeviceId, target: GpuTarget) -> None:
+        super().__init__(key, id)
+        self._target = self.claim_target(target.value, target, target.offload)
+        self._process = os.getpid()
+
+    @property
+    def target(self) -> TileTarget:
+        return self._target
+
+    @abstractmethod
+    def load_kernel(self, binary: Binary) -> Handle: ...
+
+    @abstractmethod
+    def record(self, dispatches: Sequence[Dispatch[Handle]]) -> Callable[[], None]:
+        """What queues these, each after the last. It is called again while their arguments stay."""
+
+    def load(self, program: Program, threads: int | None = None) -> Executable:
+        return GpuExecutable(program, self)
+
+    def binary(self, function: Function, code: bytes, scratchpad_bytes: int) -> Binary:
+        tasks = _MOST_GROUPS if function.most_tasks is None else function.most_tasks
+        return Binary(
+            function.name, code, scratchpad_bytes, function.threads, tasks, function.guard
+        )
+
+    def require(
+        self, needed: Collection[DType], lacking: Collection[DType], function: Function
+    ) -> None:
+        for dtype in set(needed) & set(lacking):
+            raise UnsupportedError(
+                f"{self} ({self.properties.name}) cannot compute in {dtype}, which "
+                f"`{function.name}` needs. Use a narrower type, or another device."
+            )
+
+    def check_process(self) -> None:
+        if os.getpid() != self._process:
+            raise DeviceError(
+                f"{self} was opened before `fork`, and its driver does not survive that. "
+                "Start processes with `spawn`, or use the device only in the child."
+            )
+
+
+class GpuExecutable(BoundProgram):
+    def __init__(self, program: Program, device: GpuDevice[Any]) -> None:
+        device.check_process()
+        super().__init__(program, device.device_memory)
+        self._device = device
+        self._handles = [device.load_kernel(binary) for binary in program.kernels]
+        self._flag = device.device_memory.wrap(_NO_FAULT)
+        # The slots of the last run, and what repeats it.
+        self._recorded: tuple[bytes, Callable[[], None]] | None = None
+
+    def launch(self, sizes: Mapping[str, int]) -> bool:
+        self._device.check_process()
+        slots = self.slots.tobytes()
+        if self._recorded is None or self._recorded[0] != slots:
+            self._recorded = slots, self._device.record(self._dispatches(sizes))
+        self._recorded[1]()
+        # Reading waits for the queue.
+        strayed = bool(self._flag.read().any())
+        if strayed:
+            self._flag.write(_NO_FAULT)
+        return strayed
+
+    def _dispatches(self, sizes: Mapping[str, int]) -> list[Dispatch[Any]]:
+        kernels = self.program.kernels
+        groups = [
+            min(evaluate(binary.tasks, sizes), _MOST_GROUPS) * (evaluate(binary.guard, sizes) >= 0)
+            for binary in kernels
+        ]
+        arguments: list[Any] = [*self.buffers, *self.slots[len(self.buffers) :].tolist()]
+        return [
+            Dispatch(
+                self._handles[launch.kernel],
+                kernels[launch.kernel],
+                groups[launch.kernel],
+                [self._flag, *(arguments[slot] for slot in launch.slots)],
+            )
+            for launch in self.program.launches
+            if groups[launch.kernel] > 0
+        ]
