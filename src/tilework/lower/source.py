@@ -91,7 +91,7 @@ class SourceWriter(ABC):
     def _loop(
         self, counter: Expr, start: str, stop: str, step: str, body: list[loops.Statement]
     ) -> None:
-        name = f"i{next(self._numbers)}"
+        name = f"n{next(self._numbers)}"
         first = self.declaration(name, counter.dtype, start, is_mutable=True)
         with self.block(f"for ({first}; {name} < {stop}; {name} += {step})"):
             self.values[counter] = name
