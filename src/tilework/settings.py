@@ -35,6 +35,11 @@ def cache_bytes() -> int:
     return int(float(number) * (1024 if binary else 1000) ** power)
 
 
+def device() -> str | None:
+    """`TILEWORK_DEVICE`: the device for tensors and models that are not given one."""
+    return os.environ.get("TILEWORK_DEVICE", "").strip() or None
+
+
 def threads() -> int:
     """`TILEWORK_THREADS`, or else the physical cores that affinity and container quota allow."""
     text = os.environ.get("TILEWORK_THREADS", "").strip()

@@ -181,3 +181,97 @@ def test_a_child_forked_while_another_thread_builds_can_build_too(registry):
 def test_the_default_device_is_the_cpu_of_the_shared_registry():
     cpu = DeviceRegistry.instance().get_device("cpu")
     assert get_device() is get_device("CPU:0") is get_device(cpu.id) is get_device(cpu) is cpu
+
+
+def test_the_environment_chooses_the_default_device(monkeypatch):
+    monkeypatch.setenv("TILEWORK_DEVICE", "cpu:99")
+    with pytest.raises(DeviceError, match=r"TILEWORK_DEVICE is 'cpu:99'.*no device cpu:99"):
+        get_device()
+    assert str(get_device("cpu")) == "cpu:0"
+
+
+def add_backend(registry, type, count=1, before=lambda: None):
+    def discover():
+        before()
+        for index in range(count):
+            registry.register_device(f"{type}:{index}", factory(f"{type}:{index}"))
+
+    registry.register_backend(type, [DeviceType(type)], discover)
+
+
+def test_a_back_end_is_discovered_once_and_only_when_asked_about(registry):
+    runs, start = [], threading.Barrier(8)
+
+    def slowly():
+        runs.append(1)
+        threading.Event().wait(0.05)
+
+    def count(_):
+        start.wait()
+        return registry.get_device_count("CUDA")
+
+    add_backend(registry, "cuda", 2, slowly)
+    registry.register_device("npu", factory("npu"))
+    registry.get_device("npu")
+    assert not registry.has_device_type("metal")
+    assert not runs
+    with ThreadPoolExecutor(8) as pool:
+        assert set(pool.map(count, range(8))) == {2}
+    assert registry.get_device("cuda:1").id.index == 1
+    assert len(runs) == 1
+
+
+def test_ids_list_in_one_order_whichever_back_end_is_discovered_first(registry):
+    add_backend(registry, "cuda", 2)
+    registry.register_device("npu", factory("npu"))
+    add_backend(registry, "opencl")
+    assert registry.has_device("opencl")
+    assert list(map(str, registry.list_device_ids())) == ["cuda:0", "cuda:1", "npu:0", "opencl:0"]
+
+
+def test_discovery_may_call_the_registry(registry):
+    add_backend(registry, "cuda", before=registry.list_device_ids)
+    add_backend(registry, "rocm", before=lambda: registry.has_device("cuda"))
+    assert registry.list_device_types() == [DeviceType.CUDA, DeviceType.ROCM]
+    with pytest.raises(RegistryError, match="already registered"):
+        add_backend(registry, "cuda")
+
+
+def raising(*faults):
+    """Raises each fault in turn, and then returns."""
+    left = list(faults)
+
+    def call():
+        if left:
+            raise left.pop(0)
+
+    return call
+
+
+def test_an_absent_back_end_gives_its_reason_and_fails_no_query(registry):
+    add_backend(registry, "cuda", before=raising(DeviceError("No driver. Install one.")))
+    add_backend(registry, "rocm", before=raising(OSError("bad library")))
+    add_backend(registry, "metal", count=0)
+    add_backend(registry, "opencl")
+    assert not registry.has_device("cuda")
+    assert registry.get_device_count("rocm") == 0
+    absent = registry.list_absent_backends()
+    assert list(absent) == ["cuda", "rocm", "metal"]
+    assert "OSError: bad library" in absent["rocm"]
+    assert "found no device" in absent["metal"]
+    with pytest.raises(DeviceError, match=r"no device cuda:0.*No driver\. Install one\."):
+        registry.get_device("cuda")
+
+
+def test_an_interrupted_discovery_starts_again(registry):
+    interrupt = raising(KeyboardInterrupt())
+
+    def discover():
+        registry.register_device("cuda:0", factory("cuda:0"))
+        interrupt()
+        registry.register_device("cuda:1", factory("cuda:1"))
+
+    registry.register_backend("cuda", ["cuda"], discover)
+    with pytest.raises(KeyboardInterrupt):
+        registry.has_device("cuda")
+    assert registry.get_device_count("cuda") == 2
