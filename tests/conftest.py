@@ -1,5 +1,28 @@
 import pytest
-from conformance.devices import DEVICES
+from conformance.devices import DEVICES, HARDWARE, present
+
+from tilework import compiler
+from tilework.runtime import get_device
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        action="append",
+        choices=[*DEVICES, *HARDWARE],
+        help="Run only the conformance suite, on this device. Absent hardware fails. Repeatable.",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "device" in metafunc.fixturenames:
+        names = metafunc.config.getoption("--device") or present()
+        metafunc.parametrize("device", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--device"):
+        items[:] = [item for item in items if "device" in item.fixturenames]
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -8,11 +31,22 @@ def isolated_settings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWORK_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("TILEWORK_CACHE_SIZE", raising=False)
+        patch.delenv("TILEWORK_DEVICE", raising=False)
         patch.delenv("TILEWORK_THREADS", raising=False)
         yield
 
 
-@pytest.fixture(params=DEVICES, scope="session")
-def device(request):
+@pytest.fixture
+def device(request, monkeypatch):
     """A test that takes this is part of the conformance suite, and runs on every device."""
-    return DEVICES[request.param]()
+    if request.param in DEVICES:
+        return DEVICES[request.param]()
+    id, variant = HARDWARE[request.param]
+    if variant is not None:
+        compile_graph = compiler.compile_graph
+        monkeypatch.setattr(
+            compiler,
+            "compile_graph",
+            lambda *inputs, **options: compile_graph(*inputs, **options | {"variant": variant}),
+        )
+    return get_device(id)

@@ -1,9 +1,24 @@
 """Support for the tests that run on every device. `devices.DEVICES` lists those."""
 
+import os
+
 import numpy as np
+import pytest
 
 import tilework as tw
 from tilework.dtypes import DType, Quantized, cast, dequantize, quantize
+from tilework.runtime import DeviceType
+
+
+def missing(reason):
+    """Skip a test for want of something that CI installs. In CI, fail it."""
+    give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
+    give_up(str(reason))
+
+
+def has_identical_rows(device):
+    """Whether a row's bits are promised not to depend on the rows computed with it."""
+    return device.id.type == DeviceType.CPU
 
 
 def normal(*shape, seed=0, dtype=DType.FP32):

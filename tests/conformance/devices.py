@@ -5,9 +5,11 @@ from functools import cache, partial
 
 import pytest
 
+from conformance import missing
 from conformance.emulation import EmulatedExecutable, require_emulator
 from tilework.backends.cpu.device import CpuDevice
 from tilework.backends.cpu.llvm import Processor, host_processor
+from tilework.errors import DeviceError
 from tilework.runtime import DeviceId, DeviceRegistry, DeviceType, get_device
 
 _AVX2 = "sse4.2 avx avx2 fma f16c bmi2"
@@ -80,9 +82,34 @@ def undefined_symbols(code):
     return [names[at : names.index(0, at)].decode() for at, home in symbols if at and not home]
 
 
+def simulated(name):
+    """A device that needs no GPU, where its software driver is installed."""
+    try:
+        return get_device(name)
+    except DeviceError as error:
+        missing(error)
+
+
 # Each function gives a device, or skips the test where that device cannot run.
 # A host that could run "vnni" uses those very instructions.
 DEVICES = {
     name: partial(_runnable_cpu, name)
     for name in ("host", "avx512", "avxvnni", "avx2", "portable", "sdot", "neon")
-} | {"opencl": partial(get_device, "opencl")}
+} | {name: partial(simulated, name) for name in ("opencl", "webgpu")}
+
+# The device and the kernel variant of each entry that needs real hardware.
+HARDWARE = {
+    "cuda": ("cuda", None),
+    "cuda-matrix": ("cuda", "matrix"),
+    "rocm": ("rocm", None),
+    "metal": ("metal", None),
+}
+
+
+@cache
+def present():
+    """The entries that this machine is expected to run. Absent hardware adds no tests at all."""
+    has = DeviceRegistry.instance().has_device
+    # On Apple hardware, WebGPU's adapters are the Metal devices.
+    software = [name for name in DEVICES if name != "webgpu" or not has("metal")]
+    return [*software, *(name for name, (id, _) in HARDWARE.items() if has(id))]

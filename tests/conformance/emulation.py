@@ -8,8 +8,8 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
-import pytest
 
+from conformance import missing
 from tilework.backends.cpu.job import WORD, Job, Launch
 from tilework.backends.cpu.llvm import compile_object
 from tilework.backends.cpu.walker import Queue, State, emit_walker
@@ -25,8 +25,7 @@ _THREADS = 2
 
 def require_emulator():
     if not all(map(shutil.which, (_QEMU, _COMPILER, _LINKER))):
-        give_up = pytest.fail if os.environ.get("CI") == "true" else pytest.skip
-        give_up("Install qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.")
+        missing("Install qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross.")
 
 
 def _call(*command):
