@@ -143,9 +143,18 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize("seed", range(24))
 def test_a_fused_program_equals_numpy(seed):
+    check_against_numpy(seed, "cpu")
+
+
+@pytest.mark.parametrize("seed", range(300, 304))
+def test_a_fused_program_equals_numpy_on_every_device(device, seed):
+    check_against_numpy(seed, device)
+
+
+def check_against_numpy(seed, device):
     steps, values, outputs = random_program(seed, length=12)
     function = tw.jit(lambda *inputs: [run(tw, steps, inputs)[i] for i in outputs])
-    inputs = [tw.asarray(x) for x in values[:3]]
+    inputs = [tw.asarray(x, device=device) for x in values[:3]]
     for actual, i in zip([*function(*inputs), *inputs], [*outputs, 0, 1, 2], strict=True):
         assert_same(actual.numpy(), values[i])
 

@@ -1,5 +1,7 @@
 """Each construct of the language means the same compiled as interpreted."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -8,7 +10,7 @@ from tilework import tile
 from tilework.compiler import Context, kernel_program
 from tilework.dtypes import DType, from_numpy_dtype
 from tilework.errors import IndexOutOfRangeError
-from tilework.runtime import BufferSpec, get_device
+from tilework.runtime import BufferSpec
 
 # Whole numbers, whose sums are exact in any order.
 X = np.random.default_rng(0).integers(-9, 10, (37, 150)).astype(np.float32)
@@ -19,9 +21,8 @@ def interpreted(kernel, arrays):
     tile.interpret(kernel, [x.reshape(-1).view(np.uint8) for x in arrays], tile_size=7)
 
 
-def compiled(kernel, arrays):
+def compiled(device, kernel, arrays):
     """Each buffer lies between margins, which a stray access would read or change."""
-    device = get_device()
     specs = [BufferSpec(from_numpy_dtype(x.dtype), x.shape, x.nbytes) for x in arrays]
     executable = device.load(kernel_program(kernel, specs, Context(device)))
     buffers = [device.device_memory.allocate(x.nbytes + 2 * MARGIN) for x in arrays]
@@ -37,13 +38,14 @@ def compiled(kernel, arrays):
             x[...] = data.view(x.dtype).reshape(x.shape)
 
 
-@pytest.fixture(params=[interpreted, compiled])
-def run(request):
+@pytest.fixture(params=["interpreted", "compiled"])
+def run(request, device):
     """Runs a function as a kernel on these arrays, of which it writes and returns the first."""
+    execute = interpreted if request.param == "interpreted" else partial(compiled, device)
 
     def run(function, *arrays):
         buffers = [tile.Buffer(x.shape, from_numpy_dtype(x.dtype), x is arrays[0]) for x in arrays]
-        request.param(tile.kernel(function).trace(*buffers), arrays)
+        execute(tile.kernel(function).trace(*buffers), arrays)
         return arrays[0]
 
     return run

@@ -1,7 +1,6 @@
 """How a group's threads hold the result of a dot in their registers."""
 
 from dataclasses import dataclass
-from typing import Self
 
 from tilework.lower.expressions import Expr
 from tilework.tile import MatrixInstruction, TileTarget, Tiling, ir
@@ -18,7 +17,9 @@ class Fragments:
     repeats: tuple[int, int]
 
     @classmethod
-    def of(cls, dots: list[ir.Dot], target: TileTarget, tiling: Tiling, threads: int) -> Self:
+    def of(
+        cls, dots: list[ir.Dot], target: TileTarget, tiling: Tiling, threads: int
+    ) -> "Fragments":
         """For dots that have the same axes."""
         sizes = [tiling.sizes[axis] for axis in dots[0].axes]
         suitable = (
@@ -37,7 +38,7 @@ class Fragments:
             else ((1, 1), threads)
         )
 
-        def arranged(rows: int) -> Self:
+        def arranged(rows: int) -> "Fragments":
             units = rows, count // rows
             down, across = (-(-sizes[i] // (shape[i] * units[i])) for i in (0, 1))
             return cls(instruction, units, (down, across))

@@ -1,6 +1,7 @@
 """From a kernel to the functions that run it on a target."""
 
 from dataclasses import replace
+from typing import Any
 
 from tilework.errors import CompileError
 from tilework.lower.kernel import lower
@@ -27,5 +28,7 @@ def schedule(
                 f"The kernel {kernel.name} needs {needed} bytes of shared memory, but the device "
                 f"has {blocking.scratchpad_bytes}. Take its long axes in a `tile.loop`."
             )
-        halved = {name: max(getattr(blocking, name) // 2, 1) for name in (largest, "elements")}
+        halved: dict[str, Any] = {
+            name: -(-getattr(blocking, name) // 2) for name in (largest, "elements")
+        }
         blocking = replace(blocking, **halved)

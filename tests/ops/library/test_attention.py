@@ -3,7 +3,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from conformance import assert_close, assert_same, name_of, normal, run
+from conformance import assert_close, assert_same, has_identical_rows, name_of, normal, run
 
 import tilework as tw
 from tilework.dtypes import DType, cast
@@ -66,7 +66,10 @@ def test_paged_attention_is_right_however_tokens_are_batched(
         assert_close(whole[first:end], expected, scale=np.abs(v.astype(float)).max())
     for part in (slice(0, 1), slice(63, 64), slice(64, 65), slice(30, 97)):
         alone = attend(q[part], positions[part], [0, *[part.stop - part.start] * 4])
-        assert_same(alone, whole[part])
+        if has_identical_rows(device):
+            assert_same(alone, whole[part])
+        else:
+            assert_close(alone, whole[part], scale=np.abs(values[0].astype(float)).max())
 
 
 def test_paged_attention_flags_indices_outside_their_tensors(device):

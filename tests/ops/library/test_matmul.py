@@ -1,6 +1,14 @@
 import numpy as np
 import pytest
-from conformance import assert_close, assert_same, name_of, normal, run, stored_as
+from conformance import (
+    assert_close,
+    assert_same,
+    has_identical_rows,
+    name_of,
+    normal,
+    run,
+    stored_as,
+)
 
 import tilework as tw
 from tilework.dtypes import INT4_BLOCKS, INT8_ACTIVATIONS, INT8_BLOCKS, DType, cast
@@ -12,11 +20,10 @@ ANY_ROWS = {0: {0: "rows"}}
 
 def as_multiplied(x, weight, precision, device):
     """The values of `x` once it has been brought down to the weight's precision."""
-    narrower = {
-        DType.BF16: DType.BF16,
-        INT4_BLOCKS: INT8_ACTIVATIONS,
-        INT8_BLOCKS: INT8_ACTIVATIONS,
-    }
+    narrower = {DType.BF16: DType.BF16}
+    if device.target.dot_instructions:
+        # Only a CPU has integer instructions for quantized weights.
+        narrower |= dict.fromkeys((INT4_BLOCKS, INT8_BLOCKS), INT8_ACTIVATIONS)
     dtype = narrower.get(weight, DType.FP32) if precision is SPEED else DType.FP32
     return stored_as(dtype, x, device)[1]
 
@@ -50,10 +57,14 @@ def test_linear_is_right_and_a_row_ignores_its_neighbours(
 
     whole = linear(tw.asarray(x, device=device), weight).numpy()
     a = as_multiplied(x, dtype, precision, device)
-    assert_close(whole, a @ w.T, scale=np.abs(a) @ np.abs(w).T)
+    expected, scale = a @ w.T, np.abs(a) @ np.abs(w).T
+    assert_close(whole, expected, scale)
     for rows in range(14):
         part = slice(7 * rows, 8 * rows)
-        assert_same(linear(tw.asarray(x[part], device=device), weight).numpy(), whole[part])
+        alone = linear(tw.asarray(x[part], device=device), weight).numpy()
+        assert_close(alone, expected[part], scale[part])
+        if has_identical_rows(device):
+            assert_same(alone, whole[part])
     assert len(linear.compiled) == 1
 
 

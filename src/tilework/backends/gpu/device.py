@@ -85,7 +85,7 @@ class GpuExecutable(BoundProgram):
         super().__init__(program, device.device_memory)
         self._device = device
         self._handles = [device.load_kernel(binary) for binary in program.kernels]
-        self._flag = device.device_memory.wrap(_NO_FAULT)
+        self._flag: Any = device.device_memory.wrap(_NO_FAULT)
         # The slots of the last run, and what repeats it.
         self._recorded: tuple[bytes, Callable[[], None]] | None = None
 

@@ -37,7 +37,8 @@ def _on_matrix_unit(factory: Factory) -> Factory:
         kernel = factory(context, precision)
         if not isinstance(kernel, Kernel) or not context.device.target.matrix_instructions:
             return kernel
-        return replace(kernel, uses_matrix_unit=True, options={"narrow": True})
+        options = {"narrow": precision is Precision.SPEED}
+        return replace(kernel, uses_matrix_unit=True, options=options)
 
     return build
 

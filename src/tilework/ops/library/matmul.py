@@ -15,29 +15,35 @@ from tilework.runtime import ExecutionContext
 from tilework.tile import Ref, Tile, TileTarget, widen
 
 
-def _product(x: Ref, weight: Ref, m: Tile, n: Tile) -> Tile:
-    """The tile [m, n] of x[M, K] @ weight[N, K].T"""
+def _product(x: Ref, weight: Ref, m: Tile, n: Tile, narrow: bool = False) -> Tile:
+    """The tile [m, n] of x[M, K] @ weight[N, K].T
+
+    With `narrow`, quantized weights and `x` are rounded to BF16, as a matrix unit needs.
+    """
     total = tile.var((m, n), tile.astype(0, tile.accumulator(x.dtype, weight.dtype)))
     for k in tile.loop(x.shape[1]):
-        total += tile.dot(x[m, k], weight[n, k], k)
+        a, b = x[m, k], weight[n, k]
+        if narrow and isinstance(weight.dtype, Quantized):
+            a, b = tile.astype(a, DType.BF16), tile.astype(b, DType.BF16)
+        total += tile.dot(a, b, k)
     return total.value
 
 
 @tile.kernel
-def linear(out: Ref, x: Ref, weight: Ref) -> None:
+def linear(out: Ref, x: Ref, weight: Ref, *, narrow: bool = False) -> None:
     out, x = out.rows(), x.rows()
     for m, n in tile.grid(*out.shape):
-        out[m, n] = _product(x, weight, m, n)
+        out[m, n] = _product(x, weight, m, n, narrow)
 
 
 @tile.kernel
-def gated_linear(out: Ref, x: Ref, gate: Ref, up: Ref) -> None:
+def gated_linear(out: Ref, x: Ref, gate: Ref, up: Ref, *, narrow: bool = False) -> None:
     """silu(linear(x, gate)) * linear(x, up), each step rounded as it would be alone."""
     rounded = partial(tile.astype, dtype=plain_dtype(out.dtype))
     out, x = out.rows(), x.rows()
     for m, n in tile.grid(*out.shape):
-        opening = rounded(silu(widen(rounded(_product(x, gate, m, n)))))
-        out[m, n] = opening * rounded(_product(x, up, m, n))
+        opening = rounded(silu(widen(rounded(_product(x, gate, m, n, narrow)))))
+        out[m, n] = opening * rounded(_product(x, up, m, n, narrow))
 
 
 @tile.kernel
