@@ -1,7 +1,18 @@
 """The OpenCL back end, through pyopencl."""
 
+from tilework.errors import DeviceError
+from tilework.runtime import DeviceRegistry, DeviceType
+
 
 def register() -> None:
-    from tilework.backends.opencl.device import discover
+    DeviceRegistry.instance().register_backend("opencl", [DeviceType.OPENCL], _discover)
 
-    discover()
+
+def _discover() -> None:
+    try:
+        from tilework.backends.opencl.device import discover
+    except ImportError as error:
+        raise DeviceError(
+            f"pyopencl cannot be imported ({error}). Run `pip install 'tilework[opencl]'`."
+        ) from error
+    discover(DeviceRegistry.instance())

@@ -1,17 +1,23 @@
 """An OpenCL device."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+import os
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from tilework.backends.gpu import DeviceMemory, Dispatch, GpuDevice
+from tilework.backends.gpu import Dispatch, GpuDevice
 from tilework.backends.opencl.dialect import OPENCL
+from tilework.backends.opencl.memory import OpenClMemory, PinnedMemory, driver_errors
 from tilework.dtypes import DType
+from tilework.errors import DeviceError, UnsupportedError
 from tilework.lower import Function
 from tilework.lower.c_family import ENTRY, CWriter
+from tilework.lower.maths import WITHOUT_FP64
 from tilework.runtime import (
     Binary,
     ConstructionKey,
@@ -19,104 +25,149 @@ from tilework.runtime import (
     DeviceProperties,
     DeviceRegistry,
     DeviceType,
+    ExecutionContext,
 )
-from tilework.runtime.host import Bytes
 from tilework.tile import GpuTarget
 
 
-def discover() -> None:
-    for index, device in enumerate(d for p in cl.get_platforms() for d in p.get_devices()):
+def discover(registry: DeviceRegistry) -> None:
+    # By default PoCL 3.1 vectorizes across a group's threads, and gives wrong attention.
+    os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
+    devices: list[cl.Device] = []
+    # The loader reports having no driver as an error, and a driver having no device likewise.
+    with suppress(cl.Error):
+        for platform in cl.get_platforms():
+            with suppress(cl.Error):
+                devices += (x for x in platform.get_devices() if x.available)
+    if not devices:
+        raise DeviceError(
+            "No OpenCL driver offers a device. Install your GPU's, or PoCL to run on the CPU "
+            "(Debian's package is pocl-opencl-icd)."
+        )
+    for index, device in enumerate(sorted(devices, key=lambda x: not x.type & cl.device_type.GPU)):
         id = DeviceId(DeviceType.OPENCL, index)
-        DeviceRegistry.instance().register_device(id, partial(OpenClDevice, id=id, device=device))
+        registry.register_device(id, partial(OpenClDevice, id=id, device=device))
 
 
-class Block:
-    def __init__(self, buffer: Any) -> None:
-        self.buffer = buffer
+def features_of(device: cl.Device) -> tuple[str, ...]:
+    extensions, single, flags = (
+        device.extensions.split(),
+        device.single_fp_config,
+        cl.device_fp_config,
+    )
+    has = {
+        "fp64": "cl_khr_fp64" in extensions,
+        "int64": device.profile == "FULL_PROFILE" or "cles_khr_int64" in extensions,
+        "fma": single & flags.FMA,
+        "subnormals": single & flags.DENORM,
+        "exact_division": single & flags.CORRECTLY_ROUNDED_DIVIDE_SQRT,
+    }
+    return tuple(name for name, is_present in has.items() if is_present)
 
 
-class OpenClMemory(DeviceMemory[Block]):
-    def __init__(self, queue: Any) -> None:
-        super().__init__(queue.device.global_mem_size)
+def target_of(device: cl.Device, value: str) -> GpuTarget:
+    threads = min(GpuTarget.threads, device.max_work_group_size, device.max_work_item_sizes[0])
+    return GpuTarget(
+        value,
+        # A device may report far more than lets several groups share a compute unit.
+        scratchpad_bytes=min(device.local_mem_size, 32 << 10),
+        compute_units=device.max_compute_units,
+        # Reductions halve the group until one thread is left.
+        threads=1 << threads.bit_length() - 1,
+        natives={} if "fp64" in features_of(device) else WITHOUT_FP64,
+    )
+
+
+class Queue(ExecutionContext):
+    def __init__(self, device: GpuDevice[Any], queue: cl.CommandQueue) -> None:
+        super().__init__(device)
         self._queue = queue
 
-    def reserve(self, nbytes: int) -> Block:
-        return Block(cl.Buffer(self._queue.context, cl.mem_flags.READ_WRITE, nbytes))
-
-    def upload(self, block: Block, offset: int, data: Bytes) -> None:
-        cl.enqueue_copy(self._queue, block.buffer, data, dst_offset=offset)
-
-    def download(self, block: Block, offset: int, data: Bytes) -> None:
-        cl.enqueue_copy(self._queue, data, block.buffer, src_offset=offset)
-
-    def copy(self, target: Block, to: int, source: Block, offset: int, nbytes: int) -> None:
-        cl.enqueue_copy(
-            self._queue,
-            target.buffer,
-            source.buffer,
-            byte_count=nbytes,
-            src_offset=offset,
-            dst_offset=to,
-        )
+    def synchronize(self) -> None:
+        with driver_errors("finish its kernels"):
+            self._queue.finish()
 
 
-class OpenClDevice(GpuDevice[Any]):
-    def __init__(self, key: ConstructionKey, id: DeviceId, device: Any) -> None:
-        super().__init__(
-            key,
-            id,
-            GpuTarget(
-                f"OpenCL_{id.index}", min(device.local_mem_size, 32 << 10), device.max_compute_units
-            ),
-        )
-        self._device = device
-        self._queue = cl.CommandQueue(cl.Context([device]))
-        self.device_memory = OpenClMemory(self._queue)
+class OpenClDevice(GpuDevice[cl.Kernel]):
+    dialect = OPENCL
+
+    def __init__(
+        self,
+        key: ConstructionKey,
+        id: DeviceId,
+        device: cl.Device,
+        target: GpuTarget | None = None,
+    ) -> None:
+        self._device, self._features = device, features_of(device)
+        if "int64" not in self._features:
+            raise UnsupportedError(
+                f"{device.name} cannot compute in INT64, in which every kernel finds its "
+                "elements. Use another device."
+            )
+        value = f"OpenCL_{id.index}" if id.index else "OpenCL"
+        super().__init__(key, id, target or target_of(device, value))
+        self._options = ["-w"]
+        if "exact_division" in self._features:
+            self._options.append("-cl-fp32-correctly-rounded-divide-sqrt")
+        with driver_errors("open the device"):
+            self._context = cl.Context([device])
+            self._queue = cl.CommandQueue(self._context)
+        self.context = Queue(self, self._queue)
+        self.pinned_memory = pinned = PinnedMemory(self._queue)
+        self.device_memory = self._memory = OpenClMemory(self._queue, pinned)
+        self._program = lru_cache(maxsize=256)(self._load_program)
 
     @cached_property
     def properties(self) -> DeviceProperties:
-        return DeviceProperties(
-            self._device.name, self._device.global_mem_size, self._device.max_compute_units
-        )
+        name, units = self._device.name.strip(), self._device.max_compute_units
+        return DeviceProperties(name, self._memory.capacity, units, self._features)
 
-    @property
+    @cached_property
     def identity(self) -> str:
-        return f"OpenCL {self._device.name} {self._device.driver_version} {self.target_identity}"
+        device = self._device
+        driver = f"{device.platform.version} {device.version} {device.driver_version}"
+        return f"OpenCL {device.name} {driver} {self._features} {self.target_identity}"
 
     def emit(self, function: Function) -> Binary:
-        writer = CWriter(function, OPENCL)
-        self.require(writer.dtypes, [] if self._device.double_fp_config else [DType.FP64], function)
-        return self.binary(function, writer.text.encode(), writer.scratchpad_bytes)
+        self.check_process()
+        writer = CWriter(function, self.dialect)
+        self.require(writer.dtypes, [] if "fp64" in self._features else [DType.FP64], function)
+        with driver_errors(f"compile `{function.name}`"):
+            # The Program's entry in the disk cache holds the binary, so pyopencl need not.
+            program = cl.Program(self._context, writer.text)
+            program.build(self._options, cache_dir=False)  # type: ignore[arg-type]
+            return self.binary(function, bytes(program.binaries[0]), writer.scratchpad_bytes)
 
     def listings(self, function: Function) -> dict[str, str]:
-        return {"source": CWriter(function, OPENCL).text}
+        return {"source": CWriter(function, self.dialect).text}
 
-    def load_kernel(self, binary: Binary) -> Any:
-        program = cl.Program(self._queue.context, binary.code.decode())
-        return cl.Kernel(program.build(["-w", "-cl-fp32-correctly-rounded-divide-sqrt"]), ENTRY)
+    def load_kernel(self, binary: Binary) -> cl.Kernel:
+        # A kernel holds its arguments, so threads cannot share one. Each executable has its own.
+        with driver_errors(f"load `{binary.name}`"):
+            return cl.Kernel(self._program(binary.code), ENTRY)
 
-    def record(self, dispatches: Sequence[Dispatch[Any]]) -> Callable[[], None]:
-        calls = [
-            (
-                each.handle,
-                each.groups,
-                each.binary.threads,
-                [
-                    part
-                    for x in each.arguments
-                    for part in (
-                        [np.uint64(x)]
-                        if isinstance(x, int)
-                        else [x.block.buffer, np.int64(x.offset)]
-                    )
-                ],
-            )
-            for each in dispatches
-        ]
+    def _load_program(self, code: bytes) -> cl.Program:
+        program = cl.Program(self._context, [self._device], [code])
+        program.build(self._options)
+        return program
+
+    def record(self, dispatches: Sequence[Dispatch[cl.Kernel]]) -> Callable[[], None]:
+        calls = [(x.handle, x.groups, x.binary.threads, list(_arguments(x))) for x in dispatches]
 
         def queue() -> None:
-            for kernel, groups, threads, arguments in calls:
-                kernel.set_args(*arguments)
-                cl.enqueue_nd_range_kernel(self._queue, kernel, (groups * threads,), (threads,))
+            with driver_errors("launch a kernel"):
+                for kernel, groups, threads, arguments in calls:
+                    for index, x in enumerate(arguments):
+                        kernel.set_arg(index, x if isinstance(x, np.integer) else x.buffer)
+                    cl.enqueue_nd_range_kernel(self._queue, kernel, (groups * threads,), (threads,))
 
         return queue
+
+
+def _arguments(dispatch: Dispatch[cl.Kernel]) -> Iterator[Any]:
+    """Blocks are held weakly: a record is kept while idle, and must not keep memory with it."""
+    for argument in dispatch.arguments:
+        if isinstance(argument, int):
+            yield np.uint64(argument)
+        else:
+            yield from (weakref.proxy(argument.block), np.int64(argument.offset))
