@@ -1,6 +1,5 @@
 """An OpenCL device."""
 
-import os
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ import numpy as np
 import pyopencl as cl
 
 from tilework.backends.gpu import Dispatch, GpuDevice
+from tilework.backends.opencl import pocl
 from tilework.backends.opencl.dialect import OPENCL
 from tilework.backends.opencl.memory import OpenClMemory, PinnedMemory, driver_errors
 from tilework.dtypes import DType
@@ -31,8 +31,7 @@ from tilework.tile import GpuTarget
 
 
 def discover(registry: DeviceRegistry) -> None:
-    # By default PoCL 3.1 vectorizes across a group's threads, and gives wrong attention.
-    os.environ.setdefault("POCL_WORK_GROUP_METHOD", "loops")
+    pocl.forbid_vectorizing()
     devices: list[cl.Device] = []
     # The loader reports having no driver as an error, and a driver having no device likewise.
     with suppress(cl.Error):
@@ -130,7 +129,7 @@ class OpenClDevice(GpuDevice[cl.Kernel]):
 
     def emit(self, function: Function) -> Binary:
         self.check_process()
-        writer = CWriter(function, self.dialect)
+        writer = self._write(function)
         self.require(writer.dtypes, [] if "fp64" in self._features else [DType.FP64], function)
         with driver_errors(f"compile `{function.name}`"):
             # The Program's entry in the disk cache holds the binary, so pyopencl need not.
@@ -139,7 +138,12 @@ class OpenClDevice(GpuDevice[cl.Kernel]):
             return self.binary(function, bytes(program.binaries[0]), writer.scratchpad_bytes)
 
     def listings(self, function: Function) -> dict[str, str]:
-        return {"source": CWriter(function, self.dialect).text}
+        return {"source": self._write(function).text}
+
+    def _write(self, function: Function) -> CWriter:
+        if self._device.platform.name == pocl.PLATFORM:
+            function = pocl.with_closing_barriers(function)
+        return CWriter(function, self.dialect)
 
     def load_kernel(self, binary: Binary) -> cl.Kernel:
         # A kernel holds its arguments, so threads cannot share one. Each executable has its own.
