@@ -40,6 +40,11 @@ def device() -> str | None:
     return os.environ.get("TILEWORK_DEVICE", "").strip() or None
 
 
+def rocm_folder() -> Path:
+    """`ROCM_PATH`, or else where ROCm installs itself."""
+    return Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
+
+
 def threads() -> int:
     """`TILEWORK_THREADS`, or else the physical cores that affinity and container quota allow."""
     text = os.environ.get("TILEWORK_THREADS", "").strip()
