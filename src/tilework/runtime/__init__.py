@@ -14,7 +14,7 @@ from tilework.runtime.locks import ForkSafeLock
 from tilework.runtime.memory import Buffer, HostBuffer, HostMemory, MemoryResource, MemoryUsage
 from tilework.runtime.plugins import load_plugins, source_fingerprint
 from tilework.runtime.program import Binary, BufferSpec, Executable, Launch, Program
-from tilework.runtime.registry import DeviceFactory, DeviceRegistry, get_device
+from tilework.runtime.registry import DeviceFactory, DeviceRegistry, default_device, get_device
 
 __all__ = [
     "Binary",
@@ -37,6 +37,7 @@ __all__ = [
     "MemoryResource",
     "MemoryUsage",
     "Program",
+    "default_device",
     "get_device",
     "load_plugins",
     "source_fingerprint",

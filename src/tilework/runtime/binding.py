@@ -51,13 +51,18 @@ class BoundProgram(ABC):
     def _fit_buffers(self, sizes: Mapping[str, int]) -> None:
         """Check that the caller's buffers are large enough, and grow the temporaries."""
         for position, spec in enumerate(self.program.buffers):
-            buffer, nbytes = self.buffers[position], evaluate(spec.nbytes, sizes)
-            if buffer is None or buffer.nbytes < nbytes:
+            if not self._holds(position, nbytes := evaluate(spec.nbytes, sizes)):
                 raise ArgumentError(f"Bind a buffer of {nbytes} bytes at position {position}.")
         for slot, tenants in enumerate(self.program.temporaries, len(self.program.buffers)):
-            buffer, nbytes = self.buffers[slot], max(evaluate(n, sizes) for n in tenants)
-            if buffer is None or buffer.nbytes < nbytes:
+            nbytes = max(evaluate(n, sizes) for n in tenants)
+            if not self._holds(slot, nbytes):
+                # Let go first, so that the old temporary and the new never both take memory.
+                self.bind(slot, None)
                 self.bind(slot, self._memory.allocate(nbytes))
+
+    def _holds(self, slot: int, nbytes: int) -> bool:
+        buffer = self.buffers[slot]
+        return buffer is not None and buffer.nbytes >= nbytes
 
 
 def _word(scalar: Scalar, dtype: DType) -> int:

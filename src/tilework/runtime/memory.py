@@ -2,6 +2,8 @@
 
 import weakref
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Generic, TypeVar
@@ -16,8 +18,12 @@ from tilework.runtime.locks import ForkSafeLock
 # A cache line, and the widest vector.
 ALIGNMENT = 64
 _LARGEST_POOL = 1 << 30
+_SMALLEST_STEP = 4 * ALIGNMENT
 
 Block = TypeVar("Block")
+
+# Each lets go of buffers that are kept only for speed. They are called before memory is refused.
+reclaimers: list[Callable[[], None]] = []
 
 
 class Buffer(ABC):
@@ -110,6 +116,8 @@ class PooledMemory(MemoryResource, Generic[Block]):
 
     # Smaller requests are cheap enough to make afresh.
     pooled_from = 0
+    # Whether buffers may add up to more than the capacity, since untouched pages cost nothing.
+    overcommits = False
 
     def __init__(self, capacity: int | None) -> None:
         self._capacity = capacity
@@ -120,7 +128,7 @@ class PooledMemory(MemoryResource, Generic[Block]):
 
     @abstractmethod
     def reserve(self, nbytes: int) -> Block:
-        """Fresh memory, freed with the last reference to it. Raises `MemoryError` if there is none."""
+        """Fresh memory, freed with the last reference to it, or else `MemoryError`."""
 
     @cached_property
     def capacity(self) -> int:
@@ -140,22 +148,36 @@ class PooledMemory(MemoryResource, Generic[Block]):
             raise ArgumentError(f"A buffer cannot have {nbytes} bytes.")
         if nbytes < self.pooled_from:
             return self.reserve(nbytes)
-        # Memory may be backed lazily, so a request that can never be met would otherwise succeed
-        # here, and get the process killed later.
-        if nbytes > self.capacity:
-            raise self._out_of_memory(nbytes)
-        size = _size_class(nbytes)
+        with suppress(MemoryError):
+            return self._take(nbytes)
+        for reclaim in reclaimers:
+            reclaim()
+        self.trim()
+        try:
+            return self._take(nbytes)
+        except MemoryError as error:
+            raise self._out_of_memory(nbytes) from error
+
+    def _take(self, nbytes: int) -> Block:
+        size = self._block_size(nbytes)
         with self._lock:
             if blocks := self._pool.get(size):
                 self._pooled -= size
                 return blocks.pop()
-            try:
-                return self.reserve(size)
-            except MemoryError as error:
-                if not self._pooled:
-                    raise self._out_of_memory(nbytes) from error
-            self.trim()
-            return self.take(nbytes)
+            # Memory may be backed lazily, so a request that cannot be met would otherwise succeed
+            # here, and fail in a kernel or get the process killed.
+            if nbytes + (0 if self.overcommits else self._used + self._pooled) > self.capacity:
+                raise MemoryError
+            return self.reserve(size)
+
+    @property
+    def _pool_limit(self) -> int:
+        return min(_LARGEST_POOL, self.capacity // 16)
+
+    def _block_size(self, nbytes: int) -> int:
+        """A block that is too large to pool has nothing to gain from the waste of a size class."""
+        size = _size_class(nbytes)
+        return size if size <= self._pool_limit else nbytes + -nbytes % _SMALLEST_STEP
 
     def lend(self, holder: object, block: Block, nbytes: int) -> None:
         """Count a block that `take` gave as in use, for as long as `holder` lives."""
@@ -170,7 +192,7 @@ class PooledMemory(MemoryResource, Generic[Block]):
             self._used -= nbytes
             if nbytes < self.pooled_from:
                 return
-            size, bound = _size_class(nbytes), min(_LARGEST_POOL, self.capacity // 16)
+            size, bound = _size_class(nbytes), self._pool_limit
             if size > bound:
                 return
             # A pool that overflows is full of sizes that are no longer asked for.
@@ -181,10 +203,13 @@ class PooledMemory(MemoryResource, Generic[Block]):
 
     def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
         return OutOfMemoryError(
-            f"Cannot allocate {nbytes / 1e6:,.0f} MB: this process may use "
-            f"{self.capacity / 1e6:,.0f} MB, and its buffers hold {self._used / 1e6:,.0f} MB. "
-            "Use smaller tensors or a narrower type, or raise the memory limit."
+            f"Cannot allocate {nbytes / 1e6:,.0f} MB: Tilework's buffers hold "
+            f"{self._used / 1e6:,.0f} MB of {self._describe_capacity()}. "
+            "Use smaller tensors or a narrower type, or free some memory."
         )
+
+    def _describe_capacity(self) -> str:
+        return f"the device's {self.capacity / 1e6:,.0f} MB, which other processes may share"
 
 
 class HostMemory(PooledMemory[memoryview]):
@@ -193,6 +218,7 @@ class HostMemory(PooledMemory[memoryview]):
     # From this size malloc maps fresh pages for each request, and faulting them in costs more than
     # most kernels do.
     pooled_from = 128 << 10
+    overcommits = True
 
     def __init__(self, *, device_accessible: bool = False, capacity: int | None = None) -> None:
         super().__init__(capacity)
@@ -222,13 +248,16 @@ class HostMemory(PooledMemory[memoryview]):
         except OSError as error:
             raise MemoryError from error
 
+    def _describe_capacity(self) -> str:
+        return f"the {self.capacity / 1e6:,.0f} MB that this process may use"
+
     def _holds(self, dtype: ElementType) -> bool:
         return self.device_accessible or (isinstance(dtype, DType) and dtype.is_host_compatible)
 
 
 def _size_class(nbytes: int) -> int:
     """Round up to one of eight sizes between powers of two, so that near sizes share blocks."""
-    step = max(1 << nbytes.bit_length() >> 4, 4 * ALIGNMENT)
+    step = max(1 << nbytes.bit_length() >> 4, _SMALLEST_STEP)
     return max(-(-nbytes // step), 1) * step
 
 

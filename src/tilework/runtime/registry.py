@@ -2,7 +2,9 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import NoReturn
 
@@ -171,6 +173,7 @@ class DeviceRegistry:
 
 def get_device(device: str | DeviceId | Device | None = None) -> Device:
     """The device that a user's `device=` means. `None` is `TILEWORK_DEVICE`, or else the CPU."""
+    device = _chosen.get() if device is None else device
     if isinstance(device, Device):
         return device
     registry = DeviceRegistry.instance()
@@ -182,6 +185,16 @@ def get_device(device: str | DeviceId | Device | None = None) -> Device:
         return registry.get_device(name)
     except DeviceError as error:
         raise DeviceError(f"TILEWORK_DEVICE is {name!r}. {error}") from error
+
+
+@contextmanager
+def default_device(device: str | DeviceId | Device) -> Iterator[None]:
+    """Within this, in this thread, a `device=` of `None` means `device`."""
+    token = _chosen.set(get_device(device))
+    try:
+        yield
+    finally:
+        _chosen.reset(token)
 
 
 def _as_id(id: object) -> DeviceId:
@@ -204,4 +217,5 @@ def _build(id: DeviceId, slot: _Slot) -> Device:
 
 
 _DEFAULT = DeviceId(DeviceType.CPU)
+_chosen = ContextVar[Device | None]("device", default=None)
 _instance = DeviceRegistry()

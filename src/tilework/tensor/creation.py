@@ -17,9 +17,8 @@ from tilework.dtypes import (
 )
 from tilework.errors import ArgumentError, DTypeError, ShapeError
 from tilework.ir import Dim, Expr, Number, Scalar, as_shape, normalize_axis, plain_dtype
-from tilework.runtime import get_device
 from tilework.tensor import stream
-from tilework.tensor.tensor import DeviceLike, Tensor, apply, copy_buffer, expect_tensor
+from tilework.tensor.tensor import DeviceLike, Tensor, apply, expect_tensor
 
 Sizes = Dim | Sequence[Dim]
 
@@ -29,7 +28,7 @@ def asarray(data: Any, /, *, dtype: DType | None = None, device: DeviceLike = No
     if dtype is not None and not isinstance(dtype, DType):
         raise DTypeError(f"{dtype!r} is not a dtype. Use one such as `tw.float32`.")
     if isinstance(data, Tensor):
-        moved = data if device is None else _move(data, device)
+        moved = data if device is None else data.to_device(device)
         return moved if dtype is None else moved.astype(dtype)
     if hasattr(data, "dtype"):
         array = np.asarray(data)
@@ -49,13 +48,6 @@ def _from_python(data: Any, dtype: DType | None) -> tuple[Array, DType]:
     if own.is_integer and dtype.is_integer and ((array < dtype.min) | (array > dtype.max)).any():
         raise ArgumentError(f"Not every number fits in {dtype}. Use a wider type.")
     return array, dtype
-
-
-def _move(x: Tensor, device: DeviceLike) -> Tensor:
-    target = get_device(device)
-    if x.device is target:
-        return x
-    return Tensor.from_buffer(copy_buffer(x.buffer, target), x.shape, x.dtype, target)
 
 
 def astype(x: Tensor, dtype: DType, /) -> Tensor:

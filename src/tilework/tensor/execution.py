@@ -1,16 +1,36 @@
 """Compiling a Graph, and running its Program on buffers."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from tilework.ir import Graph, Scalar, evaluate
 from tilework.runtime import Buffer, BufferSpec, Device, Executable, Program
+from tilework.runtime.memory import reclaimers
 
 if TYPE_CHECKING:
     from tilework.ops import Precision
 
 # The compiler is imported where it is called: a warm start never needs it.
+
+
+class Idle(list[Executable]):
+    """A Program's executables that no thread is using."""
+
+    def __init__(self) -> None:
+        _all_idle[id(self)] = self
+
+
+def _drop_idle() -> None:
+    """They hold temporaries, and can be loaded again."""
+    for reference in _all_idle.valuerefs():
+        if idle := reference():
+            idle.clear()
+
+
+_all_idle = weakref.WeakValueDictionary[int, Idle]()
+reclaimers.append(_drop_idle)
 
 
 def compile_program(
@@ -39,12 +59,11 @@ def run_program(
     inputs: Sequence[Buffer],
     scalars: Sequence[Scalar],
     sizes: Mapping[str, int],
-    idle: list[Executable] | None = None,
+    idle: Idle | None = None,
 ) -> list[Buffer]:
     """The buffers of the graph's outputs.
 
-    `idle` holds the Program's executables that no thread is using. By default they are shared with
-    other callers, and kept only for the most recent Programs.
+    Without `idle`, executables are shared with other callers, and kept only for recent Programs.
     """
     buffers = list(inputs)
     for spec in program.buffers[len(inputs) :]:
@@ -68,5 +87,5 @@ def run_program(
 
 
 @lru_cache(maxsize=64)
-def _recent_executables(program: Program, device: Device) -> list[Executable]:
-    return []
+def _recent_executables(program: Program, device: Device) -> Idle:
+    return Idle()

@@ -101,7 +101,7 @@ def common_device(values: Iterable[Value]) -> Device | None:
     if len(devices) > 1:
         raise DeviceError(
             f"The tensors are on different devices: {', '.join(sorted(map(str, devices)))}. "
-            "Move them to one with `asarray(x, device=...)`."
+            "Move them to one with `x.to_device(...)`."
         )
     return devices.pop()
 

@@ -94,6 +94,19 @@ class Tensor(Traced):
         """Its stored bytes, computed now if they were pending. Do not write to them."""
         return stream.buffer_of(self.value)
 
+    def to_device(self, device: DeviceLike, /, *, stream: None = None) -> "Tensor":
+        """A copy on `device`, made now, or this tensor if it is already there."""
+        if stream is not None:
+            raise ArgumentError("Each device has one stream. Leave out `stream`.")
+        if self.device is None and device is not None:
+            raise TraceError(
+                "A traced function runs on the one device that its arguments are on. "
+                "Move them before the call, or its results after it."
+            )
+        if self.device is None or self.device is (target := get_device(device)):
+            return self
+        return Tensor.from_buffer(copy_buffer(self.buffer, target), self.shape, self.dtype, target)
+
     def surrender(self) -> Buffer:
         """End this tensor, and return its bytes in a buffer that may be overwritten."""
         buffer, device, value = self.buffer, get_device(self.device), weakref.ref(self.value)

@@ -20,9 +20,9 @@ from tilework.ir import (
     symbol,
     tensor_type,
 )
-from tilework.runtime import Buffer, Device, Executable, get_device
+from tilework.runtime import Buffer, Device, default_device, get_device
 from tilework.tensor import stream
-from tilework.tensor.execution import compile_program, pack_constant, run_program
+from tilework.tensor.execution import Idle, compile_program, pack_constant, run_program
 from tilework.tensor.stream import Value
 from tilework.tensor.tensor import Tensor, TensorSpec, copy_buffer, expect_tensor
 
@@ -131,7 +131,8 @@ class Jitted(Generic[Result]):
         device = get_device(home)
         compiled = self.compiled.get((device, specs))
         if compiled is None:
-            traced = _trace(self._function, specs, self._donate)
+            with default_device(device):
+                traced = _trace(self._function, specs, self._donate)
             compiled = Compiled(traced, device, self._precision, self._variant)
             self.compiled[device, specs] = compiled
         result: Result = compiled.run(arguments)
@@ -157,7 +158,7 @@ class Compiled:
         self.graph, self.device, self._container = traced.graph, device, traced.container
         self._scalars = self.graph.scalars
         self._conditions = _size_conditions(self.graph)
-        self._idle: list[Executable] = []
+        self._idle = Idle()
 
         count = len(self.graph.inputs) - len(traced.captured)
         self._types = [x.type for x in self.graph.inputs[:count]]
