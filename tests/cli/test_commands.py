@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from checkpoints import edit_json, save_llama
+from conformance.devices import simulated
 
 import tilework as tw
 from tilework.cli import main
@@ -81,6 +82,7 @@ def test_the_first_run_shows_its_progress_on_stderr(run, tmp_path):
     [
         (["--weights", "[/int3]"], "[/int3]"),
         (["--device", "npu"], "npu"),
+        (["--variant", "fastest"], "fastest"),
         (["--temperature", "-1"], "temperature"),
         (["--threads", "0"], "threads"),
         (["--context", "8"], "context"),
@@ -121,9 +123,23 @@ def test_a_closed_pipe_is_quiet(folder):
 
 def test_devices_lists_every_registered_device(run):
     status, output, _ = run("devices")
-    listed = [line.split()[0] for line in output.splitlines()[1:]]
+    listed = [line.split()[0] for line in output.partition("\n\n")[0].splitlines()[1:]]
     ids = tw.runtime.DeviceRegistry.instance().list_device_ids()
     assert (status, listed) == (0, list(map(str, ids)))
+
+
+def test_an_absent_back_end_gives_its_reason_when_listed_and_when_asked_for(
+    run, folder, monkeypatch
+):
+    def discover():
+        raise tw.DeviceError("There is no driver. Install npu-driver.")
+
+    registry = tw.runtime.DeviceRegistry()
+    registry.register_backend("NPU", ["npu"], discover)
+    monkeypatch.setattr(tw.runtime.DeviceRegistry, "instance", lambda: registry)
+    monkeypatch.setenv("TILEWORK_DEVICE", "npu")
+    assert "NPU There is no driver. Install npu-driver." in " ".join(run("devices")[1].split())
+    assert "Install npu-driver" in run("generate", folder, PROMPT)[0]
 
 
 def test_ops_lists_the_operations_of_a_model(run):
@@ -147,13 +163,20 @@ def test_explain_shows_each_stage(run, folder, stage):
     assert (status, len(output.splitlines()) > 3) == (0, True)
 
 
+def test_explain_takes_the_devices_stages_and_a_variant(run, folder):
+    on_gpu = ["explain", folder, "--device", simulated("opencl")]
+    assert "__kernel" in run(*on_gpu, "--stage=source")[1]
+    assert "tile, loop, source" in run(*on_gpu, "--stage=llvm")[0]
+    assert "matrix" in run(*on_gpu, "--variant=matrix")[1].split()
+
+
 def test_explain_shows_one_kernel(run, folder):
     kernel = run("explain", folder)[1].splitlines()[1].split()[0]
     one, every = (run("explain", folder, "--stage=tile", *o)[1] for o in (["--kernel", kernel], []))
     assert one in every != one
 
 
-@pytest.mark.parametrize("option", ["--stage", "--kernel"])
+@pytest.mark.parametrize("option", ["--stage", "--kernel", "--variant"])
 def test_explain_lists_the_choices_after_a_wrong_one(run, folder, option):
     message, _, _ = run("explain", folder, option, "nonsense")
     assert "nonsense" in message

@@ -10,5 +10,9 @@ ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
 ]
 Weights = Annotated[str, typer.Option(help=f"One of {', '.join(WEIGHT_MODES)}.")]
-DeviceName = Annotated[str, typer.Option(help="One of those that `tilework devices` lists.")]
+DeviceName = Annotated[
+    str | None,
+    typer.Option(help="One that `tilework devices` lists. By default TILEWORK_DEVICE, or cpu."),
+]
+Variant = Annotated[str, typer.Option(help="Prefer the kernels of this variant in `tilework ops`.")]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit on the hub.")]

@@ -5,11 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tilework.cli.arguments import DeviceName, ModelName, Revision, Weights
+from tilework.cli.arguments import DeviceName, ModelName, Revision, Variant, Weights
 from tilework.cli.terminal import print_table
 from tilework.errors import ArgumentError
 from tilework.llm.loading import open_model
-from tilework.llm.options import parse_weights
+from tilework.llm.options import check_variant, parse_weights
+from tilework.ops import DEFAULT_VARIANT
 from tilework.runtime import get_device
 
 if TYPE_CHECKING:
@@ -19,11 +20,12 @@ if TYPE_CHECKING:
 def explain(
     name: ModelName,
     weights: Weights = "auto",
-    device: DeviceName = "cpu",
+    device: DeviceName = None,
+    variant: Variant = DEFAULT_VARIANT,
     revision: Revision = None,
     stage: Annotated[
         str | None,
-        Option(help="graph, optimized or memory; or, for kernels, tile, loop, llvm or assembly."),
+        Option(help="graph, optimized or memory; or, for kernels, tile, loop or the device's own."),
     ] = None,
     kernel: Annotated[str | None, Option(help="Show only the kernel with this name.")] = None,
 ) -> None:
@@ -31,7 +33,8 @@ def explain(
     from tilework.llm.tracing import trace_step
 
     weights, target = parse_weights(weights), get_device(device)
-    explanation = trace_step(open_model(name, revision), weights).explain(target)
+    check_variant(variant)
+    explanation = trace_step(open_model(name, revision), weights).explain(target, variant)
     kernels = [report for report in explanation.kernels if kernel in (None, report.name)]
     if not kernels:
         names = ", ".join(report.name for report in explanation.kernels)

@@ -7,16 +7,18 @@ import typer
 from typer import Option
 
 from tilework import llm
-from tilework.cli.arguments import DeviceName, ModelName, Revision, Weights
+from tilework.cli.arguments import DeviceName, ModelName, Revision, Variant, Weights
 from tilework.cli.terminal import ProgressDisplay
 from tilework.llm.options import GenerationArguments, GenerationOptions
+from tilework.ops import DEFAULT_VARIANT
 
 
 def generate(
     name: ModelName,
     prompt: Annotated[str, typer.Argument(metavar="PROMPT", help="What to answer or continue.")],
     weights: Weights = "auto",
-    device: DeviceName = "cpu",
+    device: DeviceName = None,
+    variant: Variant = DEFAULT_VARIANT,
     threads: Annotated[int | None, Option(help="By default, one for each usable core.")] = None,
     revision: Revision = None,
     context: Annotated[int | None, Option(help="The most tokens, prompt included.")] = None,
@@ -47,6 +49,7 @@ def generate(
             name,
             weights=weights,
             device=device,
+            variant=variant,
             threads=threads,
             revision=revision,
             context=context,

@@ -7,9 +7,13 @@ from tilework.runtime import DeviceId, DeviceRegistry, get_device
 
 
 def devices() -> None:
-    """List the devices that can run a model."""
-    ids = DeviceRegistry.instance().list_device_ids()
+    """List the devices that can run a model, and why any back end has none."""
+    registry = DeviceRegistry.instance()
+    ids = registry.list_device_ids()
     print_table(["Device", "Name", "Memory", "Compute units", "Features"], map(_describe, ids))
+    if absent := registry.list_absent_backends():
+        print()
+        print_table(["Absent back end", "Reason and remedy"], absent.items())
 
 
 def _describe(id: DeviceId) -> list[object]:

@@ -1,6 +1,7 @@
 """Runs a model's Program: lays requests out as flat batches, and reads the results back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -10,12 +11,15 @@ from tilework.dtypes import to_numpy_dtype
 from tilework.llm.manifest import Manifest
 from tilework.llm.pages import PagePool, Request
 from tilework.llm.step import PAGE_TOKENS, STEP_INPUTS
-from tilework.runtime import Buffer, Device, ForkSafeLock
+from tilework.runtime import Buffer, Device, Executable, ForkSafeLock, MemoryResource
+from tilework.runtime.memory import ALIGNMENT
 
 # Enough rows to make matmuls compute-bound, and few enough to keep activations in the caches.
 STEP_TOKENS = 512
 # Attention shares its work out by spans, so a long prompt must make many.
 SPAN_TOKENS = 32
+# The page table widens by this many pages, since a GPU replays a run only while its sizes stay.
+_TABLE_STEP = 16
 
 # A request, and the end of the run of its tokens that a step takes.
 _Chunk = tuple[Request, int]
@@ -42,9 +46,8 @@ class Engine:
 
         self._vocabulary = manifest.vocabulary
         self._logits_position, self._sampled_position = manifest.program.outputs[:2]
-        self._input_types = [to_numpy_dtype(dtype) for dtype, _ in STEP_INPUTS.values()]
+        self._inputs: _Inputs | None = None
         self._buffers: dict[int, Buffer] = {}
-        self._written: dict[int, Sequence[float]] = {}
         self._lock = ForkSafeLock()
         self._busy = False
 
@@ -86,19 +89,17 @@ class Engine:
             # behind by `fork`. Nothing that it touched can be trusted, and all can be rebuilt.
             self.pages.reset()
             self._buffers.clear()
-            self._written.clear()
+            self._inputs = None
         self._busy = True
         self.pages.reserve(requests)
 
     def _step(self, chunks: Sequence[_Chunk], *, every_row: bool) -> int:
         """Run the Program once, and return how many rows it gave logits and a token for."""
         inputs = _lay_out(chunks, every_row=every_row)
-        for position, name in enumerate(STEP_INPUTS):
-            # Most inputs are the same from one generated token to the next.
-            if inputs[name] != self._written.get(position):
-                data = np.array(inputs[name], self._input_types[position]).view(np.uint8)
-                self._buffer(position, data.nbytes).write(data)
-                self._written[position] = inputs[name]
+        lengths = [len(values) for values in inputs.values()]
+        if self._inputs is None or self._inputs.lengths != lengths:
+            self._inputs = _Inputs(lengths, self._executable, self._memory)
+        self._inputs.write(inputs)
         rows, spans = len(inputs["rows"]), len(inputs["starts"]) - 1
         self._buffer(self._logits_position, rows * self._vocabulary * 4)
         self._buffer(self._sampled_position, rows * 4)
@@ -127,6 +128,26 @@ class Engine:
         return self._buffers[position].read(count * np.dtype(dtype).itemsize).view(dtype)
 
 
+class _Inputs:
+    """`STEP_INPUTS` of these lengths, bound as parts of one buffer that one transfer fills."""
+
+    def __init__(self, lengths: list[int], executable: Executable, memory: MemoryResource) -> None:
+        self.lengths = lengths
+        types = [to_numpy_dtype(dtype) for dtype, _ in STEP_INPUTS.values()]
+        sizes = [length * type.itemsize for length, type in zip(lengths, types, strict=True)]
+        *starts, end = accumulate((n + ALIGNMENT - n % ALIGNMENT for n in sizes), initial=0)
+        self._buffer, self._bytes = memory.allocate(end), np.zeros(end, np.uint8)
+        self._arrays = []
+        for position, (start, size, type) in enumerate(zip(starts, sizes, types, strict=True)):
+            executable.bind(position, self._buffer.view(start, size))
+            self._arrays.append(self._bytes[start : start + size].view(type))
+
+    def write(self, inputs: Mapping[str, Sequence[float]]) -> None:
+        for array, values in zip(self._arrays, inputs.values(), strict=True):
+            array[:] = values
+        self._buffer.write(self._bytes)
+
+
 def _next_chunks(requests: Sequence[Request]) -> list[_Chunk]:
     """As many uncached tokens as one step takes, in the order of the requests."""
     chunks = []
@@ -144,6 +165,7 @@ def _lay_out(chunks: Sequence[_Chunk], *, every_row: bool) -> dict[str, list[flo
     """The values of `STEP_INPUTS`."""
     inputs: dict[str, list[float]] = {name: [] for name in STEP_INPUTS}
     width = max(len(request.pages) for request, _ in chunks)
+    width += -width % _TABLE_STEP
     for request, end in chunks:
         first, pages, sampling = len(inputs["tokens"]), request.pages, request.sampling
         positions = range(request.cached, end)

@@ -13,11 +13,18 @@ from tilework.llm.chat import read_chat_template
 from tilework.llm.engine import Engine
 from tilework.llm.manifest import Manifest
 from tilework.llm.model import Model
-from tilework.llm.options import Progress, check_integer, parse_kv_dtype, parse_weights
+from tilework.llm.options import (
+    Progress,
+    check_integer,
+    check_variant,
+    parse_kv_dtype,
+    parse_weights,
+)
 from tilework.llm.pages import pages_for
 from tilework.llm.step import PAGE_TOKENS
 from tilework.llm.tokenizer import Tokenizer
 from tilework.llm.weights import load_weights
+from tilework.ops import DEFAULT_VARIANT
 from tilework.ops.registry import registry_fingerprint
 from tilework.runtime import Device, DeviceId, DiskCache, get_device, source_fingerprint
 
@@ -35,6 +42,7 @@ def load(
     context: int | None = None,
     kv_memory: int | None = None,
     kv_dtype: DType | str | None = None,
+    variant: str = DEFAULT_VARIANT,
     progress: Progress | None = None,
 ) -> Model:
     """Load a language model from the Hugging Face hub or from a folder.
@@ -43,11 +51,13 @@ def load(
 
     Args:
         weights: `auto` keeps the checkpoint's type; `fp32` is exact; or `bf16`, `int8`, `int4`.
+        device: By default `TILEWORK_DEVICE`, or else the CPU.
         threads: By default, one for each physical core that the process may use.
         revision: A branch, tag or commit on the hub.
         context: The most tokens of one request. By default the model's own, or as many as fit.
         kv_memory: The most bytes that the KV cache may grow to. By default, those that are left.
         kv_dtype: By default FP32 if the weights are, and FP16 if not.
+        variant: Each operation gets its implementation of this variant, if it has one.
         progress: Is told of each slow stage.
     """
     weights, kv_dtype = parse_weights(weights), parse_kv_dtype(kv_dtype)
@@ -57,9 +67,10 @@ def load(
     device = get_device(device)
     progress = progress or (lambda stage, fraction: None)
 
+    check_variant(variant)
     checkpoint = open_model(name, revision)
     tokenizer, template = Tokenizer(checkpoint.folder), read_chat_template(checkpoint.folder)
-    manifest = _load_manifest(checkpoint, weights, kv_dtype, device, progress)
+    manifest = _load_manifest(checkpoint, weights, kv_dtype, device, variant, progress)
     context, page_limit = _limits(manifest, device.properties.memory_bytes, context, kv_memory)
     buffers = load_weights(checkpoint, manifest, device, progress)
     engine = Engine(manifest, buffers, device, threads, page_limit)
@@ -78,14 +89,19 @@ def open_model(name: str | os.PathLike[str], revision: str | None) -> Checkpoint
 
 
 def _load_manifest(
-    checkpoint: Checkpoint, weights: str, kv_dtype: DType | None, device: Device, progress: Progress
+    checkpoint: Checkpoint,
+    weights: str,
+    kv_dtype: DType | None,
+    device: Device,
+    variant: str,
+    progress: Progress,
 ) -> Manifest:
     def build() -> bytes:
         from tilework.llm.tracing import trace_step
 
         step = trace_step(checkpoint, weights, kv_dtype)
         progress("Compiling the model (once)", None)
-        return step.compile(device).to_bytes()
+        return step.compile(device, variant).to_bytes()
 
     key = DiskCache.key(
         "manifest",
@@ -96,6 +112,7 @@ def _load_manifest(
         checkpoint.weights_identity(),
         weights,
         kv_dtype,
+        variant,
     )
     return Manifest.from_bytes(DiskCache.instance().get_or_build(key, build))
 

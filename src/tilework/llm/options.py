@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypedDict, cast
 
 from tilework.dtypes import INT4_BLOCKS, INT8_BLOCKS, BlockFormat, DType
 from tilework.errors import ArgumentError
+from tilework.ops import DEFAULT_VARIANT, OperationRegistry
 
 # Is given a stage's name, and the part of it that is done if that is known.
 Progress: TypeAlias = Callable[[str, float | None], None]
@@ -42,6 +43,17 @@ def parse_weights(weights: str) -> str:
     if (name := str(weights).lower()) not in WEIGHT_MODES:
         raise ArgumentError(f"Unknown weights {weights!r}. Use one of {', '.join(WEIGHT_MODES)}.")
     return name
+
+
+def check_variant(variant: str) -> None:
+    # A warm start with the default must not import the kernel library.
+    if variant == DEFAULT_VARIANT:
+        return
+    registry = OperationRegistry.instance()
+    known = {entry.variant for entry in registry.entries()}
+    names = sorted(known.union(meta.variant for meta in registry.fused()))
+    if variant not in names:
+        raise ArgumentError(f"Unknown variant {variant!r}. Use one of {', '.join(names)}.")
 
 
 def parse_kv_dtype(kv_dtype: DType | str | None) -> DType | None:

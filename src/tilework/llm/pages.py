@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tilework.errors import OutOfMemoryError
 from tilework.llm.options import Sampling
 from tilework.llm.step import PAGE_TOKENS
 from tilework.runtime import Buffer, Executable, MemoryResource
@@ -68,8 +69,15 @@ class PagePool:
             self._evict(loser)
 
         if (needed := len(taken) + missing) > self.capacity:
-            # The spare pages keep the total cost of copying linear.
-            self._grow(min(needed + max(needed // 4, 2), self.limit))
+            try:
+                # The spare pages keep the total cost of copying linear.
+                self._grow(min(needed + max(needed // 4, 2), self.limit))
+            except OutOfMemoryError as error:
+                self.reset()
+                raise OutOfMemoryError(
+                    f"The KV cache cannot grow to {needed * PAGE_TOKENS:,} tokens. Run fewer or "
+                    f"shorter prompts, or lower kv_memory to what is free. {error}"
+                ) from error
         free = (page for page in range(self.capacity) if page not in taken)
         for request in requests:
             count = pages_for(len(request.tokens)) - len(request.pages)
@@ -84,9 +92,11 @@ class PagePool:
         self._holders.pop(request, None)
 
     def reset(self) -> None:
-        """Forget what every page holds."""
+        """Forget what every page holds, and free them all."""
         for holder in list(self._holders):
             self._evict(holder)
+        for position in self._page_bytes:
+            self._executable.bind(position, None)
         self._buffers.clear()
         self.capacity = 0
 
@@ -95,14 +105,16 @@ class PagePool:
         self.release(request)
 
     def _grow(self, capacity: int) -> None:
+        # Attention weighs a page's unused end by zero, which would not hide a stray NaN.
+        added = capacity - self.capacity
+        zeros = self._memory.wrap(np.zeros(added * max(self._page_bytes.values()), np.uint8))
         # One buffer at a time, so that the old cache and the new never both exist whole.
         for position, page_bytes in self._page_bytes.items():
             grown = self._memory.allocate(capacity * page_bytes)
             if self.capacity:
                 grown.copy_from(self._buffers[position])
-            # Attention weighs a page's unused end by zero, which would not hide a stray NaN.
-            zeros = np.zeros((capacity - self.capacity) * page_bytes, np.uint8)
-            grown.write(zeros, self.capacity * page_bytes)
+            new_pages = grown.view(self.capacity * page_bytes, added * page_bytes)
+            new_pages.copy_from(zeros.view(0, new_pages.nbytes))
             self._executable.bind(position, grown)
             self._buffers[position] = grown
             self._memory.trim()

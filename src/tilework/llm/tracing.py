@@ -14,7 +14,7 @@ from tilework.llm.step import PAGE_TOKENS, PAGES, STEP_INPUTS
 from tilework.models import LanguageModel, read_model
 from tilework.nn.kv_cache import LayerCache, Placement
 from tilework.ops.registry import Precision
-from tilework.runtime import Device
+from tilework.runtime import Device, default_device
 from tilework.tensor import Tensor, TensorSpec
 
 
@@ -27,19 +27,21 @@ class TracedStep:
     constants: frozenset[int]
     context: int
 
-    def compile(self, device: Device) -> Manifest:
+    def compile(self, device: Device, variant: str) -> Manifest:
         graph = self.graph
         program = compiler.compile_graph(
-            graph, device, precision=self.precision, constants=self.constants
+            graph, device, precision=self.precision, variant=variant, constants=self.constants
         )
         return Manifest(program, graph.scalars, self.weights, graph.constants, self.context)
 
-    def explain(self, device: Device) -> compiler.Explanation:
+    def explain(self, device: Device, variant: str) -> compiler.Explanation:
         return compiler.explain(
-            self.graph, device, precision=self.precision, constants=self.constants
+            self.graph, device, precision=self.precision, variant=variant, constants=self.constants
         )
 
 
+# The tables that a model makes are read back at once, so they need no other device.
+@default_device("cpu")
 def trace_step(checkpoint: Checkpoint, weights: str, kv_dtype: DType | None = None) -> TracedStep:
     """Trace on types alone. Of the weights, this needs only the files' headers."""
     model, stored = read_model(checkpoint)

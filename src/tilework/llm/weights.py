@@ -9,7 +9,6 @@ from tilework.ir import encode_hook, evaluate
 from tilework.llm.manifest import Manifest
 from tilework.llm.options import Progress
 from tilework.runtime import Buffer, Device, DiskCache, source_fingerprint
-from tilework.runtime.host import Bytes
 from tilework.runtime.memory import ALIGNMENT
 
 
@@ -43,12 +42,9 @@ def load_weights(
         list(places),
     )
     _, mapped = DiskCache.instance().map_or_build(key, write)
-    whole = _to_device(mapped, device)
-    return [whole.view(place.start, len(place)) for _, place in sorted(places.items())]
-
-
-def _to_device(mapped: Bytes, device: Device) -> Buffer:
-    return device.device_memory.wrap(mapped)
+    # One buffer each, since a device may bound the size of an allocation.
+    memory = device.device_memory
+    return [memory.wrap(mapped[place.start : place.stop]) for _, place in sorted(places.items())]
 
 
 def _places(manifest: Manifest) -> dict[int, range]:
