@@ -1,0 +1,116 @@
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from checkpoints import SMOLLM2_135M, random_tokens, reference_greedy, reference_model, save_llama
+from conformance import assert_close, assert_same, normal, run
+
+import tilework as tw
+from tilework.backends import webgpu
+from tilework.errors import DeviceError, UnsupportedError
+from tilework.runtime import DeviceRegistry
+
+
+@pytest.fixture
+def discover(gpu, monkeypatch):
+    """Gives the names of the devices that are found among these adapters."""
+    from tilework.backends.webgpu import device
+
+    def find(*kinds):
+        adapters = [SimpleNamespace(info={"backend_type": a, "adapter_type": b}) for a, b in kinds]
+        monkeypatch.setattr(device.wgpu.gpu, "enumerate_adapters_sync", lambda: adapters)
+        registry = DeviceRegistry()
+        device.discover(registry)
+        return list(map(str, registry.list_device_ids()))
+
+    return find
+
+
+def test_adapters_are_named_for_their_api_and_opengl_is_left_out(discover):
+    assert discover(("Metal", "IntegratedGPU")) == ["metal:0"]
+    found = discover(("Vulkan", "CPU"), ("OpenGL", "CPU"), ("Vulkan", "DiscreteGPU"))
+    assert found == ["webgpu:0", "webgpu:1"]
+    with pytest.raises(DeviceError, match="Vulkan driver"):
+        discover(("OpenGL", "CPU"))
+
+
+def test_without_wgpu_the_error_names_the_extra(monkeypatch):
+    registry = DeviceRegistry()
+    monkeypatch.setattr(DeviceRegistry, "instance", lambda: registry)
+    monkeypatch.setitem(sys.modules, "wgpu", None)
+    monkeypatch.delitem(sys.modules, "tilework.backends.webgpu.device", raising=False)
+    webgpu.register()
+    with pytest.raises(DeviceError, match=r"tilework\[webgpu\]"):
+        registry.get_device("metal")
+
+
+def test_a_missing_type_is_named(lesser):
+    with pytest.raises(UnsupportedError, match="INT64"):
+        run(lesser(["shader-int64"]), tw.exp, normal(3))
+    with pytest.raises(UnsupportedError, match="FP64"):
+        run(lesser(["shader-f64"]), tw.exp, np.ones(3))
+
+
+@pytest.mark.parametrize("type", [np.int8, np.float16, np.float32, np.int64])
+def test_kernels_read_and_write_across_chunks(chunked, type):
+    x = np.random.default_rng(0).integers(-50, 50, (71, 67)).astype(type)
+    assert_same(run(chunked, lambda x: x.T + x.reshape(67, 71), x), x.T + x.reshape(67, 71))
+
+
+def test_a_buffer_may_be_larger_than_the_adapters_own_binding(gpu):
+    columns = 1024
+    rows = gpu.device_memory.chunk_bytes // (4 * columns) + 2
+    if rows > 1 << 17:
+        pytest.skip("This adapter's bindings are too large to fill in a quick test.")
+    table = np.arange(rows * columns, dtype=np.int32).reshape(rows, columns)
+    picks = np.array([0, rows - 3, rows - 2, rows - 1])
+    assert_same(
+        run(gpu, lambda table, picks: tw.take(table, picks, axis=0), table, picks), table[picks]
+    )
+
+
+def test_too_many_bindings_are_an_error_that_says_so(chunked):
+    with pytest.raises(UnsupportedError, match="bindings of up to"):
+        run(chunked, tw.negative, normal(1 << 20))
+
+
+def test_threads_share_a_device(gpu):
+    def double(seed):
+        x = normal(1000, seed=seed)
+        assert_same((tw.asarray(x, device=gpu) * 2).numpy(), x * 2)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(double, range(16)))
+
+
+@pytest.fixture(scope="module")
+def like_metal(lesser):
+    return lesser(["shader-f64"], max_storage_buffers_per_shader_stage=29)
+
+
+def test_maths_needs_no_fp64(like_metal):
+    x = np.array([*np.linspace(0.01, 9, 500), 1e-40], np.float32)
+    for name in ("sin", "cos"):
+        exact = getattr(np, name)(x.astype(float))
+        errors = np.abs(run(like_metal, getattr(tw, name), x) - exact)
+        assert (errors <= 1.2 * np.spacing(np.abs(exact).astype(np.float32))).all()
+    x = x[:-1]
+    assert_close(run(like_metal, lambda x: x**1.7, x), x.astype(float) ** float(np.float32(1.7)))
+
+
+def test_a_llama_needs_no_fp64(like_metal, tmp_path):
+    folder, prompt = save_llama(tmp_path), random_tokens(11)
+    model = tw.llm.load(folder, device=like_metal)
+    expected = reference_greedy(reference_model(folder), prompt, 8)
+    assert model.generate(prompt, max_tokens=8).token_ids == expected
+    assert model.generate(prompt, max_tokens=2, temperature=1.0, top_p=0.9, seed=0).token_ids
+
+
+def test_a_real_model_gives_the_greedy_tokens_of_the_cpu(gpu):
+    def tokens(device):
+        model = tw.llm.load(SMOLLM2_135M, weights="fp32", device=device)
+        return model.generate("The capital of France is", max_tokens=4).token_ids
+
+    assert tokens(gpu) == tokens("cpu")
