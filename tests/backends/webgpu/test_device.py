@@ -59,6 +59,17 @@ def test_kernels_read_and_write_across_chunks(chunked, type):
     assert_same(run(chunked, lambda x: x.T + x.reshape(67, 71), x), x.T + x.reshape(67, 71))
 
 
+@pytest.mark.parametrize("offset", [2, 4094, 8192])
+def test_a_view_anywhere_in_a_block_is_updated_in_place(chunked, offset):
+    expected = np.arange(8000, dtype=np.int16)
+    whole = chunked.device_memory.wrap(expected.view(np.uint8))
+    view = tw.Tensor.from_buffer(whole.view(offset, 6002), [3001], tw.int16, chunked)
+    triple = tw.jit(lambda x: x * 3, donate={0: 0})
+    expected[offset // 2 :][:3001] *= 3
+    assert_same(triple(view).numpy(), expected[offset // 2 :][:3001])
+    assert_same(whole.read().view(np.int16), expected)
+
+
 def test_a_buffer_may_be_larger_than_the_adapters_own_binding(gpu):
     columns = 1024
     rows = gpu.device_memory.chunk_bytes // (4 * columns) + 2
@@ -106,6 +117,19 @@ def test_a_llama_needs_no_fp64(like_metal, tmp_path):
     expected = reference_greedy(reference_model(folder), prompt, 8)
     assert model.generate(prompt, max_tokens=8).token_ids == expected
     assert model.generate(prompt, max_tokens=2, temperature=1.0, top_p=0.9, seed=0).token_ids
+
+
+@pytest.mark.parametrize("weights", ["bf16", "int4"])
+def test_narrow_tiles_of_a_wide_head_fit_in_shared_memory(like_metal, tmp_path, weights):
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
+    folder = save_llama(tmp_path, hidden_size=256, intermediate_size=128, **heads)
+    tokens = [
+        tw.llm.load(folder, weights=weights, device=device)
+        .generate(random_tokens(70), max_tokens=3)
+        .token_ids
+        for device in (like_metal, "cpu")
+    ]
+    assert tokens[0] == tokens[1]
 
 
 def test_a_real_model_gives_the_greedy_tokens_of_the_cpu(gpu):

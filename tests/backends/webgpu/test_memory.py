@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -49,3 +50,13 @@ def test_running_out_of_memory_leaves_the_device_usable(gpu):
     with pytest.raises(OutOfMemoryError):
         gpu.device_memory.allocate(1 << 50)
     assert run(gpu, tw.negative, np.arange(3)).tolist() == [0, -1, -2]
+
+
+def test_a_refusal_by_the_driver_is_running_out_of_memory(gpu, monkeypatch):
+    import wgpu
+
+    refuse = Mock(side_effect=wgpu.GPUOutOfMemoryError("Not enough memory left."))
+    monkeypatch.setattr(wgpu.backends.wgpu_native.GPUDevice, "create_buffer", refuse)
+    gpu.device_memory.trim()
+    with pytest.raises(OutOfMemoryError):
+        gpu.device_memory.allocate(5 << 20)

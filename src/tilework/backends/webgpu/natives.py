@@ -37,7 +37,7 @@ def _magnitude(x: Expr) -> Expr:
 
 def _is_number(x: Expr) -> Expr:
     mantissa_bits = x.dtype.float_format.mantissa_bits
-    infinity = _bits(x).dtype.max >> mantissa_bits << mantissa_bits
+    infinity = int(_bits(x).dtype.max) >> mantissa_bits << mantissa_bits
     return _magnitude(x) <= infinity
 
 
