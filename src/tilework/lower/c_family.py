@@ -106,9 +106,8 @@ class CWriter(SourceWriter):
         for memory in function.allocations:
             self._names[memory] = memory.name
             if memory in self._shared:
-                self.line(
-                    f"{dialect.shared_space}u8* {memory.name} = scratchpad + {self._shared[memory]};"
-                )
+                start = f"scratchpad + {self._shared[memory]}"
+                self.line(f"{dialect.shared_space}u8* {memory.name} = {start};")
             else:
                 count = memory.nbytes // memory.dtype.alignment
                 self.line(f"{type_name(memory.dtype)} {memory.name}[{count}];")
@@ -211,3 +210,21 @@ class CWriter(SourceWriter):
 _TYPES = """\
 typedef signed char i8; typedef unsigned char u8; typedef short i16; typedef unsigned short u16;
 typedef int i32; typedef unsigned int u32;"""
+
+# What CUDA and HIP spell alike.
+CUDA_STYLE = Dialect(
+    prelude="""\
+typedef long long i64; typedef unsigned long long u64;
+#define as_f32(x) __uint_as_float(x)
+#define as_u32(x) __float_as_uint(x)
+#define as_f64(x) __longlong_as_double((i64)(x))
+#define as_u64(x) (u64)__double_as_longlong(x)""",
+    kernel='extern "C" __global__ void __launch_bounds__({threads})',
+    scratchpad="__shared__ __attribute__((aligned(128))) u8 scratchpad[{nbytes}];",
+    thread_index="threadIdx.x",
+    group_index="blockIdx.x",
+    group_count="gridDim.x",
+    effects={"barrier": "__syncthreads()"},
+    # The launch checks this, and it lets a thread's loads of neighbours merge into one.
+    pointer=f"(u8*)__builtin_assume_aligned({{name}}, {loops.CHUNK_BYTES})",
+)
