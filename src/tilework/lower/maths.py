@@ -210,6 +210,12 @@ WITHOUT_FP64 = {
 
 
 def lookup(codes: Expr, table: Sequence[float], dtype: DType) -> Expr:
+    if dtype.is_float and len(table) == 16 and all(entry in range(-128, 128) for entry in table):
+        # Four bytes to a word make it four choices and a shift, rather than sixteen choices.
+        codes = where(bitcast(codes, unsigned(codes.dtype)) < 16, codes, 0)
+        words = np.array(table, np.int8).view("<i4").tolist()
+        word = lookup(codes >> 2, words, codes.dtype)
+        return convert(apply("shl", word, 24 - (codes & 3) * 8) >> 24, dtype)
     result: Expr = constant(table[0], dtype)
     for code, entry in enumerate(table[1:], 1):
         result = operation("where", dtype, equal(codes, code), constant(entry, dtype), result)
