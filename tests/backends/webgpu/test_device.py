@@ -46,6 +46,16 @@ def test_without_wgpu_the_error_names_the_extra(monkeypatch):
         registry.get_device("metal")
 
 
+def test_a_driver_that_cuts_loops_short_is_refused(gpu, lesser, monkeypatch):
+    from tilework.backends.webgpu import device
+
+    if "llvmpipe" not in gpu.properties.name:
+        pytest.skip("Only software drivers are checked.")
+    monkeypatch.setattr(device, "_LONG_LOOP", device._LONG_LOOP.replace("100000u", "65535u"))
+    with pytest.raises(DeviceError, match="newer Mesa"):
+        lesser()
+
+
 def test_a_missing_type_is_named(lesser):
     with pytest.raises(UnsupportedError, match="INT64"):
         run(lesser(["shader-int64"]), tw.exp, normal(3))

@@ -1,5 +1,6 @@
 """A WebGPU adapter as a device."""
 
+import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
@@ -31,9 +32,18 @@ _FEATURES = {"shader-int64": (DType.INT64, DType.UINT64), "shader-f64": (DType.F
 _COMPUTE_UNITS = 32
 # Every adapter takes offsets into a uniform buffer that are multiples of 256 bytes.
 _ALIGNED_WORDS = 32
+# No compiler can count these steps without taking them.
+_LONG_LOOP = """
+@group(0) @binding(0) var<storage, read_write> steps: u32;
+@compute @workgroup_size(1) fn main() {
+  for (var n = 0u; n < 100000u; n += 1u + (steps >> 31u)) { steps += 1u; }
+}"""
 
 
 def discover(registry: DeviceRegistry) -> None:
+    if not os.environ.keys() & {"XDG_RUNTIME_DIR", "MESA_VK_DEVICE_SELECT", "DRI_PRIME"}:
+        # With no desktop and no preference, all that Mesa's selection layer does is print errors.
+        os.environ.setdefault("NODEVICE_SELECT", "1")
     # OpenGL lists the same hardware again, and never has 64-bit integers.
     adapters = [x for x in wgpu.gpu.enumerate_adapters_sync() if x.info["backend_type"] != "OpenGL"]
     if not adapters:
@@ -58,6 +68,8 @@ class WebGpuDevice(GpuDevice[Shader]):
         self._lacking = [x for name in _FEATURES if name not in features for x in _FEATURES[name]]
         self._info, self._features = adapter.info, tuple(features)
         self._device = adapter.request_device_sync(required_features=features)
+        if adapter.info["adapter_type"] == "CPU":
+            _check_long_loops(self._device)
         # No subgroups: wgpu can neither fix their size nor say which threads form one.
         target = GpuTarget(
             f"WebGPU_{id}",
@@ -164,3 +176,23 @@ class WebGpuDevice(GpuDevice[Shader]):
             for number, buffer in enumerate(buffers)
         ]
         return self._device.create_bind_group_layout(entries=entries)
+
+
+def _check_long_loops(device: Any) -> None:
+    """Older versions of lavapipe leave a loop after 65,535 steps, and report nothing."""
+    steps = device.create_buffer(size=4, usage=wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC)
+    module = device.create_shader_module(code=_LONG_LOOP)
+    pipeline = device.create_compute_pipeline(layout="auto", compute={"module": module})
+    layout, entry = pipeline.get_bind_group_layout(0), {"binding": 0, "resource": {"buffer": steps}}
+    encoder = device.create_command_encoder()
+    commands = encoder.begin_compute_pass()
+    commands.set_pipeline(pipeline)
+    commands.set_bind_group(0, device.create_bind_group(layout=layout, entries=[entry]))
+    commands.dispatch_workgroups(1)
+    commands.end()
+    device.queue.submit([encoder.finish()])
+    if device.queue.read_buffer(steps).cast("I")[0] != 100_000:
+        raise DeviceError(
+            "This software driver cuts long loops short, which would give wrong results. "
+            "Install a newer Mesa, and name its lavapipe in `VK_ICD_FILENAMES`."
+        )
