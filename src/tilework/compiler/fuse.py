@@ -85,8 +85,12 @@ def fuse(graph: Graph, context: Context) -> list[Group]:
     """Groups in an order in which they can run."""
     steps = [_step(op, context) for op in graph.operations]
     outputs, successors = {x.id for x in graph.outputs}, _successors(graph, steps)
-    groups = _readers_first(_gather(steps, outputs, successors), successors)
-    groups = _attach_epilogues(groups, outputs, successors)
+    kept, most_inputs = set(outputs), context.target.blocking.most_inputs
+    groups = _gather(steps, kept, successors)
+    while cuts := {id for group in groups for id in _cuts(group, most_inputs)} - kept:
+        kept |= cuts
+        groups = _gather(steps, kept, successors)
+    groups = _attach_epilogues(_readers_first(groups, successors), outputs, successors, most_inputs)
     ids = count(1 + max((x.id for x in (*graph.inputs, *(s.result for s in steps))), default=0))
     return [part for group in groups for part in _split_nibbles(group, ids, context)]
 
@@ -112,7 +116,7 @@ def _successors(graph: Graph, steps: list[Step]) -> dict[int, int]:
     return successors | {old: new for new, old in updates.items()}
 
 
-def _gather(steps: list[Step], outputs: set[int], successors: dict[int, int]) -> list[Group]:
+def _gather(steps: list[Step], kept: set[int], successors: dict[int, int]) -> list[Group]:
     """Walk backwards, so that every use of a result is known when its step is met."""
     groups: list[Group] = []
     uses = defaultdict[int, set[_Use]](set)
@@ -130,7 +134,7 @@ def _gather(steps: list[Step], outputs: set[int], successors: dict[int, int]) ->
     for step in reversed(steps):
         mine, depth = uses[step.result.id], depths[step.result.id]
         needs_memory = (
-            step.result.id in outputs
+            step.result.id in kept
             or step.result.id in successors
             or depth >= _LONGEST_CHAIN
             or any(is_read_too_late(x, use) for x in step.op.inputs() for use in mine)
@@ -150,6 +154,20 @@ def _gather(steps: list[Step], outputs: set[int], successors: dict[int, int]) ->
         group.steps.reverse()
         group.aligned = {x.id for x in group.inputs if (group, x.id) not in moved}
     return groups[::-1]
+
+
+def _cuts(group: Group, most_inputs: int) -> Iterator[int]:
+    """The results to keep in memory, so that no part of the group reads too many inputs."""
+    if len(group.inputs) <= most_inputs:
+        return
+    behind: dict[int, set[int]] = {}
+    for step in group.steps[:-1]:
+        inputs = set[int]().union(*(behind.get(x.id, {x.id}) for x in step.op.inputs()))
+        # A formula has at most three operands.
+        if len(inputs) > most_inputs // 3:
+            yield step.result.id
+        else:
+            behind[step.result.id] = inputs
 
 
 def _can_inline(step: Step, uses: set[_Use]) -> bool:
@@ -207,7 +225,7 @@ def _readers_first(groups: list[Group], successors: dict[int, int]) -> list[Grou
 
 
 def _attach_epilogues(
-    groups: list[Group], outputs: set[int], successors: dict[int, int]
+    groups: list[Group], outputs: set[int], successors: dict[int, int], most_inputs: int
 ) -> list[Group]:
     readers = Counter(x.id for group in groups for x in group.inputs)
     written: set[int] = set()
@@ -223,7 +241,10 @@ def _attach_epilogues(
         written.add(id)
         if group.anchor is None:
             latest_first = [movable[x] for x in sorted(group.aligned & movable.keys())[::-1]]
-            hosts = [host for host in latest_first if _fits(host, group) and can_wait(host)]
+            room = most_inputs + 1 - len(group.inputs)
+            hosts = [
+                x for x in latest_first if _fits(x, group) and can_wait(x) and len(x.inputs) <= room
+            ]
             if hosts:
                 absorbed.add(hosts[0])
                 group.aligned -= {x.id for x in hosts[0].inputs}

@@ -100,7 +100,7 @@ def _prepare(graph: Graph, context: Context) -> Graph:
         # An operation without an entry may yet be swallowed by a pattern.
         implementation = context.has(op) and context.implementation(op)
         if isinstance(implementation, Kernel) and implementation.prepare:
-            operands = implementation.prepare(*operands)
+            operands = call(implementation.prepare, op.attributes, *operands)
         return builder.copy(op, operands)
 
     return _rewrite(graph, rule)

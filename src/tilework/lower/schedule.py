@@ -19,7 +19,7 @@ def schedule(
     while True:
         tilings = choose_tilings(kernel, blocking, uses_matrix_unit)
         lowered = [(tiling, lower(kernel, tiling, registry)) for tiling in tilings]
-        needed = max(f.offsets(Storage.SCRATCHPAD, SCRATCHPAD_ALIGNMENT)[1] for _, f in lowered)
+        needed = max(_scratchpad_bytes(function, blocking) for _, function in lowered)
         if needed <= blocking.scratchpad_bytes:
             return lowered
         largest = max(("rows", "columns", "depth"), key=lambda name: getattr(blocking, name))
@@ -32,3 +32,12 @@ def schedule(
             name: -(-getattr(blocking, name) // 2) for name in (largest, "elements")
         }
         blocking = replace(blocking, **halved)
+
+
+def _scratchpad_bytes(function: Function, blocking: Blocking) -> int:
+    sizes = (
+        memory.nbytes * max(blocking.scratchpad_element_bytes // memory.dtype.alignment, 1)
+        for memory in function.allocations
+        if memory.storage is Storage.SCRATCHPAD
+    )
+    return sum(nbytes + -nbytes % SCRATCHPAD_ALIGNMENT for nbytes in sizes)

@@ -26,6 +26,7 @@ class GpuTarget:
     compute_units: int
     lane_width: int = 32
     threads: int = 128
+    scratchpad_element_bytes: int = 1
     # Whether the threads of a subgroup can exchange registers.
     has_exchange: bool = False
     # Above 1 if copies to shared memory are asynchronous.
@@ -58,6 +59,9 @@ class GpuTarget:
             group=Schedule(self.offload, level=Level.GROUP, size=self.threads),
             subgroup=lanes if self.has_exchange else None,
             scratchpad_bytes=self.scratchpad_bytes,
+            scratchpad_element_bytes=self.scratchpad_element_bytes,
+            # Metal binds the fewest buffers, 31, and a few of those are spoken for.
+            most_inputs=24,
             stages=self.stages,
             busy_groups=4 * self.compute_units,
         )

@@ -1,6 +1,7 @@
 """Tile targets, and the registry through which lowering asks them."""
 
 import enum
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Protocol, TypeAlias
@@ -121,6 +122,10 @@ class Blocking:
     group: Schedule | None = None
     subgroup: Schedule | None = None
     scratchpad_bytes: int = 0
+    # What the narrowest element takes there.
+    scratchpad_element_bytes: int = 1
+    # The most tensors and scalars that one kernel may read.
+    most_inputs: int = sys.maxsize
     # How many tiles of a factor are in shared memory at once. Above 1, copies are asynchronous.
     stages: int = 1
     # How many groups it takes to keep the device busy.

@@ -14,6 +14,7 @@ from tilework.dtypes import (
     dequantize,
     quantize,
 )
+from tilework.runtime import DeviceType
 
 
 def every_pair(values, dtype):
@@ -42,7 +43,11 @@ def test_float_arithmetic_matches_numpy(device, dtype):
     tiny = dtype.float_format.smallest
     values = [-0.0, 0.5, -0.5, 1.5, 2.5, -3.3, tiny, 6e4, np.inf, -np.inf, np.nan]
     a, b = every_pair(values, dtype)
-    assert_matches_numpy(device, "subtract divide minimum less_equal not_equal", a, b)
+    assert_matches_numpy(device, "minimum less_equal not_equal", a, b)
+    # WGSL lets arithmetic flush FP32's subnormals to zero.
+    may_flush = dtype is DType.FP32 and device.id.type in (DeviceType.WEBGPU, DeviceType.METAL)
+    is_promised = ((a != tiny) & (b != tiny)) | (not may_flush)
+    assert_matches_numpy(device, "subtract divide", a[is_promised], b[is_promised])
     assert_matches_numpy(device, "negative sqrt round floor ceil trunc isinf", a)
 
 

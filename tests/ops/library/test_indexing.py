@@ -64,3 +64,10 @@ def test_offsets_do_not_wrap_at_32_bits():
     ones = tw.ones((520, 2**22), dtype=tw.int8)
     tw.evaluate(ones)
     assert ones[-1, -1].item() == 1
+
+
+def test_an_expression_may_have_more_inputs_than_a_kernel_can_bind(device):
+    parts = [np.full(3, i, np.float32) for i in range(60)]
+    joined, total = run(device, lambda *xs: (tw.concat(xs), sum(x * 2 for x in xs)), *parts)
+    assert_same(joined, np.concatenate(parts))
+    assert total.tolist() == [2 * sum(range(60))] * 3

@@ -22,6 +22,8 @@ Handle = TypeVar("Handle")
 
 # Every API takes this many. A group goes on to further tasks if there are more.
 _MOST_GROUPS = 65535
+# A caller that still holds its last result makes the pool alternate between blocks.
+_MOST_RECORDED = 4
 _NO_FAULT = np.zeros(8, np.uint8)
 
 
@@ -86,15 +88,15 @@ class GpuExecutable(BoundProgram):
         self._device = device
         self._handles = [device.load_kernel(binary) for binary in program.kernels]
         self._flag: Any = device.device_memory.wrap(_NO_FAULT)
-        # The slots of the last run, and what repeats it.
-        self._recorded: tuple[bytes, Callable[[], None]] | None = None
+        # By their slots, what repeats the last few runs.
+        self._recorded: dict[bytes, Callable[[], None]] = {}
 
     def launch(self, sizes: Mapping[str, int]) -> bool:
         self._device.check_process()
         slots = self.slots.tobytes()
-        if self._recorded is None or self._recorded[0] != slots:
-            self._recorded = slots, self._device.record(self._dispatches(sizes))
-        self._recorded[1]()
+        replay = self._recorded.pop(slots, None) or self._device.record(self._dispatches(sizes))
+        self._recorded = dict([*self._recorded.items(), (slots, replay)][-_MOST_RECORDED:])
+        replay()
         # Reading waits for the queue.
         strayed = bool(self._flag.read().any())
         if strayed:

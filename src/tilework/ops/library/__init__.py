@@ -24,7 +24,7 @@ def register(registry: OperationRegistry) -> None:
     for module in (elementwise, indexing, reductions, norms, attention, sampling):
         for name, implementation in module.IMPLEMENTATIONS.items():
             registry.register(name, _always(implementation))
-    for name, factory in {**matmul.FACTORIES, **attention.FACTORIES}.items():
+    for name, factory in (indexing.FACTORIES | matmul.FACTORIES | attention.FACTORIES).items():
         registry.register(name, factory)
     for entry in registry.entries():
         if entry.name in ("linear", "gated_linear", "matmul", "attention", "attention_parts"):

@@ -1,10 +1,13 @@
 """Views and gathers: operations that say where each element of the result comes from."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from tilework import tile
-from tilework.ir import Shape, TensorType
+from tilework.ir import Node, Shape, TensorType
 from tilework.ops.implementation import Element, Implementation, Kernel, Reads
+from tilework.ops.registry import Precision
+from tilework.runtime import ExecutionContext
 from tilework.tile import Position, Ref, Tile, where
 from tilework.tile.ir import INDEX
 
@@ -74,6 +77,17 @@ def concat(out: Ref, *parts: Ref, axis: int) -> None:
             start = start + part.shape[axis]
 
 
+def _in_batches(most: int, *parts: Node, axis: int) -> Sequence[Node]:
+    while len(parts) > most:
+        batches = (parts[start : start + most] for start in range(0, len(parts), most))
+        parts = tuple(batch[0].apply("concat", *batch, axis=axis) for batch in batches)
+    return parts
+
+
+def _concat(context: ExecutionContext, precision: Precision) -> Kernel:
+    return Kernel(concat, prepare=partial(_in_batches, context.device.target.blocking.most_inputs))
+
+
 @tile.kernel
 def copy(out: Ref, x: Ref) -> None:
     target, source = out.as_bytes(), x.as_bytes()
@@ -98,6 +112,6 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
     "take": Element(_take),
     "take_along_axis": Element(_take_along_axis),
     "embedding": Element(_embedding),
-    "concat": Kernel(concat),
     "copy": Kernel(copy, takes_epilogue=False),
 }
+FACTORIES = {"concat": _concat}
