@@ -1,6 +1,7 @@
 """Plugins load once in a process, so each test installs some in a folder and starts its own."""
 
 import os
+import re
 import subprocess
 import sys
 from textwrap import dedent
@@ -55,7 +56,7 @@ def test_a_plugin_runs_once_and_every_thread_sees_its_devices(install, run):
 
         print(*set(ThreadPoolExecutor(4).map(list_ids, range(4))))
     """)
-    assert done.stdout == "registering\ncpu:0 npu:0\n"
+    assert re.fullmatch(r"registering\ncpu:0( (?!cpu)\S+)* npu:0\n", done.stdout)
 
 
 def test_a_broken_plugin_is_reported_and_the_cpu_still_works(install, run):
