@@ -130,16 +130,17 @@ def test_a_llama_needs_no_fp64(like_metal, tmp_path):
 
 
 @pytest.mark.parametrize("weights", ["bf16", "int4"])
-def test_narrow_tiles_of_a_wide_head_fit_in_shared_memory(like_metal, tmp_path, weights):
+def test_narrow_tiles_of_a_wide_head_fit_in_shared_memory(lesser, tmp_path, monkeypatch, weights):
+    # Lavapipe runs kernels that take too much, so their sizes are looked at.
+    device, sizes = lesser(["shader-f64"], max_compute_workgroup_storage_size=32 << 10), []
+    load = device.load_kernel
+    monkeypatch.setattr(device, "load_kernel", lambda x: sizes.append(x.scratch_bytes) or load(x))
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     folder = save_llama(tmp_path, hidden_size=256, intermediate_size=128, **heads)
-    tokens = [
-        tw.llm.load(folder, weights=weights, device=device)
-        .generate(random_tokens(70), max_tokens=3)
-        .token_ids
-        for device in (like_metal, "cpu")
-    ]
-    assert tokens[0] == tokens[1]
+    models = [tw.llm.load(folder, weights=weights, device=each) for each in (device, "cpu")]
+    ours, expected = (model.generate(random_tokens(70), max_tokens=3) for model in models)
+    assert ours.token_ids == expected.token_ids
+    assert max(sizes) <= 32 << 10
 
 
 def test_a_real_model_gives_the_greedy_tokens_of_the_cpu(gpu):

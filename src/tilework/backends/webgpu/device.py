@@ -75,6 +75,7 @@ class WebGpuDevice(GpuDevice[Shader]):
             f"WebGPU_{id}",
             self._device.limits["max-compute-workgroup-storage-size"],
             _COMPUTE_UNITS,
+            scratchpad_element_bytes=4,
             natives={**ON_BITS, **(WITHOUT_FP64 if DType.FP64 in self._lacking else {})},
         )
         super().__init__(key, id, target)
