@@ -42,6 +42,7 @@ class Dialect:
     kernel: str
     # Declares the bytes `scratchpad`, given `nbytes`.
     scratchpad: str
+    # Given `threads`.
     thread_index: str
     group_index: str
     group_count: str
@@ -137,7 +138,7 @@ class CWriter(SourceWriter):
         name, type = node.name, type_name(node.dtype)
         match name:
             case "thread_index":
-                return self._dialect.thread_index
+                return self._dialect.thread_index.format(threads=self.function.threads)
             case "where":
                 return "{} ? {} : {}".format(*operands)
             case "convert":
@@ -221,7 +222,8 @@ typedef long long i64; typedef unsigned long long u64;
 #define as_u64(x) (u64)__double_as_longlong(x)""",
     kernel='extern "C" __global__ void __launch_bounds__({threads})',
     scratchpad="__shared__ __attribute__((aligned(128))) u8 scratchpad[{nbytes}];",
-    thread_index="threadIdx.x",
+    # A compiler that knows its range can count the trips of a loop that the threads share.
+    thread_index="threadIdx.x % {threads}",
     group_index="blockIdx.x",
     group_count="gridDim.x",
     effects={"barrier": "__syncthreads()"},

@@ -300,15 +300,16 @@ def test_a_program_that_repeats_is_replayed_as_a_graph(driver, gpu):
     assert stream.flags == driver.api.CUstream_flags.CU_STREAM_NON_BLOCKING
 
 
-def test_a_graph_goes_when_its_arguments_change(driver, gpu):
+def test_a_graph_serves_only_the_arguments_that_it_captured(driver, gpu):
     program = TwoKernels(gpu)
     for seed in range(2):
         program.check(seed)
     old, program.x = program.x, gpu.device_memory.allocate(128)
     program.executable.bind(0, program.x)
+    driver.calls.clear()
     program.check(2)
     assert old.address != program.x.address
-    assert driver.live("instance") == driver.live("graph") == []
+    assert "launch_instance" not in driver.calls
 
 
 def test_a_program_gives_back_all_that_it_took(driver, gpu):
@@ -318,7 +319,7 @@ def test_a_program_gives_back_all_that_it_took(driver, gpu):
     del program
     gc.collect()
     gpu.device_memory.trim()
-    assert driver.live("module") == driver.live("instance") == []
+    assert driver.live("module") == driver.live("graph") == driver.live("instance") == []
     assert not driver.allocations
 
 

@@ -65,7 +65,7 @@ def _wgmma(operand: DType, columns: int) -> MatrixInstruction:
 
 MMA = tuple(map(_mma, (DType.FP16, DType.BF16, DType.INT8)))
 MMA_FP8 = tuple(map(_mma, (DType.FP8_E4M3, DType.FP8_E5M2)))
-# FP8 is left to `mma`, since `wgmma` sums those products in fewer bits than FP32 has.
+# FP8 is left to `mma`, since `wgmma` is known to sum those products in fewer bits than FP32.
 WGMMA = tuple(_wgmma(each.operand, columns) for each in MMA for columns in (128, 64, 32))
 
 
