@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import tokenizers
@@ -76,6 +77,22 @@ def test_a_saved_truncation_does_not_cut_prompts(tmp_path):
     backend.enable_truncation(4)
     backend.save(str(tmp_path / "tokenizer.json"))
     assert len(Tokenizer(tmp_path).encode("x" * 20)) == 21
+
+
+def test_tokenizers_1_is_compiled_without_truncation_or_padding(tmp_path, monkeypatch):
+    """transformers holds the tests to 0.x, so this stands in for 1.0, which users get."""
+    compiled = save_tokenizer(tmp_path).backend_tokenizer
+
+    class Settings:
+        truncation = padding = "as saved"
+
+        def compile(self):
+            assert (self.truncation, self.padding) == (None, None)
+            return compiled
+
+    monkeypatch.setattr(tokenizers, "Tokenizer", SimpleNamespace(from_str=lambda _: Settings()))
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.decode(tokenizer.encode("5 €")) == "5 €"
 
 
 def test_text_that_is_not_unicode_is_an_error(byte_tokenizer):

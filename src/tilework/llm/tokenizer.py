@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import tokenizers
 
@@ -39,13 +40,18 @@ class Tokenizer:
         return "" if self._backend is None else str(self._backend.decode(list(token_ids)))
 
 
-def _load(path: Path) -> tokenizers.Tokenizer:
+def _load(path: Path) -> Any:
+    """What encodes and decodes, in tokenizers 1 and in 0.x, which transformers still requires."""
     text = read_text(path)
     try:
-        backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_str(text)
+        backend: Any = tokenizers.Tokenizer.from_str(text)
+        # A file saved during training may still ask for truncation or padding, which would alter
+        # prompts silently.
+        if hasattr(backend, "compile"):
+            backend.truncation = backend.padding = None
+            return backend.compile()
     except Exception as error:  # The library raises nothing narrower.
         raise FormatError(f"{path} is not a tokenizer: {error}. {REPAIR}") from error
-    # A file saved during training may still ask for these, and would alter prompts silently.
     backend.no_truncation()
     backend.no_padding()
     return backend
