@@ -168,3 +168,12 @@ def test_a_model_without_a_tokenizer_still_takes_token_ids(tmp_path, model):
         bare.generate("text")
     with pytest.raises(ArgumentError, match="no chat template"):
         bare.generate(MESSAGES)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_numpy_integers_do_not_wrap_in_options(folder):
+    model = tw.llm.load(folder, context=np.uint8(200))
+    done = model.generate(PROMPT, max_tokens=np.int8(127), ignore_eos=True)
+    assert len(done.token_ids) == 127
+    tokens = random_tokens(200)
+    np.testing.assert_equal(model.logits(tokens, chunk_tokens=np.int8(100)), model.logits(tokens))

@@ -51,9 +51,10 @@ def load(
         progress: Is told of each slow stage.
     """
     weights, kv_dtype = parse_weights(weights), parse_kv_dtype(kv_dtype)
-    for option, value in {"threads": threads, "context": context, "kv_memory": kv_memory}.items():
-        if value is not None:
-            check_integer(option, value, 1)
+    threads, context, kv_memory = (
+        None if value is None else check_integer(option, value, 1)
+        for option, value in [("threads", threads), ("context", context), ("kv_memory", kv_memory)]
+    )
     device = get_device(device)
     progress = progress or (lambda stage, fraction: None)
 

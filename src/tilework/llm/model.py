@@ -64,7 +64,7 @@ class Model:
         self, token_ids: TokenIds, *, chunk_tokens: int = STEP_TOKENS
     ) -> NDArray[np.float32]:
         """The logits after each token, [tokens, vocabulary]. `chunk_tokens` changes no bit."""
-        check_integer("chunk_tokens", chunk_tokens, 1)
+        chunk_tokens = check_integer("chunk_tokens", chunk_tokens, 1)
         return self._engine.logits(self._checked(token_ids, room=0), chunk_tokens)
 
     def encode(self, prompt: Prompt) -> list[int]:

@@ -53,10 +53,12 @@ def parse_kv_dtype(kv_dtype: DType | str | None) -> DType | None:
     return dtype
 
 
-def check_integer(name: str, value: Any, least: float, most: float = math.inf) -> None:
+def check_integer(name: str, value: Any, least: float, most: float = math.inf) -> int:
+    """The value as Python's own integer, since NumPy's wrap in arithmetic."""
     if not (_is_number(value, numbers.Integral) and least <= value <= most):
         bounds = f"{least} up" if most == math.inf else f"{least} to {most}"
         raise ArgumentError(f"{name} is {value!r}. Use a whole number from {bounds}.")
+    return int(value)
 
 
 def _is_number(value: object, kind: type = numbers.Real) -> bool:
@@ -110,7 +112,7 @@ class GenerationOptions:
         return cls(**arguments)
 
     def __post_init__(self) -> None:
-        check_integer("max_tokens", self.max_tokens, 0)
+        object.__setattr__(self, "max_tokens", check_integer("max_tokens", self.max_tokens, 0))
         if not (_is_number(self.temperature) and 0 <= self.temperature <= DType.FP32.max):
             raise ArgumentError(
                 f"temperature is {self.temperature!r}. Use 0 for greedy, or a positive number."
