@@ -78,3 +78,8 @@ def test_a_template_that_does_not_parse_is_an_error():
 def test_a_malformed_message_is_an_error(message):
     with pytest.raises(ArgumentError, match="Message 1"):
         ChatTemplate(TEMPLATE, {}).render([MESSAGES[0], message])
+
+
+def test_an_empty_template_is_blamed_and_not_the_prompt():
+    with pytest.raises(FormatError, match="template made no text"):
+        ChatTemplate("", {}).render(MESSAGES)

@@ -60,7 +60,7 @@ class ChatTemplate:
                 )
         template = _compile(self.source)
         try:
-            return template.render(
+            text = template.render(
                 messages=messages,
                 add_generation_prompt=True,
                 tools=None,
@@ -72,6 +72,12 @@ class ChatTemplate:
                 f"The model's chat template refused the messages: {error}. "
                 "Change them, or pass the prompt as plain text."
             ) from error
+        if not text:
+            raise FormatError(
+                "The model's chat template made no text of the messages. "
+                "Correct it, or pass the prompt as plain text."
+            )
+        return text
 
 
 def read_chat_template(folder: Path) -> ChatTemplate | None:
