@@ -165,6 +165,7 @@ def test_a_file_that_is_cut_short_is_named(tmp_path, name):
         ("context", 1025),
         ("kv_memory", 100),
         ("kv_memory", "a lot"),
+        ("progress", True),
     ],
 )
 def test_a_wrong_option_is_named(folder, name, value):

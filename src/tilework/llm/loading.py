@@ -55,6 +55,8 @@ def load(
         None if value is None else check_integer(option, value, 1)
         for option, value in [("threads", threads), ("context", context), ("kv_memory", kv_memory)]
     )
+    if progress is not None and not callable(progress):
+        raise ArgumentError(f"progress is {progress!r}. Pass a function of a stage and a fraction.")
     device = get_device(device)
     progress = progress or (lambda stage, fraction: None)
 
