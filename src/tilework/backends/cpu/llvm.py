@@ -59,7 +59,7 @@ def _machine(processor: Processor) -> llvm.TargetMachine:
 
 
 def _optimize(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(text, llvm.create_context())
+    module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     # LLVM aborts the process on IR that it has not been asked to verify.
     module.verify()
@@ -85,7 +85,8 @@ class Library:
     """Objects loaded into this process. Their code is there for as long as this lives."""
 
     def __init__(self, objects: Iterable[bytes]) -> None:
-        module = llvm.parse_assembly("", llvm.create_context())
+        # The garbage collector could free a context of its own before the engine, so it has none.
+        module = llvm.parse_assembly("")
         # This memory manager keeps an object's code and constants within reach of each other.
         self._engine = llvm.create_mcjit_compiler(module, _machine(host_processor()), use_lmm=True)
         for code in objects:
