@@ -8,6 +8,7 @@ from typing import Annotated, Any, ClassVar
 
 import msgspec
 
+import tilework.tensor as tw
 from tilework import nn
 from tilework.errors import FormatError, UnsupportedError
 from tilework.nn.kv_cache import LayerCache
@@ -63,6 +64,11 @@ class LanguageModel(nn.Module, ABC):
     @property
     def output_key(self) -> str:
         return self.embedding_key if self.lm_head is None else "lm_head.weight"
+
+
+def wanted(x: Tensor, rows: Tensor | None) -> Tensor:
+    """Past the last layer's attention, only the rows that give logits are worth computing."""
+    return x if rows is None else tw.take(x, rows, axis=0)
 
 
 def activation(name: str) -> Callable[[Tensor], Tensor]:

@@ -6,7 +6,15 @@ import msgspec
 
 import tilework.tensor as tw
 from tilework import nn
-from tilework.models.base import Count, Geometry, LanguageModel, Positive, activation, divide
+from tilework.models.base import (
+    Count,
+    Geometry,
+    LanguageModel,
+    Positive,
+    activation,
+    divide,
+    wanted,
+)
 from tilework.nn.kv_cache import LayerCache
 from tilework.tensor import Tensor
 
@@ -62,8 +70,8 @@ class Block(nn.Module):
         self.ln_2 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
         self.mlp = MLP(config)
 
-    def __call__(self, x: Tensor, cache: LayerCache) -> Tensor:
-        x = x + self.attn(self.ln_1(x), cache)
+    def __call__(self, x: Tensor, cache: LayerCache, rows: Tensor | None) -> Tensor:
+        x = wanted(x + self.attn(self.ln_1(x), cache), rows)
         return x + self.mlp(self.ln_2(x))
 
 
@@ -79,8 +87,8 @@ class Decoder(nn.Module):
     ) -> Tensor:
         x = self.wte(tokens, dtype=tw.float32) + self.wpe(positions, dtype=tw.float32)
         for block, cache in zip(self.h, caches, strict=True):
-            x = block(x, cache)
-        return self.ln_f(tw.take(x, rows, axis=0))
+            x = block(x, cache, rows if block is self.h[-1] else None)
+        return self.ln_f(x)
 
 
 class GPT2(LanguageModel):

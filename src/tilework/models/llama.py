@@ -4,7 +4,15 @@ from collections.abc import Sequence
 
 import tilework.tensor as tw
 from tilework import nn
-from tilework.models.base import Count, Geometry, LanguageModel, Positive, activation, divide
+from tilework.models.base import (
+    Count,
+    Geometry,
+    LanguageModel,
+    Positive,
+    activation,
+    divide,
+    wanted,
+)
 from tilework.models.rope import RopeConfig, read_rotary
 from tilework.nn.kv_cache import LayerCache
 from tilework.tensor import Tensor
@@ -75,8 +83,8 @@ class DecoderLayer(nn.Module):
         self.post_attention_layernorm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.mlp = MLP(config)
 
-    def __call__(self, x: Tensor, angles: Angles, cache: LayerCache) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), angles, cache)
+    def __call__(self, x: Tensor, angles: Angles, cache: LayerCache, rows: Tensor | None) -> Tensor:
+        x = wanted(x + self.self_attn(self.input_layernorm(x), angles, cache), rows)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
@@ -93,8 +101,8 @@ class Decoder(nn.Module):
         x = self.embed_tokens(tokens, dtype=tw.float32)
         angles = self.rotary(positions)
         for layer, cache in zip(self.layers, caches, strict=True):
-            x = layer(x, angles, cache)
-        return self.norm(tw.take(x, rows, axis=0))
+            x = layer(x, angles, cache, rows if layer is self.layers[-1] else None)
+        return self.norm(x)
 
 
 class Llama(LanguageModel):
