@@ -107,9 +107,12 @@ class _Teams:
                 code.when(is_active),
                 code.loop(member * self._run, self._length, size * self._run) as k,
             ):
+                # Setting the register once puts all of a run's loads first, where they can merge.
+                partial = code.get(total)
                 for step in range(self._run):
                     at = Point({**point.offsets, axis: k + step + point.offsets.get(axis, 0)})
-                    code.set(total, add(code.get(total), at))
+                    partial = add(partial, at)
+                code.set(total, partial)
             for result in self._combine(name, code.get(total), is_active & ex.equal(member, 0)):
                 yield point, result
 

@@ -92,8 +92,9 @@ def test_attention_feeds_the_matrix_unit_by_asynchronous_copies(gpu, unit):
     assert "cp.async.cg" in ptx
 
 
-def test_a_thin_product_loads_sixteen_bytes_at_once_and_sums_by_shuffles():
-    ptx = ptx_of(A100, tw.nn.linear, (1, 2048), (512, 2048))
+@pytest.mark.parametrize("dtype", [DType.BF16, DType.FP16], ids=str)
+def test_a_thin_product_loads_sixteen_bytes_at_once_and_sums_by_shuffles(dtype):
+    ptx = ptx_of(A100, tw.nn.linear, (1, 2048), (512, 2048), dtype=dtype)
     assert any(wide in ptx for wide in ("global.v4.b32", "global.v4.u32", "global.v2.b64"))
     assert "shfl.sync.bfly" in ptx
 
