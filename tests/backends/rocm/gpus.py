@@ -1,10 +1,7 @@
 """The GPUs that kernels are compiled and interpreted for."""
 
-from conformance import missing
-
 from tilework.backends.rocm import hiprtc
 from tilework.backends.rocm.target import Architecture
-from tilework.errors import DeviceError
 
 MI210 = Architecture("gfx90a", 64, 104)
 RX_7900 = Architecture("gfx1100", 32, 48)
@@ -14,8 +11,5 @@ def target_of(gpu):
     return gpu.target(f"ROCM {gpu.name}")
 
 
-def require_hiprtc():
-    try:
-        hiprtc.architectures()
-    except DeviceError as error:
-        missing(error)
+def call_hiprtc(name, *arguments):
+    return getattr(hiprtc, name)(*arguments)

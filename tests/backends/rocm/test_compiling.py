@@ -5,7 +5,7 @@ from functools import cache
 
 import pytest
 from backends.compiling import WORKLOADS, kernels_of
-from backends.rocm.gpus import MI210, RX_7900, require_hiprtc, target_of
+from backends.rocm.gpus import MI210, RX_7900, target_of
 from backends.simulated import NotingDevice
 from conformance import name_of, normal, run
 
@@ -14,13 +14,13 @@ from tilework.backends.rocm import hiprtc
 from tilework.backends.rocm.target import HIP
 from tilework.lower.c_family import CWriter
 
-_compile_source = cache(hiprtc.compile_source)
+pytestmark = pytest.mark.usefixtures("compiler")
 every_gpu = pytest.mark.parametrize("gpu", [MI210, RX_7900], ids=name_of)
 
 
-@pytest.fixture(autouse=True)
-def compiler():
-    require_hiprtc()
+@cache
+def compile_once(source, name, architecture):
+    return hiprtc.compile_source(source, name, architecture)
 
 
 def instructions(code):
@@ -37,7 +37,7 @@ def instructions(code):
 @pytest.mark.parametrize("workload", [name for name in WORKLOADS if not name.endswith("-matrix")])
 def test_every_kernel_compiles(workload, gpu):
     for function in kernels_of(workload, target_of(gpu)):
-        code = _compile_source(CWriter(function, HIP).text, function.name, gpu.name)
+        code = compile_once(CWriter(function, HIP).text, function.name, gpu.name)
         # The object's metadata is MessagePack, in which a small number is its own byte.
         assert b".wavefront_size%c" % gpu.wavefront in code
 

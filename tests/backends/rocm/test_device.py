@@ -14,7 +14,7 @@ from functools import partial
 import numpy as np
 import pytest
 from backends.mock_driver import ILLEGAL_ADDRESS, MockDriver, prototype
-from backends.rocm.gpus import MI210, RX_7900, require_hiprtc
+from backends.rocm.gpus import MI210, RX_7900
 from conformance import assert_close, name_of, normal, run
 
 import tilework as tw
@@ -84,8 +84,7 @@ class MockHip(MockDriver):
 
 
 @pytest.fixture
-def runtime(monkeypatch, tmp_path):
-    require_hiprtc()
+def runtime(compiler, monkeypatch, tmp_path):
     mock, emit = MockHip(), RocmDevice.emit
 
     def noting_emit(device, function):
@@ -112,8 +111,7 @@ def registry():
     return registry
 
 
-def test_the_real_runtime_has_every_function_and_says_if_it_has_no_gpu():
-    require_hiprtc()
+def test_the_real_runtime_has_every_function_and_says_if_it_has_no_gpu(compiler):
     script = f"""
 from tilework.backends.rocm.driver import Library
 from tilework.runtime import DeviceRegistry
