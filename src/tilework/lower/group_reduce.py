@@ -67,7 +67,7 @@ def split_dot(frame: "GroupFrame", dot: ir.Dot, result: Holder, from_zero: bool)
 
 
 class _Teams:
-    """Each point of `kept` gets as many threads as are to spare, which split `length` along `axis`."""
+    """Each point of `kept` gets the threads that are to spare. They split `length` on `axis`."""
 
     def __init__(
         self,

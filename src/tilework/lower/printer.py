@@ -113,7 +113,8 @@ class _Printer:
             case loops.Set(register, value):
                 return f"{self._name(register)} <- {texts[value]}"
             case loops.Copy(target, to, source, offset, nbytes):
-                return f"copy {target.name}[{texts[to]}] <- {texts[nbytes]} of {source.name}[{texts[offset]}]"
+                origin = f"{texts[nbytes]} of {source.name}[{texts[offset]}]"
+                return f"copy {target.name}[{texts[to]}] <- {origin}"
             case loops.MatrixMultiply(instruction, memory, offset, lhs, rhs):
                 factors = (
                     f"({', '.join(texts[x] for x in factor)})"

@@ -19,7 +19,7 @@ class SharedTile:
     # From outermost to innermost, with their padded sizes.
     sizes: Mapping[ir.Axis, int]
     # Whether it is a matrix of small matrices, each of `CHUNK_ROWS` rows of `CHUNK_BYTES`. One of
-    # those fills the banks exactly, a row of it is one copy, and matrix units read them as they are.
+    # those fills the banks exactly, a row of it is one copy, and matrix units read it as it is.
     is_chunked: bool = False
     # For a tile with one element for each block, the blocks' axis and length.
     blocks: tuple[ir.Axis, int] | None = None
