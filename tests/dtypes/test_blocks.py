@@ -8,6 +8,7 @@ from tilework.dtypes import (
     INT4_BLOCKS,
     INT8_ACTIVATIONS,
     INT8_BLOCKS,
+    INT8_SHIFTED,
     Affine,
     BlockFormat,
     DType,
@@ -130,3 +131,13 @@ def test_partial_blocks_and_axes_from_the_front_are_refused():
         quantize(np.zeros(33), INT4_BLOCKS)
     with pytest.raises(ArgumentError, match="from the end"):
         Quantized(INT4_BLOCKS, 0)
+
+
+def test_shifted_blocks_round_to_the_least_power_of_two_that_fits():
+    x = np.ldexp(np.random.default_rng(0).standard_normal((200, 32)), np.arange(-90, 110)[:, None])
+    x = x.astype(np.float32)
+    scale = 2.0 ** np.ceil(np.log2(np.abs(x).max(axis=1, keepdims=True).astype(float) / 127))
+    decoded = dequantize(quantize(x, INT8_SHIFTED), INT8_SHIFTED, x.shape)
+    np.testing.assert_array_equal(decoded, np.rint(x / scale) * scale)
+    x[:2, 0] = np.nan, np.inf
+    assert np.isnan(dequantize(quantize(x[:2], INT8_SHIFTED), INT8_SHIFTED, (2, 32))).all()

@@ -11,7 +11,7 @@ from tilework.dtypes.blocks import (
     storage_bytes,
 )
 from tilework.dtypes.dtype import DType, FloatFormat, promote
-from tilework.dtypes.formats import INT4_BLOCKS, INT8_ACTIVATIONS, INT8_BLOCKS
+from tilework.dtypes.formats import INT4_BLOCKS, INT8_ACTIVATIONS, INT8_BLOCKS, INT8_SHIFTED
 from tilework.dtypes.host import (
     Array,
     cast,
@@ -28,6 +28,7 @@ __all__ = [
     "INT4_BLOCKS",
     "INT8_ACTIVATIONS",
     "INT8_BLOCKS",
+    "INT8_SHIFTED",
     "Affine",
     "Array",
     "Block",

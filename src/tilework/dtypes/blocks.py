@@ -23,6 +23,8 @@ class Namespace(Protocol):
 
     def astype(self, x: Value, dtype: DType, /) -> Value: ...
 
+    def bitcast(self, x: Value, dtype: DType, /) -> Value: ...
+
     def where(self, condition: Value, a: Value, b: Value, /) -> Value:
         """Either choice may be a Python scalar. Two Python floats give FP32."""
 

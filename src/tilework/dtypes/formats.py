@@ -15,6 +15,11 @@ _LEVELS = (-127, -97, -76, -59, -45, -33, -21, -10, 0, 10, 21, 33, 47, 62, 80, 1
 _INT4_PEAKS = (-127, -143, -137, -131, -123, -118, -104, -97, 97, 103, 108, 113)
 _INT8_PEAKS = (127, 126, 125, 124, 123, 122, 121, 120)
 
+# A shift is an FP32's exponent field, and stands for the scale 2**(field - SHIFT_BIAS).
+SHIFT_BIAS, NAN_SHIFT = 100, 0xFFFF0000
+# A scale above 2**112 could overflow in a product with an FP16, so its block is NaN.
+_MOST_EXPONENT = 127 + 112
+
 
 def _decode_scaled(xp: Namespace, block: Block, index: Value) -> Affine:
     return Affine(block("codes", index), block("scale"))
@@ -81,11 +86,26 @@ def _encode_activations(xp: Namespace, x: Value) -> dict[str, Value]:
     magnitude = xp.block_max(xp.abs(x))
     # The floor keeps the quotient finite for a block of zeros.
     codes = xp.round(x * (127.0 / xp.maximum(magnitude, 2.0**-120)))
-    return {
-        "codes": xp.astype(codes, DType.INT8),
-        "scale": magnitude * (1 / 127),
-        "correction": xp.block_sum(xp.astype(codes, DType.INT32)) * -128,
-    }
+    return {**_activation_codes(xp, codes), "scale": magnitude * (1 / 127)}
+
+
+def _encode_shifted(xp: Namespace, x: Value) -> dict[str, Value]:
+    least_scale = xp.bitcast(xp.block_max(xp.abs(x)) * (1 / 127), DType.UINT32)
+    exponent = xp.maximum(least_scale + 0x7FFFFF >> 23, 127 - SHIFT_BIAS)
+    codes = xp.round(x * xp.bitcast(254 - exponent << 23, DType.FP32))
+    shift = xp.where(exponent > _MOST_EXPONENT, NAN_SHIFT, exponent - (127 - SHIFT_BIAS) << 23)
+    return {**_activation_codes(xp, codes), "shift": shift}
+
+
+def _decode_shifted(xp: Namespace, block: Block, index: Value) -> Affine:
+    shift = block("shift")
+    bits = xp.where(shift == NAN_SHIFT, shift, shift + (127 - SHIFT_BIAS << 23))
+    return Affine(block("codes", index), xp.bitcast(bits, DType.FP32))
+
+
+def _activation_codes(xp: Namespace, codes: Value) -> dict[str, Value]:
+    correction = xp.block_sum(xp.astype(codes, DType.INT32)) * -128
+    return {"codes": xp.astype(codes, DType.INT8), "correction": correction}
 
 
 def _peak_magnitude(xp: Namespace, x: Value) -> Value:
@@ -127,4 +147,17 @@ INT8_ACTIVATIONS = BlockFormat(
     ),
     decode=_decode_scaled,
     encode=_encode_activations,
+)
+# The same with scales that are powers of two, which costs half a bit. A dot then multiplies two
+# scales by an integer addition, and leaves the multipliers to the dot instructions.
+INT8_SHIFTED = BlockFormat(
+    "int8_shifted",
+    group=32,
+    fields=(
+        Field("codes", DType.INT8, 32),
+        Field("shift", DType.UINT32),
+        Field("correction", DType.INT32),
+    ),
+    decode=_decode_shifted,
+    encode=_encode_shifted,
 )

@@ -6,7 +6,7 @@ import numpy as np
 
 from tilework.dtypes.blocks import BlockFormat, Quantized, Value
 from tilework.dtypes.dtype import DType
-from tilework.dtypes.host import Array, cast, from_storage, to_storage
+from tilework.dtypes.host import Array, cast, from_storage, to_numpy_dtype, to_storage
 from tilework.errors import ShapeError, UnsupportedError
 
 
@@ -18,6 +18,9 @@ class NumpyNamespace:
     minimum = staticmethod(np.minimum)
     maximum = staticmethod(np.maximum)
     astype = staticmethod(cast)
+
+    def bitcast(self, x: Value, dtype: DType) -> Value:
+        return x.view(to_numpy_dtype(dtype))
 
     def where(self, condition: Value, a: Value, b: Value) -> Value:
         if type(a) is float and type(b) is float:

@@ -2,12 +2,19 @@
 
 from dataclasses import dataclass
 
-from tilework.dtypes import INT8_ACTIVATIONS, DType, ElementType, Quantized
+from tilework.dtypes import (
+    INT8_ACTIVATIONS,
+    INT8_SHIFTED,
+    BlockFormat,
+    DType,
+    ElementType,
+    Quantized,
+)
 from tilework.ir import Dim, Shape, exact_div, symbols
 from tilework.lower.expressions import Expr, fma
 from tilework.tile import DotInstruction, ImplementationType, Packing, TileTarget, Tiling, ir
 from tilework.tile.bounds import Bounds
-from tilework.tile.panels import has_byte_levels
+from tilework.tile.panels import code_bits, has_byte_levels, scale_dtype
 from tilework.tile.tiling import packed_view
 
 
@@ -26,15 +33,20 @@ def _plain(target: TileTarget, dtype: DType) -> DotInstruction:
     return _find(target, dtype) or fallback
 
 
-def takes_codes(target: TileTarget, weight: ElementType) -> bool:
-    """Whether a packed `weight` and activations in 8 bits can go to an integer instruction."""
-    return (
-        isinstance(weight, Quantized)
-        and weight.axis == -1
-        and weight.format.group == INT8_ACTIVATIONS.group
-        and has_byte_levels(weight.format)
-        and _find(target, DType.INT8) is not None
-    )
+def activation_formats(target: TileTarget, weight: ElementType) -> tuple[BlockFormat, ...]:
+    """Best first, the formats in which a factor can meet `weight` in an integer instruction."""
+    if (
+        not isinstance(weight, Quantized)
+        or weight.axis != -1
+        or weight.format.group != INT8_ACTIVATIONS.group
+        or not has_byte_levels(weight.format)
+        or _find(target, DType.INT8) is None
+    ):
+        return ()
+    # Beside the error of 4-bit weights, half a bit of the activations is not missed.
+    if code_bits(weight.format) == 4 and scale_dtype(weight.format) is DType.FP16:
+        return INT8_SHIFTED, INT8_ACTIVATIONS
+    return (INT8_ACTIVATIONS,)
 
 
 def choose_packing(
@@ -45,7 +57,7 @@ def choose_packing(
         return None
     if isinstance(weight, Quantized):
         instruction = _find(target, DType.INT8)
-        if instruction and x == Quantized(INT8_ACTIVATIONS) and takes_codes(target, weight):
+        if instruction and x in map(Quantized, activation_formats(target, weight)):
             return Packing(instruction.panel, instruction.depth, instruction.rhs)
         return None
     if not weight.is_float or weight.is_packed:
@@ -77,7 +89,7 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
             integer
             and packed
             and packed.packing == Packing(integer.panel, integer.depth, integer.rhs)
-            and lhs.format is INT8_ACTIVATIONS
+            and lhs.format in activation_formats(target, Quantized(rhs.format))
             and _spans(rhs.index[0], columns, packed.shape[0], bounds)
             and all(
                 _spans(x.index[-1], dot.axis, packed.shape[1] * x.format.group, bounds)

@@ -1,10 +1,12 @@
 """The dot driver for one thread with vector registers, whatever the instruction."""
 
+import math
 from functools import reduce
 from itertools import product
 from typing import TYPE_CHECKING, TypeAlias
 
-from tilework.dtypes import DType
+from tilework.dtypes import INT8_SHIFTED, DType
+from tilework.dtypes.formats import NAN_SHIFT, SHIFT_BIAS
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr
 from tilework.lower.frame import Point
@@ -61,7 +63,7 @@ class RegisterBlocking:
             if isinstance(factor, ir.Load):
                 tests.append(self.frame.check(factor.view, factor.operands, Point())[0])
             elif factor is not None:
-                view = factor.fields["scale"]
+                view = next(iter(factor.fields.values()))
                 tests.append(self.frame.check(view, factor.index[:-1], Point())[0])
         guards = [test for test in tests if test is not None]
         return reduce(lambda a, b: a & b, guards) if guards else None
@@ -171,11 +173,26 @@ class RegisterBlocking:
                     self._multiply(sums[i, j], codes, weight)
 
         scales = [ex.cast(of_columns(j, "scale", 0), DType.FP32) for j in range(len(columns))]
+        is_shifted = lhs.format is INT8_SHIFTED
+        if is_shifted:
+            scales = [_ready_to_shift(scale) for scale in scales]
         for i in range(len(rows)):
-            row_scale = of_row(i, "scale", 0, DType.FP32)
+            own = of_row(i, "shift" if is_shifted else "scale", 0, DType.FP32)
             for j, scale in enumerate(scales):
+                both = _shifted(scale, own) if is_shifted else scale * own
                 exact = ex.convert(code.get(sums[i, j]), DType.FP32)
-                code.set(block[i, j], ex.fma(exact, scale * row_scale, code.get(block[i, j])))
+                code.set(block[i, j], ex.fma(exact, both, code.get(block[i, j])))
+
+
+def _ready_to_shift(scales: Expr) -> Expr:
+    not_a_number = ex.bitcast(ex.constant(NAN_SHIFT, DType.UINT32), DType.FP32)
+    return ex.where(abs(scales) < math.inf, scales * 2.0**-SHIFT_BIAS, not_a_number)
+
+
+def _shifted(scales: Expr, shift: Expr) -> Expr:
+    """Add to the exponents. Halves add with saturation, so `NAN_SHIFT` in either gives NaN."""
+    a, b = (ex.bitcast(ex.broadcast(x, scales.lanes), DType.UINT16) for x in (scales, shift))
+    return ex.bitcast(a + ex.minimum(b, ~a), DType.FP32)
 
 
 def _levels(weights: ir.Decoded, words: Expr, bias: int) -> Expr:

@@ -60,6 +60,7 @@ class _Namespace:
     along: Tile
 
     astype = staticmethod(astype)
+    bitcast = staticmethod(language.bitcast)
     where = staticmethod(language.where)
     abs = staticmethod(language.abs)
     round = staticmethod(language.round)

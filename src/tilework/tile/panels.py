@@ -15,6 +15,7 @@ from tilework.dtypes.reference import NumpyNamespace
 from tilework.tile.layout import Packing
 
 
+@cache
 def _probe(format: BlockFormat) -> Affine:
     """Decode a block of zeros, to learn the types of the parts."""
 
@@ -33,6 +34,10 @@ def has_byte_levels(format: BlockFormat) -> bool:
     if format.levels is None:
         return from_numpy_dtype(affine.codes.dtype) is DType.INT8
     return len(format.levels) <= 16 and all(level in range(-128, 128) for level in format.levels)
+
+
+def scale_dtype(format: BlockFormat) -> DType:
+    return from_numpy_dtype(_probe(format).scale.dtype)
 
 
 def code_bits(format: BlockFormat) -> int:
@@ -57,7 +62,7 @@ def panel_format(format: BlockFormat, packing: Packing) -> BlockFormat:
 def _panel_format(format: BlockFormat, bias: int) -> BlockFormat:
     bits = code_bits(format)
     words = Field("words", DType.UINT32, format.group * bits // 32)
-    scale = Field("scale", from_numpy_dtype(_probe(format).scale.dtype))
+    scale = Field("scale", scale_dtype(format))
     name = f"{format.name} in panels{', biased' if bias else ''}"
     decode = partial(_decode, bits, bias)
     return BlockFormat(name, format.group, (words, scale), levels=format.levels, decode=decode)

@@ -11,7 +11,7 @@ from conformance import (
 )
 
 import tilework as tw
-from tilework.dtypes import INT4_BLOCKS, INT8_ACTIVATIONS, INT8_BLOCKS, DType, cast
+from tilework.dtypes import INT4_BLOCKS, INT8_ACTIVATIONS, INT8_BLOCKS, INT8_SHIFTED, DType, cast
 from tilework.ops import Precision
 
 ACCURACY, SPEED = Precision.ACCURACY, Precision.SPEED
@@ -23,7 +23,7 @@ def as_multiplied(x, weight, precision, device):
     narrower = {DType.BF16: DType.BF16}
     if device.target.dot_instructions:
         # Only a CPU has integer instructions for quantized weights.
-        narrower |= dict.fromkeys((INT4_BLOCKS, INT8_BLOCKS), INT8_ACTIVATIONS)
+        narrower |= {INT4_BLOCKS: INT8_SHIFTED, INT8_BLOCKS: INT8_ACTIVATIONS}
     dtype = narrower.get(weight, DType.FP32) if precision is SPEED else DType.FP32
     return stored_as(dtype, x, device)[1]
 
@@ -86,6 +86,25 @@ def test_byte_products_do_not_saturate_at_16_bits(device):
 
     a, b = np.full((1, 2), 255, np.uint8), np.full((2, 1), 127, np.int8)
     assert run(device, lambda a, b: a.astype(tw.int32) @ b.astype(tw.int32), a, b) == 64_770
+
+
+@pytest.mark.parametrize("magnitude", [1e-25, 1e-3, 1e25])
+def test_four_bit_products_are_right_at_any_magnitude(device, magnitude):
+    x, w = normal(7, 96) * np.float32(magnitude), normal(40, 96, seed=1)
+    # Blocks of zeros, and scales that are subnormal or nearly the largest in FP16.
+    x[0, :32], w[0, 32:64], w[1], w[2] = 0, 0, w[1] * 1e-4, w[2] * 1e6
+    weight, w = stored_as(INT4_BLOCKS, w, device)
+    y = run(device, lambda x: tw.nn.linear(x, weight), x, precision=SPEED)
+    a = as_multiplied(x, INT4_BLOCKS, SPEED, device)
+    assert_close(y, a @ w.T, scale=np.abs(a) @ np.abs(w).T)
+
+
+def test_nan_in_a_quantized_weight_spoils_that_column_alone(device):
+    w = normal(3, 64)
+    w[1, 40] = np.nan
+    weight, _ = stored_as(INT4_BLOCKS, w, device)
+    y = run(device, lambda x: tw.nn.linear(x, weight), normal(2, 64), precision=SPEED)
+    assert np.isnan(y).tolist() == [[False, True, False]] * 2
 
 
 def test_nan_in_a_quantized_row_spoils_that_row_alone(device):

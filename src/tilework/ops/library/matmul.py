@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import partial
 
 from tilework import tile
-from tilework.dtypes import INT8_ACTIVATIONS, DType, Quantized
+from tilework.dtypes import DType, Quantized
 from tilework.ir import Node, plain_dtype
-from tilework.lower import takes_codes
+from tilework.lower import activation_formats
 from tilework.ops.fused import FusedOpMeta, Pattern
 from tilework.ops.implementation import Kernel
 from tilework.ops.library.elementwise import silu
@@ -54,8 +54,8 @@ def matmul(out: Ref, a: Ref, b: Ref) -> None:
 
 def _narrow_input(target: TileTarget, x: Node, weight: Node) -> Sequence[Node]:
     """Bring `x` down to the weight's precision, where the dot instructions are faster."""
-    if not isinstance(x.dtype, Quantized) and takes_codes(target, weight.dtype):
-        x = x.apply("quantize", x, dtype=Quantized(INT8_ACTIVATIONS))
+    if not isinstance(x.dtype, Quantized) and (formats := activation_formats(target, weight.dtype)):
+        x = x.apply("quantize", x, dtype=Quantized(formats[0]))
     elif x.dtype is DType.FP32 and weight.dtype is DType.BF16:
         x = x.apply("cast", x, dtype=DType.BF16)
     return x, weight
