@@ -190,3 +190,29 @@ def test_threads_run_one_program_on_their_own_arguments(opencl):
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(200)))
+
+
+FORKED = """
+import os, signal, numpy as np, tilework as tw
+gpu, data = tw.runtime.get_device("opencl"), np.zeros(8, np.uint8)
+x, y = gpu.device_memory.wrap(data), gpu.device_memory.wrap(data)
+if os.fork() == 0:
+    signal.alarm(10)
+    for use in (
+        x.read,
+        lambda: x.write(data),
+        lambda: x.copy_from(y),
+        lambda: gpu.device_memory.allocate(8),
+        gpu.context.synchronize,
+    ):
+        try:
+            use()
+        except tw.DeviceError as error:
+            print(error, flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_memory_is_refused_after_a_fork_instead_of_hanging(opencl):
+    assert python(FORKED).stdout.count("opened before `fork`") == 5

@@ -1,6 +1,5 @@
 """A device that runs each launch of a Program as a grid of groups, in order, on one queue."""
 
-import os
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,9 +7,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from tilework.backends.gpu.memory import DeviceBuffer
+from tilework.backends.gpu.memory import DeviceBuffer, DeviceMemory
 from tilework.dtypes import DType
-from tilework.errors import DeviceError, UnsupportedError
+from tilework.errors import UnsupportedError
 from tilework.ir import evaluate
 from tilework.lower import Function
 from tilework.runtime import Binary, ConstructionKey, Device, DeviceId, Executable, Program
@@ -37,12 +36,12 @@ class Dispatch(Generic[Handle]):
 
 
 class GpuDevice(Device, Generic[Handle]):
-    """A subclass sets `device_memory` to a `DeviceMemory`."""
+    # A subclass sets it.
+    device_memory: DeviceMemory[Any]
 
     def __init__(self, key: ConstructionKey, id: DeviceId, target: GpuTarget) -> None:
         super().__init__(key, id)
         self._target = self.claim_target(target.value, target, target.offload)
-        self._process = os.getpid()
 
     @property
     def target(self) -> TileTarget:
@@ -74,11 +73,7 @@ class GpuDevice(Device, Generic[Handle]):
             )
 
     def check_process(self) -> None:
-        if os.getpid() != self._process:
-            raise DeviceError(
-                f"{self} was opened before `fork`, and its driver does not survive that. "
-                "Start processes with `spawn`, or use the device only in the child."
-            )
+        self.device_memory.check_process()
 
 
 class GpuExecutable(BoundProgram):

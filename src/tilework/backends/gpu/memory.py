@@ -1,6 +1,7 @@
 """Memory that the host reaches only through a driver."""
 
 import itertools
+import os
 import weakref
 from abc import abstractmethod
 from typing import Generic, TypeVar
@@ -8,6 +9,7 @@ from typing import Generic, TypeVar
 import numpy as np
 
 from tilework.dtypes import ElementType
+from tilework.errors import DeviceError
 from tilework.runtime.host import Bytes
 from tilework.runtime.memory import Buffer, PooledMemory, flat_bytes
 
@@ -33,11 +35,13 @@ class DeviceBuffer(Buffer, Generic[Block]):
         self._base = base
 
     def write(self, data: Bytes, offset: int = 0) -> None:
+        self.memory.check_process()
         self.check_range(offset, data.nbytes)
         if data.nbytes:
             self.memory.upload(self.block, self.offset + offset, flat_bytes(data))
 
     def read(self, nbytes: int | None = None) -> Bytes:
+        self.memory.check_process()
         self.check_range(0, nbytes or 0)
         data = np.empty(self.nbytes if nbytes is None else nbytes, np.uint8)
         if data.nbytes:
@@ -52,6 +56,7 @@ class DeviceBuffer(Buffer, Generic[Block]):
         if not (isinstance(other, DeviceBuffer) and other.memory is self.memory):
             super().copy_from(other)
         elif other.nbytes:
+            self.memory.check_process()
             self.check_range(0, other.nbytes)
             self.memory.copy(self.block, self.offset, other.block, other.offset, other.nbytes)
 
@@ -62,6 +67,15 @@ class DeviceMemory(PooledMemory[Block]):
     def __init__(self, capacity: int) -> None:
         super().__init__(capacity)
         self._addresses = weakref.WeakKeyDictionary[Block, int]()
+        self._process = os.getpid()
+
+    def check_process(self) -> None:
+        """A child has none of the driver's threads, and would wait for them for ever."""
+        if os.getpid() != self._process:
+            raise DeviceError(
+                "The GPU was opened before `fork`, and its driver does not survive that. "
+                "Start processes with `spawn`, or use the device only in the child."
+            )
 
     @abstractmethod
     def upload(self, block: Block, offset: int, data: Bytes) -> None:
@@ -80,6 +94,7 @@ class DeviceMemory(PooledMemory[Block]):
         return self._addresses[block]
 
     def allocate(self, nbytes: int, dtype: ElementType | None = None) -> DeviceBuffer[Block]:
+        self.check_process()
         block = self.take(nbytes)
         buffer = DeviceBuffer(self, block, 0, nbytes)
         self.lend(buffer, block, nbytes)

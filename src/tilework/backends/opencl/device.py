@@ -80,9 +80,10 @@ def target_of(device: cl.Device, value: str) -> GpuTarget:
 class Queue(ExecutionContext):
     def __init__(self, device: GpuDevice[Any], queue: cl.CommandQueue) -> None:
         super().__init__(device)
-        self._queue = queue
+        self._gpu, self._queue = device, queue
 
     def synchronize(self) -> None:
+        self._gpu.check_process()
         with driver_errors("finish its kernels"):
             self._queue.finish()
 
