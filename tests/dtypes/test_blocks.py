@@ -6,6 +6,7 @@ from numpy.testing import assert_array_equal
 
 from tilework.dtypes import (
     INT4_BLOCKS,
+    INT6_BLOCKS,
     INT8_ACTIVATIONS,
     INT8_BLOCKS,
     INT8_SHIFTED,
@@ -22,7 +23,7 @@ from tilework.dtypes import (
 from tilework.errors import ArgumentError, RegistryError, ShapeError, UnsupportedError
 from tilework.ir import symbol
 
-FORMATS = [INT4_BLOCKS, INT8_BLOCKS, INT8_ACTIVATIONS]
+FORMATS = [INT4_BLOCKS, INT6_BLOCKS, INT8_BLOCKS, INT8_ACTIVATIONS]
 WEIGHTS = (np.random.default_rng(0).standard_t(6, (512, 32)) * 0.05).astype(np.float32)
 
 
@@ -39,6 +40,13 @@ def test_int4_has_less_error_than_q4_0_in_as_many_bytes():
     q4_0 = np.clip(np.rint(WEIGHTS / scale), -8, 7) * scale.astype(np.float16)
     assert INT4_BLOCKS.block_bytes == 18
     assert squared_error(round_trip(WEIGHTS, INT4_BLOCKS)) < 0.75 * squared_error(q4_0)
+
+
+def test_int6_has_less_error_than_plain_rounding_to_6_bits():
+    scale = np.take_along_axis(WEIGHTS, np.abs(WEIGHTS).argmax(1)[:, None], 1) / -32
+    plain = np.clip(np.rint(WEIGHTS / scale), -32, 31) * scale.astype(np.float16)
+    assert INT6_BLOCKS.block_bytes == 26
+    assert squared_error(round_trip(WEIGHTS, INT6_BLOCKS)) < 0.9 * squared_error(plain)
 
 
 def test_int8_has_less_error_than_q8_0_in_as_many_bytes():
@@ -122,7 +130,7 @@ def test_a_name_identifies_one_format():
     assert pickle.loads(pickle.dumps(INT4_BLOCKS)) is BlockFormat.named("int4") is INT4_BLOCKS
     with pytest.raises(RegistryError, match="already"):
         BlockFormat("int4", 32, (), decode=INT4_BLOCKS.decode)
-    with pytest.raises(RegistryError, match="int4, int8"):
+    with pytest.raises(RegistryError, match="int4, int6, int8"):
         BlockFormat.named("int5")
 
 

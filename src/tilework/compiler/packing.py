@@ -1,6 +1,7 @@
 """Constant weights, laid out as the target's dot instructions read them."""
 
 from collections import defaultdict
+from functools import cache
 
 from tilework import tile
 from tilework.compiler.context import Context
@@ -10,7 +11,7 @@ from tilework.ir import Dim, Shape
 from tilework.lower import choose_packing
 from tilework.tile import Packing, Ref
 from tilework.tile.memory import BlockRef, packed_type
-from tilework.tile.panels import code_bits, code_shift, level_bias
+from tilework.tile.panels import level_bias, write_word
 
 
 def choose_packings(
@@ -60,13 +61,14 @@ def pack_weight(out: Ref, weight: Ref, *, packing: Packing) -> None:
 def _pack_blocks(
     out: BlockRef, weight: BlockRef, n: tile.Tile, row: tile.Tile, block: tile.Tile, bias: int
 ) -> None:
-    group, bits = weight.format.group, code_bits(weight.format)
-    out.fields["scale"][n, block, 0] = weight.affine((row, block * group)).scale
-    per_word = 32 // bits
-    for position in tile.loop(group // per_word, size=1):
-        word = tile.astype(0, DType.UINT32)
-        for i in range(per_word):
-            code = weight.affine((row, block * group + position * per_word + i)).codes
-            byte = tile.astype(code, DType.UINT8) ^ (bias if bits == 8 else 0)
-            word |= tile.astype(byte, DType.UINT32) << code_shift(i, bits)
-        out.fields["words"][n, block, position] = word
+    format, first = weight.format, block * weight.format.group
+
+    @cache
+    def quad(number: int) -> tile.Tile:
+        codes = (weight.affine((row, first + 4 * number + i)).codes for i in range(4))
+        a, b, c, d = (tile.astype(tile.astype(x, DType.UINT8), DType.UINT32) for x in codes)
+        return (a | b << 8 | c << 16 | d << 24) ^ (0 if format.levels else bias * 0x01010101)
+
+    out.fields["scale"][n, block, 0] = weight.affine((row, first)).scale
+    for word in range(format.group * format.code_bits // 32):
+        out.fields["words"][n, block, word] = write_word(quad, word, format.code_bits)

@@ -11,7 +11,13 @@ from tilework.dtypes.blocks import (
     storage_bytes,
 )
 from tilework.dtypes.dtype import DType, FloatFormat, promote
-from tilework.dtypes.formats import INT4_BLOCKS, INT8_ACTIVATIONS, INT8_BLOCKS, INT8_SHIFTED
+from tilework.dtypes.formats import (
+    INT4_BLOCKS,
+    INT6_BLOCKS,
+    INT8_ACTIVATIONS,
+    INT8_BLOCKS,
+    INT8_SHIFTED,
+)
 from tilework.dtypes.host import (
     Array,
     cast,
@@ -26,6 +32,7 @@ from tilework.dtypes.reference import NumpyNamespace, dequantize, is_finite, qua
 
 __all__ = [
     "INT4_BLOCKS",
+    "INT6_BLOCKS",
     "INT8_ACTIVATIONS",
     "INT8_BLOCKS",
     "INT8_SHIFTED",

@@ -46,6 +46,9 @@ class Namespace(Protocol):
     def block_sum(self, x: Value, /) -> Value:
         """The block's sum, in a form that broadcasts against the block."""
 
+    def pack(self, codes: Value, bits: int, /) -> Value:
+        """UINT8 codes of `bits` bits, in bytes: one for each run of them, the first lowest."""
+
 
 class Block(Protocol):
     def __call__(self, field: str, index: Value = 0, /) -> Value:
@@ -83,7 +86,8 @@ _FORMATS: dict[str, "BlockFormat"] = {}
 class BlockFormat:
     """`group` elements stored together as `fields`, one after the other.
 
-    A code's level is `levels[code]`, or the code itself if there is no table. Files and cache
+    A code's level is `levels[code]`, or the code itself if there is no table. An INT8 code may have
+    only its top `code_bits` in use, which lets a packer leave the others out. Files and cache
     entries refer to a format by its name, so no two formats may share one.
     """
 
@@ -94,6 +98,7 @@ class BlockFormat:
         fields: tuple[Field, ...],
         *,
         levels: tuple[float, ...] | None = None,
+        code_bits: int = 8,
         decode: Decoder,
         encode: Encoder | None = None,
     ) -> None:
@@ -101,6 +106,7 @@ class BlockFormat:
         self.group: Final = group
         self.fields: Final = fields
         self.levels: Final = levels
+        self.code_bits: Final = code_bits if levels is None else 4
         self.decode: Final = decode
         self.encode: Final = encode
         self.block_bytes: Final = sum(field.nbytes for field in fields)

@@ -13,6 +13,7 @@ _LEVELS = (-127, -97, -76, -59, -45, -33, -21, -10, 0, 10, 21, 33, 47, 62, 80, 1
 
 # Where the search tries putting a block's peak: around each end of the levels.
 _INT4_PEAKS = (-127, -143, -137, -131, -123, -118, -104, -97, 97, 103, 108, 113)
+_INT6_PEAKS = (-128, -129.5, -126.5, -125, -123.5, -122, -120.5, -119, -117, -115, 124, 122)
 _INT8_PEAKS = (127, 126, 125, 124, 123, 122, 121, 120)
 
 # A shift is an FP32's exponent field, and stands for the scale 2**(field - SHIFT_BIAS).
@@ -26,8 +27,7 @@ def _decode_scaled(xp: Namespace, block: Block, index: Value) -> Affine:
 
 
 def _encode_int4(xp: Namespace, x: Value) -> dict[str, Value]:
-    magnitude = _peak_magnitude(xp, x)
-    peak = xp.where(xp.block_max(x) == magnitude, magnitude, -magnitude)
+    peak = _signed_peak(xp, x)
     # With the peak at 1, no square below can overflow or vanish.
     unit = _divide(xp, x, peak)
 
@@ -59,27 +59,44 @@ def _nearest_level(xp: Namespace, x: Value, results: Sequence[int]) -> Value:
 
 
 def _encode_int8(xp: Namespace, x: Value) -> dict[str, Value]:
-    magnitude = _peak_magnitude(xp, x)
+    codes, scale = _search_uniform(xp, x, _peak_magnitude(xp, x), _INT8_PEAKS, (-127, 127), step=1)
+    return {"codes": codes, "scale": scale}
+
+
+def _encode_int6(xp: Namespace, x: Value) -> dict[str, Value]:
+    codes, scale = _search_uniform(xp, x, _signed_peak(xp, x), _INT6_PEAKS, (-32, 31), step=4)
+    bits = xp.bitcast(codes, DType.UINT8)
+    high = xp.astype(bits >> 4, DType.UINT4)
+    return {"high": high, "low": xp.pack(bits >> 2 & 3, 2), "scale": scale}
+
+
+def _decode_int6(xp: Namespace, block: Block, index: Value) -> Affine:
+    low = block("low", index // 4) >> xp.astype(index % 4 * 2, DType.UINT8) & 3
+    bits = xp.astype(block("high", index), DType.UINT8) << 4 | low << 2
+    return Affine(xp.bitcast(bits, DType.INT8), block("scale"))
+
+
+def _search_uniform(
+    xp: Namespace, x: Value, peak: Value, targets: Sequence[float], ends: tuple[int, int], step: int
+) -> tuple[Value, Value]:
+    """INT8 codes that are `step` apart, and the best FP16 scale that puts `peak` at a target."""
 
     def codes_for(scale: Value) -> Value:
         # A subnormal FP16 scale can be rounded far down, which pushes codes out of range.
-        return xp.minimum(xp.maximum(xp.round(_divide(xp, x, scale)), -127.0), 127.0)
+        steps = xp.round(_divide(xp, x, scale * float(step)))
+        return xp.minimum(xp.maximum(steps, float(ends[0])), float(ends[1])) * float(step)
 
-    def attempt(target: int) -> tuple[Value, Value]:
-        scale = xp.astype(xp.astype(magnitude / float(target), DType.FP16), DType.FP32)
+    def attempt(target: float) -> tuple[Value, Value]:
+        scale = xp.astype(xp.astype(peak / float(target), DType.FP16), DType.FP32)
         error = x - codes_for(scale) * scale
         return scale, xp.block_sum(error * error)
 
-    best_scale, best_error = attempt(_INT8_PEAKS[0])
-    for target in _INT8_PEAKS[1:]:
+    best_scale, best_error = attempt(targets[0])
+    for target in targets[1:]:
         scale, error = attempt(target)
         best_scale = xp.where(error < best_error, scale, best_scale)
         best_error = xp.where(error < best_error, error, best_error)
-
-    return {
-        "codes": xp.astype(codes_for(best_scale), DType.INT8),
-        "scale": xp.astype(best_scale, DType.FP16),
-    }
+    return xp.astype(codes_for(best_scale), DType.INT8), xp.astype(best_scale, DType.FP16)
 
 
 def _encode_activations(xp: Namespace, x: Value) -> dict[str, Value]:
@@ -113,6 +130,11 @@ def _peak_magnitude(xp: Namespace, x: Value) -> Value:
     return xp.block_max(xp.abs(x)) + xp.block_sum(x * 0.0)
 
 
+def _signed_peak(xp: Namespace, x: Value) -> Value:
+    magnitude = _peak_magnitude(xp, x)
+    return xp.where(xp.block_max(x) == magnitude, magnitude, -magnitude)
+
+
 def _divide(xp: Namespace, x: Value, divisor: Value) -> Value:
     """A zero divisor comes from a block that is all but zero, which may stay as it is."""
     return x / xp.where(divisor == 0.0, 1.0, divisor)
@@ -126,6 +148,18 @@ INT4_BLOCKS = BlockFormat(
     levels=_LEVELS,
     decode=_decode_scaled,
     encode=_encode_int4,
+)
+INT6_BLOCKS = BlockFormat(
+    "int6",
+    group=32,
+    fields=(
+        Field("high", DType.UINT4, 32),
+        Field("low", DType.UINT8, 8),
+        Field("scale", DType.FP16),
+    ),
+    code_bits=6,
+    decode=_decode_int6,
+    encode=_encode_int6,
 )
 INT8_BLOCKS = BlockFormat(
     "int8",

@@ -30,6 +30,10 @@ class NumpyNamespace:
     def lookup(self, table: tuple[float, ...], codes: Value) -> Value:
         return np.array(table, np.float32)[cast(codes, DType.INT64)]
 
+    def pack(self, codes: Value, bits: int) -> Value:
+        runs = codes.reshape(len(codes), -1, 8 // bits)
+        return (runs << np.arange(0, 8, bits, np.uint8)).sum(axis=-1, dtype=np.uint8)
+
     def block_max(self, x: Value) -> Value:
         return x.max(axis=-1, keepdims=True)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict, cast
 
-from tilework.dtypes import INT4_BLOCKS, INT8_BLOCKS, BlockFormat, DType
+from tilework.dtypes import INT4_BLOCKS, INT6_BLOCKS, INT8_BLOCKS, BlockFormat, DType
 from tilework.errors import ArgumentError
 from tilework.ops import DEFAULT_VARIANT, OperationRegistry
 
@@ -32,7 +32,7 @@ WEIGHT_MODES = {
     "fp32": WeightMode(DType.FP32, output=DType.FP32),
     "bf16": WeightMode(DType.BF16, output=DType.BF16),
     "int8": WeightMode(INT8_BLOCKS, output=INT8_BLOCKS, refines_output=True),
-    "int4": WeightMode(INT4_BLOCKS, output=INT8_BLOCKS),
+    "int4": WeightMode(INT4_BLOCKS, output=INT6_BLOCKS),
 }
 
 KV_DTYPES = (DType.FP32, DType.FP16, DType.BF16)

@@ -14,7 +14,7 @@ from tilework.ir import Dim, Shape, exact_div, symbols
 from tilework.lower.expressions import Expr, fma
 from tilework.tile import DotInstruction, ImplementationType, Packing, TileTarget, Tiling, ir
 from tilework.tile.bounds import Bounds
-from tilework.tile.panels import code_bits, has_byte_levels, scale_dtype
+from tilework.tile.panels import has_byte_levels, scale_dtype
 from tilework.tile.tiling import packed_view
 
 
@@ -44,7 +44,7 @@ def activation_formats(target: TileTarget, weight: ElementType) -> tuple[BlockFo
     ):
         return ()
     # Beside the error of 4-bit weights, half a bit of the activations is not missed.
-    if code_bits(weight.format) == 4 and scale_dtype(weight.format) is DType.FP16:
+    if weight.format.code_bits == 4 and scale_dtype(weight.format) is DType.FP16:
         return INT8_SHIFTED, INT8_ACTIVATIONS
     return (INT8_ACTIVATIONS,)
 

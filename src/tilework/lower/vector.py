@@ -119,8 +119,8 @@ class _Nest:
         frame = self._frame
         blocks = {(v.axis, v.group) for v in self._needed if isinstance(v, ir.BlockReduce)}
         if blocks:
-            axis, group = blocks.pop()
-            if blocks or _ROW_ALIGNMENT % group:
+            axis, group = max(blocks, key=lambda block: block[1])
+            if any(along is not axis or _ROW_ALIGNMENT % n for along, n in blocks):
                 raise CompileError(f"This target cannot encode blocks of {group} elements here.")
             return axis, max(group, _LANES)
         holders = (x.variable if isinstance(x, ir.Read) else x for x in self._needed)

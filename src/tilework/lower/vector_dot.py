@@ -1,7 +1,7 @@
 """The dot driver for one thread with vector registers, whatever the instruction."""
 
 import math
-from functools import reduce
+from functools import cache, partial, reduce
 from itertools import product
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -14,7 +14,7 @@ from tilework.lower.loops import Register
 from tilework.lower.memory import Address, load
 from tilework.lower.placement import Holder
 from tilework.tile import ir
-from tilework.tile.panels import code_bits, level_bias
+from tilework.tile.panels import level_bias, read_quad
 from tilework.tile.tiling import packed_view
 
 if TYPE_CHECKING:
@@ -161,12 +161,11 @@ class RegisterBlocking:
             for i in range(len(rows))
         ]
         sums = {(i, j): code.register(starts[i], lanes) for i, j in block}
-        steps_in_word = 8 // code_bits(rhs.format)
+        words = [cache(partial(of_columns, j, "words")) for j in range(len(columns))]
         for step in range(rhs.format.group // 4):
-            word, half = divmod(step, steps_in_word)
-            if half == 0:
-                words = [of_columns(j, "words", word) for j in range(len(columns))]
-            weights = [_levels(rhs, each >> 4 if half else each, bias) for each in words]
+            weights = [
+                _levels(rhs, read_quad(each, step, rhs.format.code_bits), bias) for each in words
+            ]
             for i in range(len(rows)):
                 codes = of_row(i, "codes", 4 * step, DType.UINT32)
                 for j, weight in enumerate(weights):

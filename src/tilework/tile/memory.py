@@ -69,17 +69,21 @@ class _Namespace:
     lookup = staticmethod(language.lookup)
 
     def block_max(self, x: Tile) -> Tile:
-        return self._reduce("maximum", x)
+        return self._reduce("maximum", x, self.group)
 
     def block_sum(self, x: Tile) -> Tile:
-        return self._reduce("add", x)
+        return self._reduce("add", x, self.group)
 
-    def _reduce(self, name: str, x: Tile) -> Tile:
+    def pack(self, codes: Tile, bits: int) -> Tile:
+        run = 8 // bits
+        return self._reduce("add", codes << astype(self.along % run * bits, codes.dtype), run)
+
+    def _reduce(self, name: str, x: Tile, group: int) -> Tile:
         if not self.along.node.axes:
             raise TraceError("Write a quantized tensor in tiles, which hold whole blocks.")
         axis = self.along.node.axes[-1]
         axes = ir.merge_axes([x.node.axes, (axis,)])
-        node = ir.BlockReduce(x.dtype, axes, (x.node,), name, axis, self.group)
+        node = ir.BlockReduce(x.dtype, axes, (x.node,), name, axis, group)
         return Tile(current().record(node))
 
 
@@ -109,7 +113,9 @@ class BlockRef(_MemoryRef):
         xp, block, item = self._split(position)
         writes = []
         for name, items in self.format.encode(xp, astype(value, DType.FP32)).items():
-            index = item if self.format.field(name).count > 1 else astype(0, ir.INDEX)
+            # An item of a field stands for a run of the block's elements.
+            run = self.format.group // self.format.field(name).count
+            index = item if run == 1 else item // run
             writes.append(self.fields[name].write((*block, index), items))
         current().record(ir.Store(tuple(writes)))
 

@@ -1,9 +1,15 @@
 """The form that a block format takes in panels, where integer dot instructions read it.
 
-Levels are in 32-bit words. A word holds four bytes, or eight nibbles that index the format's table:
-four in the low halves of its bytes, and the next four in the high halves.
+An instruction takes a quad: four neighbours, one in each byte of a 32-bit word. Narrower codes
+share words:
+
+- 4 bits, which index the format's table: quad 2w is in the low halves of the bytes of word w, and
+  quad 2w + 1 in the high halves.
+- 6 bits: quads 0 to 5 are in the top bits of the bytes of words 0 to 5. The two bits that are left
+  in each hold quad 6 in words 0 to 2, and quad 7 in words 3 to 5, highest bits first.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -29,7 +35,7 @@ def _probe(format: BlockFormat) -> Affine:
 def has_byte_levels(format: BlockFormat) -> bool:
     """Whether every element is a scale times a signed byte, stored as such or in a small table."""
     affine = _probe(format)
-    if affine.offset is not None or format.group % 8:
+    if affine.offset is not None or format.group % 32:
         return False
     if format.levels is None:
         return from_numpy_dtype(affine.codes.dtype) is DType.INT8
@@ -40,13 +46,25 @@ def scale_dtype(format: BlockFormat) -> DType:
     return from_numpy_dtype(_probe(format).scale.dtype)
 
 
-def code_bits(format: BlockFormat) -> int:
-    return 8 if format.levels is None else 4
+def read_quad(word: Callable[[int], Any], quad: int, bits: int) -> Any:
+    """A quad from its block's words. Above a 4-bit code, the byte holds anything."""
+    if bits == 4:
+        return word(quad // 2) >> 4 if quad % 2 else word(quad // 2)
+    if bits == 8:
+        return word(quad)
+    if quad < 6:
+        return word(quad) & 0xFCFCFCFC
+    high, middle, low = (word(3 * (quad - 6) + i) & 0x03030303 for i in range(3))
+    return high << 6 | middle << 4 | low << 2
 
 
-def code_shift(index: Any, bits: int) -> Any:
-    """How far up in its word the code of the element at `index` lies."""
-    return index % 4 * 8 + index // 4 % (8 // bits) * bits
+def write_word(quad: Callable[[int], Any], word: int, bits: int) -> Any:
+    """The inverse of `read_quad`."""
+    if bits == 4:
+        return quad(2 * word) | quad(2 * word + 1) << 4
+    if bits == 8:
+        return quad(word)
+    return quad(word) | quad(6 + word // 3) >> 6 - 2 * (word % 3) & 0x03030303
 
 
 def level_bias(levels: DType | None) -> int:
@@ -60,15 +78,22 @@ def panel_format(format: BlockFormat, packing: Packing) -> BlockFormat:
 
 @cache
 def _panel_format(format: BlockFormat, bias: int) -> BlockFormat:
-    bits = code_bits(format)
+    bits = format.code_bits
     words = Field("words", DType.UINT32, format.group * bits // 32)
     scale = Field("scale", scale_dtype(format))
     name = f"{format.name} in panels{', biased' if bias else ''}"
-    decode = partial(_decode, bits, bias)
-    return BlockFormat(name, format.group, (words, scale), levels=format.levels, decode=decode)
+    decode = partial(_decode, format, bias)
+    return BlockFormat(
+        name, format.group, (words, scale), levels=format.levels, code_bits=bits, decode=decode
+    )
 
 
-def _decode(bits: int, bias: int, xp: Namespace, block: Block, index: Any) -> Affine:
-    word = block("words", index // (32 // bits))
-    code = word >> xp.astype(code_shift(index, bits), DType.UINT32)
-    return Affine(code & 15 if bits == 4 else xp.astype(code ^ bias, DType.INT8), block("scale"))
+def _decode(format: BlockFormat, bias: int, xp: Namespace, block: Block, index: Any) -> Affine:
+    word = cache(partial(block, "words"))
+    quad = read_quad(word, 0, format.code_bits)
+    for number in range(1, format.group // 4):
+        quad = xp.where(index // 4 == number, read_quad(word, number, format.code_bits), quad)
+    code = quad >> xp.astype(index % 4 * 8, DType.UINT32)
+    return Affine(
+        code & 15 if format.levels else xp.astype(code ^ bias, DType.INT8), block("scale")
+    )

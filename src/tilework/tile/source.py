@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from inspect import signature
+from itertools import chain, count
 from typing import Any
 
 from tilework.dtypes import ElementType
@@ -44,7 +45,9 @@ class Source:
 
     def trace(self, *buffers: Buffer, **attributes: Any) -> ir.Kernel:
         """Trace it as a kernel of its own, with one `Ref` for each buffer."""
-        names = signature(self.function).parameters
+        declared = signature(self.function).parameters.values()
+        named = (p.name for p in declared if p.kind is p.POSITIONAL_OR_KEYWORD)
+        names = chain(named, (f"in{i}" for i in count()))
         parameters = [
             ir.Parameter(name, writable=buffer.writable)
             for name, buffer in zip(names, buffers, strict=False)

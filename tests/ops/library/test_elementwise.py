@@ -7,6 +7,7 @@ from torch.nn import functional
 import tilework as tw
 from tilework.dtypes import (
     INT4_BLOCKS,
+    INT6_BLOCKS,
     INT8_ACTIVATIONS,
     INT8_BLOCKS,
     DType,
@@ -99,7 +100,7 @@ def test_activations_are_quantized_to_the_reference_bytes(device):
     assert_same(y.buffer.read(expected.size), expected)
 
 
-@pytest.mark.parametrize("format", [INT8_BLOCKS, INT4_BLOCKS], ids=name_of)
+@pytest.mark.parametrize("format", [INT8_BLOCKS, INT6_BLOCKS, INT4_BLOCKS], ids=name_of)
 def test_weights_are_quantized_as_the_reference_does(device, format):
     x = blocks_of_many_sizes()
     tensor, expected = stored_as(format, x, device)

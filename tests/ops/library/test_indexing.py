@@ -3,7 +3,7 @@ import pytest
 from conformance import assert_close, assert_same, name_of, normal, run, stored_as
 
 import tilework as tw
-from tilework.dtypes import INT4_BLOCKS, INT8_BLOCKS, DType, cast
+from tilework.dtypes import INT4_BLOCKS, INT6_BLOCKS, INT8_BLOCKS, DType, cast
 from tilework.ops import Precision
 
 
@@ -40,7 +40,7 @@ def test_a_huge_unsigned_index_does_not_count_from_the_end(device):
         run(device, tw.take, normal(37), np.array([2**64 - 1], np.uint64))
 
 
-@pytest.mark.parametrize("dtype", [DType.BF16, INT8_BLOCKS, INT4_BLOCKS], ids=name_of)
+@pytest.mark.parametrize("dtype", [DType.BF16, INT8_BLOCKS, INT6_BLOCKS, INT4_BLOCKS], ids=name_of)
 def test_embedding_reads_a_table_that_is_packed_for_a_linear(device, dtype):
     table, values = stored_as(dtype, normal(77, 96), device)
     ids = np.array([[76, 0, 31], [32, 64, 0]], np.int32)

@@ -11,7 +11,15 @@ from conformance import (
 )
 
 import tilework as tw
-from tilework.dtypes import INT4_BLOCKS, INT8_ACTIVATIONS, INT8_BLOCKS, INT8_SHIFTED, DType, cast
+from tilework.dtypes import (
+    INT4_BLOCKS,
+    INT6_BLOCKS,
+    INT8_ACTIVATIONS,
+    INT8_BLOCKS,
+    INT8_SHIFTED,
+    DType,
+    cast,
+)
 from tilework.ops import Precision
 
 ACCURACY, SPEED = Precision.ACCURACY, Precision.SPEED
@@ -23,7 +31,11 @@ def as_multiplied(x, weight, precision, device):
     narrower = {DType.BF16: DType.BF16}
     if device.target.dot_instructions:
         # Only a CPU has integer instructions for quantized weights.
-        narrower |= {INT4_BLOCKS: INT8_SHIFTED, INT8_BLOCKS: INT8_ACTIVATIONS}
+        narrower |= {
+            INT4_BLOCKS: INT8_SHIFTED,
+            INT6_BLOCKS: INT8_ACTIVATIONS,
+            INT8_BLOCKS: INT8_ACTIVATIONS,
+        }
     dtype = narrower.get(weight, DType.FP32) if precision is SPEED else DType.FP32
     return stored_as(dtype, x, device)[1]
 
@@ -40,6 +52,7 @@ def as_multiplied(x, weight, precision, device):
         (DType.BF16, SPEED, 38, False),
         (INT8_BLOCKS, SPEED, 288, True),
         (INT8_BLOCKS, ACCURACY, 96, False),
+        (INT6_BLOCKS, SPEED, 288, True),
         (INT4_BLOCKS, SPEED, 288, True),
         (INT4_BLOCKS, SPEED, 96, False),
         (INT4_BLOCKS, ACCURACY, 96, True),
