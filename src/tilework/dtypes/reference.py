@@ -32,7 +32,7 @@ class NumpyNamespace:
 
     def pack(self, codes: Value, bits: int) -> Value:
         runs = codes.reshape(len(codes), -1, 8 // bits)
-        return (runs << np.arange(0, 8, bits, np.uint8)).sum(axis=-1, dtype=np.uint8)
+        return (runs << np.arange(0, 8, bits, dtype=np.uint8)).sum(axis=-1, dtype=np.uint8)
 
     def block_max(self, x: Value) -> Value:
         return x.max(axis=-1, keepdims=True)

@@ -57,7 +57,7 @@ def choose_packing(
         return None
     if isinstance(weight, Quantized):
         instruction = _find(target, DType.INT8)
-        if instruction and x in map(Quantized, activation_formats(target, weight)):
+        if instruction and x in [Quantized(each) for each in activation_formats(target, weight)]:
             return Packing(instruction.panel, instruction.depth, instruction.rhs)
         return None
     if not weight.is_float or weight.is_packed:

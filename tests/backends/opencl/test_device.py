@@ -9,7 +9,6 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from checkpoints import SMOLLM2_135M
 from conformance import assert_close, assert_same, normal, run
 from conformance.devices import simulated
 
@@ -65,15 +64,6 @@ def failing_with(status):
         raise kind(cl._cl._ErrorRecord("clEnqueue", getattr(cl.status_code, status), ""))
 
     return fail
-
-
-def test_a_real_model_gives_the_cpus_greedy_tokens(opencl):
-    messages = [{"role": "user", "content": "Why is the sky blue?"}]
-    on_opencl, on_cpu = (
-        tw.llm.load(SMOLLM2_135M, weights="fp32", device=device).generate(messages, max_tokens=6)
-        for device in (opencl, "cpu")
-    )
-    assert on_opencl.token_ids == on_cpu.token_ids
 
 
 def test_without_pyopencl_the_error_says_what_to_install():

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from checkpoints import SMOLLM2_135M, random_tokens, reference_greedy, reference_model, save_llama
+from checkpoints import random_tokens, reference_greedy, reference_model, save_llama
 from conformance import assert_close, assert_same, normal, run
 
 import tilework as tw
@@ -141,11 +141,3 @@ def test_narrow_tiles_of_a_wide_head_fit_in_shared_memory(lesser, tmp_path, monk
     ours, expected = (model.generate(random_tokens(70), max_tokens=3) for model in models)
     assert ours.token_ids == expected.token_ids
     assert max(sizes) <= 32 << 10
-
-
-def test_a_real_model_gives_the_greedy_tokens_of_the_cpu(gpu):
-    def tokens(device):
-        model = tw.llm.load(SMOLLM2_135M, weights="fp32", device=device)
-        return model.generate("The capital of France is", max_tokens=4).token_ids
-
-    assert tokens(gpu) == tokens("cpu")

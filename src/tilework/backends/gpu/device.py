@@ -83,6 +83,7 @@ class GpuExecutable(BoundProgram):
         self._device = device
         self._handles = [device.load_kernel(binary) for binary in program.kernels]
         self._flag: Any = device.device_memory.wrap(_NO_FAULT)
+        self._may_be_raised = False
         # By their slots, what repeats the last few runs.
         self._recorded: dict[bytes, Callable[[], None]] = {}
 
@@ -91,12 +92,13 @@ class GpuExecutable(BoundProgram):
         slots = self.slots.tobytes()
         replay = self._recorded.pop(slots, None) or self._device.record(self._dispatches(sizes))
         self._recorded = dict([*self._recorded.items(), (slots, replay)][-_MOST_RECORDED:])
-        replay()
-        # Reading waits for the queue.
-        strayed = bool(self._flag.read().any())
-        if strayed:
+        if self._may_be_raised:
             self._flag.write(_NO_FAULT)
-        return strayed
+        # It stays so if Ctrl-C comes before the flag is read. Reading waits for the queue.
+        self._may_be_raised = True
+        replay()
+        self._may_be_raised = bool(self._flag.read().any())
+        return self._may_be_raised
 
     def _dispatches(self, sizes: Mapping[str, int]) -> list[Dispatch[Any]]:
         kernels = self.program.kernels

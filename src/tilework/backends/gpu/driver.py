@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilework.backends.gpu.device import Dispatch, GpuDevice
-from tilework.backends.gpu.memory import DeviceMemory
+from tilework.backends.gpu.memory import TRANSFER_BYTES, DeviceMemory
 from tilework.errors import ArgumentError, DeviceError, OutOfMemoryError
 from tilework.lower.c_family import ENTRY
 from tilework.lower.loops import CHUNK_BYTES
@@ -51,8 +51,6 @@ SIGNATURES: Mapping[str, Sequence[Any]] = {
 }
 # Both drivers give these the same numbers.
 _OUT_OF_MEMORY, _NON_BLOCKING_STREAM, _RELAXED_CAPTURE = 2, 1, 2
-# Large enough to fill the bus, and small enough to keep pinned.
-_TRANSFER_BYTES = 4 << 20
 
 
 class Resource:
@@ -157,8 +155,8 @@ class DriverMemory(DeviceMemory[Resource]):
     def upload(self, block: Resource, offset: int, data: Bytes) -> None:
         # The host fills one part while the device takes the last.
         in_flight: HostBuffer | None = None
-        for start in range(0, data.nbytes, _TRANSFER_BYTES):
-            part = data[start : start + _TRANSFER_BYTES]
+        for start in range(0, data.nbytes, TRANSFER_BYTES):
+            part = data[start : start + TRANSFER_BYTES]
             staged = self._pinned.allocate(part.nbytes)
             staged.write(part)
             if in_flight:
@@ -168,9 +166,9 @@ class DriverMemory(DeviceMemory[Resource]):
         self._stream.synchronize()
 
     def download(self, block: Resource, offset: int, data: Bytes) -> None:
-        staged = self._pinned.allocate(min(data.nbytes, _TRANSFER_BYTES))
-        for start in range(0, data.nbytes, _TRANSFER_BYTES):
-            part, source = data[start : start + _TRANSFER_BYTES], block.value + offset + start
+        staged = self._pinned.allocate(min(data.nbytes, TRANSFER_BYTES))
+        for start in range(0, data.nbytes, TRANSFER_BYTES):
+            part, source = data[start : start + TRANSFER_BYTES], block.value + offset + start
             self._stream.queue("download", staged.address, source, part.nbytes)
             self._stream.synchronize()
             part[:] = staged.array[: part.nbytes]

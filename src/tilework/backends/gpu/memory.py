@@ -16,6 +16,8 @@ from tilework.runtime.memory import Buffer, PooledMemory, flat_bytes
 # What the driver gives for an allocation. Dropping the last reference to it frees the memory.
 Block = TypeVar("Block")
 
+# A part of a pinned transfer: large enough to fill the bus, and small enough to keep pinned.
+TRANSFER_BYTES = 4 << 20
 # Far enough apart that no buffer reaches the next.
 _addresses = itertools.count(1 << 40, 1 << 40)
 

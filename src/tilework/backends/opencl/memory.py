@@ -9,12 +9,10 @@ import numpy as np
 import pyopencl as cl
 
 from tilework.backends.gpu import DeviceMemory
+from tilework.backends.gpu.memory import TRANSFER_BYTES
 from tilework.errors import DeviceError, OutOfMemoryError
 from tilework.runtime.host import Bytes, usable_memory
 from tilework.runtime.memory import ALIGNMENT, HostMemory
-
-# Large enough to fill the bus, and small enough to keep pinned.
-_TRANSFER_BYTES = 4 << 20
 
 
 @contextmanager
@@ -120,7 +118,7 @@ class OpenClMemory(DeviceMemory[Block]):
 
     def _staged(self, data: Bytes) -> Iterator[tuple[int, Bytes, Bytes]]:
         """Each part of `data`, with where it starts and pinned memory of its size."""
-        pinned = self._pinned.allocate(min(data.nbytes, _TRANSFER_BYTES)).array
-        for start in range(0, data.nbytes, _TRANSFER_BYTES):
-            part = data[start : start + _TRANSFER_BYTES]
+        pinned = self._pinned.allocate(min(data.nbytes, TRANSFER_BYTES)).array
+        for start in range(0, data.nbytes, TRANSFER_BYTES):
+            part = data[start : start + TRANSFER_BYTES]
             yield start, part, pinned[: part.nbytes]
