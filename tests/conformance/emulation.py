@@ -13,9 +13,9 @@ from conformance import missing
 from tilework.backends.cpu.job import WORD, Job, Launch
 from tilework.backends.cpu.llvm import compile_object
 from tilework.backends.cpu.walker import Queue, State, emit_walker
-from tilework.errors import IndexOutOfRangeError
 from tilework.ir import evaluate
-from tilework.runtime.memory import ALIGNMENT
+from tilework.runtime.binding import BoundProgram
+from tilework.runtime.memory import ALIGNMENT, HostMemory
 
 _QEMU, _COMPILER, _LINKER = "qemu-aarch64", "aarch64-linux-gnu-gcc", "aarch64-linux-gnu-ld"
 # Where the harness maps the image, so that the image can hold pointers.
@@ -66,11 +66,10 @@ class _Image(bytearray):
             self[start : start + WORD] = word.to_bytes(WORD, "little")
 
 
-class EmulatedExecutable:
+class EmulatedExecutable(BoundProgram):
     def __init__(self, program, processor):
-        self.program = program
+        super().__init__(program, HostMemory())
         self._command, _ = _harness(processor)
-        self._buffers, self._scalars = {}, b""
         self._folder = tempfile.TemporaryDirectory()
         self._library = Path(self._folder.name, "kernels.so")
         objects = {Path(self._folder.name, f"{k.name}.o"): k.code for k in program.kernels}
@@ -79,26 +78,16 @@ class EmulatedExecutable:
         if objects:
             _call(_LINKER, "-shared", "--no-undefined", *objects, "-o", self._library)
 
-    def bind(self, position, buffer):
-        self._buffers[position] = buffer
-
-    def bind_scalars(self, scalars):
-        words = [
-            np.float64(x.value) if isinstance(x.value, float) else np.uint64(x.value % 2**64)
-            for x in scalars
-        ]
-        self._scalars = b"".join(word.tobytes() for word in words)
-
-    def run(self, sizes):
+    def launch(self, sizes):
         program, image, path = self.program, _Image(), Path(self._folder.name, "image")
         if not program.launches:
-            return
+            return False
         state = image.add(State.SIZE + _THREADS * Queue.SIZE)
         lengths = [evaluate(spec.nbytes, sizes) for spec in program.buffers]
-        slots = [image.add(self._buffers[i].read(n).tobytes()) for i, n in enumerate(lengths)]
+        slots = [image.add(self.buffers[i].read(n).tobytes()) for i, n in enumerate(lengths)]
         for tenants in program.temporaries:
             slots.append(image.add_dirty(max(evaluate(n, sizes) for n in tenants)))
-        job = self._add_job(image, [*slots, *(sizes[name] for name in program.symbols)])
+        job = self._add_job(image, [*slots, *self.slots[len(slots) :].tolist()])
         end = len(program.launches) * Launch.SIZE
         image.fill(state, {State.JOB: job, State.LIST_END: end, State.THREADS: _THREADS})
 
@@ -107,9 +96,8 @@ class EmulatedExecutable:
         _call(*self._command, self._library, path, *kernels)
         after = np.fromfile(path, np.uint8)
         for position in program.outputs:
-            self._buffers[position].write(after[slots[position] - _BASE :][: lengths[position]])
-        if after[job - _BASE + Job.OUT_OF_RANGE]:
-            raise IndexOutOfRangeError("An index is out of range.")
+            self.buffers[position].write(after[slots[position] - _BASE :][: lengths[position]])
+        return bool(after[job - _BASE + Job.OUT_OF_RANGE])
 
     def _add_job(self, image, slots):
         program = self.program
@@ -117,7 +105,7 @@ class EmulatedExecutable:
         scratch = max(kernel.scratch_bytes for kernel in program.kernels)
         header = {
             Job.LAUNCHES: launches,
-            Job.SLOTS: image.add(np.array(slots, np.int64).tobytes() + self._scalars),
+            Job.SLOTS: image.add(np.array(slots, np.uint64).tobytes()),
             Job.SCRATCH: image.add_dirty(scratch * _THREADS),
             Job.SCRATCH_PER_THREAD: scratch,
         }

@@ -110,5 +110,5 @@ def test_a_program_keeps_symbolic_sizes_and_block_formats():
         BufferSpec(Quantized(INT4_BLOCKS, -2), (32, N), 18 * N),
         BufferSpec(DType.INT4, (N,), (N + 1) // 2),
     )
-    program = Program(buffers, (1,), ((4 * N, 8),), ("n",), 0, (), ())
+    program = Program(buffers, (1,), ((4 * N, 8),), ("n",), (DType.FP32,), (), ())
     assert Program.from_bytes(program.to_bytes()) == program

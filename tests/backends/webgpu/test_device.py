@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from checkpoints import random_tokens, reference_greedy, reference_model, save_llama
 from conformance import assert_close, assert_same, normal, run
+from conformance.devices import simulated
 
 import tilework as tw
 from tilework.backends import webgpu
@@ -137,7 +138,9 @@ def test_narrow_tiles_of_a_wide_head_fit_in_shared_memory(lesser, tmp_path, monk
     monkeypatch.setattr(device, "load_kernel", lambda x: sizes.append(x.scratch_bytes) or load(x))
     heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_hidden_layers": 1}
     folder = save_llama(tmp_path, hidden_size=256, intermediate_size=128, **heads)
-    models = [tw.llm.load(folder, weights=weights, device=each) for each in (device, "cpu")]
+    # The CPU rounds the inputs of quantized weights, and so computes something else.
+    other = simulated("opencl") if weights == "int4" else "cpu"
+    models = [tw.llm.load(folder, weights=weights, device=each) for each in (device, other)]
     ours, expected = (model.generate(random_tokens(70), max_tokens=3) for model in models)
     assert ours.token_ids == expected.token_ids
     assert max(sizes) <= 32 << 10
