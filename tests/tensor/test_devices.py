@@ -73,6 +73,15 @@ def test_running_out_of_memory_leaves_the_device_and_the_tensors_usable(gpu, fun
     np.testing.assert_allclose(function(x), 1, rtol=1e-5)
 
 
+def test_a_call_that_runs_out_of_memory_gives_donated_state_back(gpu):
+    step = tw.jit(lambda x: x + table_sums(x), donate={0: 0})
+    state = tw.asarray(normal(1024), device=gpu)
+    with only_free(gpu, MEGABYTE), pytest.raises(tw.OutOfMemoryError):
+        step(state)
+    assert_array_equal(state, normal(1024))
+    np.testing.assert_allclose(step(state), normal(1024) + 1, atol=1e-5)
+
+
 def test_the_temporaries_of_idle_programs_give_way_to_new_tensors(gpu):
     jitted, x = tw.jit(table_sums), tw.asarray(normal(1024), device=gpu)
     with only_free(gpu, 10 * MEGABYTE):

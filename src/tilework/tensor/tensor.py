@@ -114,7 +114,14 @@ class Tensor(Traced):
         if value() is None:
             return buffer
         # A pending operation or a compiled function has yet to read it.
-        return copy_buffer(buffer, device)
+        self._value = value()
+        copy = copy_buffer(buffer, device)
+        self._value = None
+        return copy
+
+    def restore(self, value: Value) -> None:
+        """Undo `surrender`."""
+        self._value = value
 
     def apply(self, name: str, *operands: Any, **attributes: Any) -> "Tensor":
         return apply(name, *operands, **attributes)

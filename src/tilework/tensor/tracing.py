@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 import msgspec
 
-from tilework.errors import ArgumentError, ShapeError, TraceError
+from tilework.errors import ArgumentError, OutOfMemoryError, ShapeError, TraceError
 from tilework.ir import (
     Dim,
     Graph,
@@ -179,13 +179,23 @@ class Compiled:
         donated = dict(self.graph.donations)
         # Likewise for a tensor that is passed twice and donated once.
         values = [None if i in donated else x.value for i, x in enumerate(arguments)]
-        buffers = [
-            argument.surrender() if value is None else stream.buffer_of(value)
-            for argument, value in zip(arguments, values, strict=True)
-        ]
-        buffers = run_program(
-            self.program, self.device, buffers + self._constants, self._scalars, sizes, self._idle
-        )
+        types, inputs = {i: arguments[i].type for i in donated}, []
+        try:
+            for argument, value in zip(arguments, values, strict=True):
+                inputs.append(argument.surrender() if value is None else stream.buffer_of(value))
+            buffers = run_program(
+                self.program,
+                self.device,
+                inputs + self._constants,
+                self._scalars,
+                sizes,
+                self._idle,
+            )
+        except OutOfMemoryError:
+            # Memory is allocated before any kernel runs, so the state is as it was.
+            for i in types.keys() & range(len(inputs)):
+                arguments[i].restore(stream.leaf(types[i], self.device, inputs[i]))
+            raise
 
         # Tensors that share a buffer share its value too, so that a donation can tell.
         owners = dict(enumerate([*values, *self._captured]))
