@@ -9,7 +9,7 @@ from tilework import tile
 from tilework.compiler.context import Context
 from tilework.compiler.packing import pack_weight, packed_bytes
 from tilework.compiler.pipeline import Compilation, kernel_program
-from tilework.ir import Graph, ceil_div, encode_hook, evaluate
+from tilework.ir import Graph, encode_hook, evaluate, round_up
 from tilework.ops import DEFAULT_VARIANT, Precision
 from tilework.ops.registry import registry_fingerprint
 from tilework.runtime import (
@@ -49,7 +49,7 @@ def pack(weight: Buffer, spec: BufferSpec, device: Device) -> Buffer:
     assert packing is not None
 
     def build() -> Program:
-        padded = ceil_div(rows, packing.panel) * packing.panel, depth
+        padded = round_up(rows, packing.panel), depth
         out = tile.Buffer(padded, spec.dtype, writable=True, packing=packing)
         kernel = pack_weight.trace(out, tile.Buffer(spec.shape, spec.dtype), packing=packing)
         plain = BufferSpec(spec.dtype, spec.shape, packed_bytes(spec.dtype, spec.shape, None))

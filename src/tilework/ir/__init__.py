@@ -10,6 +10,7 @@ from tilework.ir.dims import (
     evaluate,
     exact_div,
     is_nonnegative,
+    round_up,
     symbol,
     symbols,
 )
@@ -94,6 +95,7 @@ __all__ = [
     "plain_dtype",
     "record_promoted",
     "replay",
+    "round_up",
     "slice_margins",
     "symbol",
     "symbols",

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import msgspec
 
+from tilework.dtypes.dtype import Size
 from tilework.errors import ArgumentError, ShapeError
 
 T = TypeVar("T")
@@ -131,8 +132,16 @@ def element_count(shape: Iterable[Dim]) -> Dim:
     return count
 
 
-def ceil_div(dim: Dim, divisor: int) -> Dim:
-    return (dim + (divisor - 1)) // divisor
+def ceil_div(dim: Size, divisor: int) -> Size:
+    size: Any = dim
+    quotient: Size = (size + divisor - 1) // divisor
+    return quotient
+
+
+def round_up(dim: Size, multiple: int) -> Size:
+    count: Any = ceil_div(dim, multiple)
+    rounded: Size = count * multiple
+    return rounded
 
 
 def exact_div(a: Dim, b: Dim) -> Dim | None:

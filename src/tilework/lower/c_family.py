@@ -10,25 +10,13 @@ from tilework.lower import expressions as ex
 from tilework.lower import loops
 from tilework.lower.expressions import Operation
 from tilework.lower.schedule import SCRATCHPAD_ALIGNMENT
-from tilework.lower.source import SourceWriter
+from tilework.lower.source import INFIX, SourceWriter
 from tilework.tile import Storage
 
 ENTRY = "tile_kernel"
 
-_INFIX = {
-    "divide": "/",
-    "quotient": "/",
-    "shr": ">>",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-    "less": "<",
-    "less_equal": "<=",
-    "equal": "==",
-    "not_equal": "!=",
-}
 # Signed overflow is undefined in C, so these are done on unsigned integers.
-_WRAPPING = {"add": "+", "subtract": "-", "multiply": "*", "shl": "<<"}
+_WRAPPING = frozenset({"add", "subtract", "multiply", "shl"})
 _FUNCTIONS = {"abs": "fabs", "round": "rint"}
 
 
@@ -151,8 +139,8 @@ class CWriter(SourceWriter):
                 return f"{node.attribute}({', '.join(operands)})"
         if name in _WRAPPING and not node.dtype.is_float:
             wide = "u64" if node.dtype.bits == 64 else "u32"
-            return f"({type})(({wide}){operands[0]} {_WRAPPING[name]} ({wide}){operands[1]})"
-        if sign := _INFIX.get(name) or _WRAPPING.get(name):
+            return f"({type})(({wide}){operands[0]} {INFIX[name]} ({wide}){operands[1]})"
+        if sign := INFIX.get(name):
             return f" {sign} ".join(operands)
         suffix = self._dialect.single_suffix if node.dtype is DType.FP32 else ""
         return f"{_FUNCTIONS.get(name, name)}{suffix}({', '.join(operands)})"

@@ -8,6 +8,7 @@ import math
 import operator
 from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, Protocol, Self, TypeAlias, TypeVar
 
 from tilework.dtypes import DType
@@ -98,6 +99,12 @@ def equal(a: Operand, b: Operand) -> Expr:
 
 def differ(a: Operand, b: Operand) -> Expr:
     return apply("not_equal", a, b)
+
+
+def all_of(tests: Iterable[Expr]) -> Expr | None:
+    """`None`, which always holds, if there is no test."""
+    tests = list(tests)
+    return reduce(operator.and_, tests) if tests else None
 
 
 def minimum(a: Operand, b: Operand) -> Expr:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from tilework.ir import ceil_div
 from tilework.lower.expressions import Expr
 from tilework.tile import MatrixInstruction, TileTarget, Tiling, ir
 
@@ -40,7 +41,7 @@ class Fragments:
 
         def arranged(rows: int) -> "Fragments":
             units = rows, count // rows
-            down, across = (-(-sizes[i] // (shape[i] * units[i])) for i in (0, 1))
+            down, across = (ceil_div(sizes[i], shape[i] * units[i]) for i in (0, 1))
             return cls(instruction, units, (down, across))
 
         # The fewest accumulators, and then the fewest elements of the factors to load for them.

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import reduce
 
 from tilework.dtypes import DType
 from tilework.ir import Dim, evaluate
@@ -161,9 +160,9 @@ class Frame(ABC):
             for i, n in zip(index, view.shape, strict=False)
             if not self.bounds.inside(i, n)
         ]
-        if not tests:
+        inside = ex.all_of(tests)
+        if inside is None:
             return None, point.mask
-        inside = reduce(lambda a, b: a & b, tests)
         is_vector = inside.lanes > 1
         strays = ~inside & point.mask if is_vector and point.mask is not None else ~inside
         with self.code.when(reduce_lanes("or", strays, strays.lanes)):

@@ -7,10 +7,10 @@ Threads cooperate on every other kept tile, so those go to shared memory, betwee
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import reduce
 
 from tilework.dtypes import DType
 from tilework.errors import CompileError
+from tilework.ir import ceil_div
 from tilework.lower import expressions as ex
 from tilework.lower import group_dot, group_reduce, staging
 from tilework.lower.expressions import Expr
@@ -18,7 +18,7 @@ from tilework.lower.fragments import Fragments
 from tilework.lower.frame import Frame, Point, contiguous_axis
 from tilework.lower.loops import UNROLLED, Memory
 from tilework.lower.memory import Address, load, store, store_nibbles
-from tilework.lower.placement import Holder, Placement
+from tilework.lower.placement import Holder, Placement, kept_dtype
 from tilework.lower.scratchpad import SharedTile
 from tilework.lower.threads import Threads
 from tilework.tile import Level, Space, TileTarget, Tiling, ir
@@ -63,7 +63,7 @@ class GroupFrame(Frame):
             is_produced = not isinstance(holder, ir.Reduce | ir.BlockReduce)
             if is_produced and all(self._visits_slots(x, holder) for x in (holder, *users)):
                 slots = self.fragments[holder.axes].slots
-                self._private[holder] = self.allocate_private(_stored(holder.dtype), slots)
+                self._private[holder] = self.allocate_private(kept_dtype(holder.dtype), slots)
         return self._private.get(holder)
 
     def _visits_slots(self, user: ir.Statement | Holder, holder: Holder) -> bool:
@@ -77,8 +77,8 @@ class GroupFrame(Frame):
             sizes, blocks = {axis: self.tiling.sizes[axis] for axis in holder.axes}, None
             if isinstance(holder, ir.BlockReduce):
                 blocks = holder.axis, holder.group
-                sizes[holder.axis] = -(-sizes[holder.axis] // holder.group)
-            self.shared[holder] = self.padded_tile(_stored(holder.dtype), sizes)
+                sizes[holder.axis] = ceil_div(sizes[holder.axis], holder.group)
+            self.shared[holder] = self.padded_tile(kept_dtype(holder.dtype), sizes)
             self.shared[holder].blocks = blocks
         return self.shared[holder]
 
@@ -128,7 +128,7 @@ class GroupFrame(Frame):
             for axis, size in sizes.items()
             if (ex.known(self.spans[axis].length) or 0) < size
         ]
-        return reduce(lambda a, b: a & b, tests) if tests else None
+        return ex.all_of(tests)
 
     def unravel(
         self, element: Expr, counts: Mapping[ir.Axis, Expr | int], steps: Mapping[ir.Axis, int]
@@ -255,10 +255,6 @@ class GroupFrame(Frame):
         with self.stager.pipeline(loop) as advance, super().loop(loop):
             advance()
             yield
-
-
-def _stored(dtype: DType) -> DType:
-    return DType.UINT8 if dtype.is_packed else dtype
 
 
 def _pair_axis(store: ir.Store) -> ir.Axis | None:

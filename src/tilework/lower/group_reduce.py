@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from tilework.dtypes import DType
+from tilework.ir import ceil_div
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr
 from tilework.lower.frame import Point
@@ -81,7 +82,7 @@ class _Teams:
         self._frame, self._axis, self._length, self._run = frame, axis, length, run
         self._steps = steps or {}
         self._sizes = {each: frame.tiling.sizes[each] for each in kept}
-        self._counts = {a: -(-size // self._steps.get(a, 1)) for a, size in self._sizes.items()}
+        self._counts = {a: ceil_div(size, self._steps.get(a, 1)) for a, size in self._sizes.items()}
         self._points = math.prod(self._counts.values())
         longest = ex.known(length) or frame.tiling.sizes.get(axis, math.inf)
         self._size = 1

@@ -10,7 +10,7 @@ from tilework.dtypes import (
     ElementType,
     Quantized,
 )
-from tilework.ir import Dim, Shape, exact_div, symbols
+from tilework.ir import Dim, Shape, ceil_div, exact_div, symbols
 from tilework.lower.expressions import Expr, fma
 from tilework.tile import DotInstruction, ImplementationType, Packing, TileTarget, Tiling, ir
 from tilework.tile.bounds import Bounds
@@ -117,7 +117,7 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
             return DotPlan(paired, paired.block[1], direct_lhs, rhs)
 
     size, length = tiling.sizes.get(columns, instruction.panel), bounds.length(columns)
-    vectors = min(instruction.block[1], -(-size // instruction.lanes))
+    vectors = min(instruction.block[1], ceil_div(size, instruction.lanes))
     width = vectors * instruction.lanes
     # The driver reads whole blocks of columns, so the last one must not overhang the tensor.
     if (

@@ -6,12 +6,18 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
+from tilework.dtypes import DType
 from tilework.errors import CompileError
 from tilework.tile import ir
 
 Holder: TypeAlias = ir.Value | ir.Variable
 
 _COSTLY = ir.MATHS_FUNCTIONS | {"divide", "sqrt"}
+
+
+def kept_dtype(dtype: DType) -> DType:
+    """In a kept tile, a 4-bit element has a byte to itself."""
+    return DType.UINT8 if dtype.is_packed else dtype
 
 
 class Placement:

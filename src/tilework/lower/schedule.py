@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilework.errors import CompileError
+from tilework.ir import ceil_div
 from tilework.lower.kernel import lower
 from tilework.lower.loops import Function
 from tilework.tile import Blocking, Kernel, Storage, TileTargetRegistry, Tiling, choose_tilings
@@ -29,7 +30,7 @@ def schedule(
                 f"has {blocking.scratchpad_bytes}. Take its long axes in a `tile.loop`."
             )
         halved: dict[str, Any] = {
-            name: -(-getattr(blocking, name) // 2) for name in (largest, "elements")
+            name: ceil_div(getattr(blocking, name), 2) for name in (largest, "elements")
         }
         blocking = replace(blocking, **halved)
 

@@ -12,6 +12,23 @@ from tilework.lower import loops
 from tilework.lower.expand import expand
 from tilework.lower.expressions import Constant, Expr, Operation
 
+INFIX = {
+    "add": "+",
+    "subtract": "-",
+    "multiply": "*",
+    "divide": "/",
+    "quotient": "/",
+    "shl": "<<",
+    "shr": ">>",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "less": "<",
+    "less_equal": "<=",
+    "equal": "==",
+    "not_equal": "!=",
+}
+
 
 class SourceWriter(ABC):
     """Names each value where it is first needed. No name comes from the kernel's source."""

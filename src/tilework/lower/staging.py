@@ -6,13 +6,14 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from tilework.dtypes import DType
-from tilework.ir import exact_div
+from tilework.ir import exact_div, round_up
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr, postorder
 from tilework.lower.fragments import factors
 from tilework.lower.frame import Point
 from tilework.lower.instructions import is_safe, runs_along
 from tilework.lower.loops import CHUNK_BYTES, CHUNK_ROWS, Copy
+from tilework.lower.placement import kept_dtype
 from tilework.lower.scratchpad import SharedTile
 from tilework.tile import ir
 
@@ -125,7 +126,7 @@ class Stager:
         frame, dot = self._frame, self._frame.placement.staged[factor]
         side, fragments = int(factor is dot.operands[1]), frame.fragments[dot.axes]
         dtype, own, inner = self._source(factor).dtype, dot.axes[side], self._copyable(factor)
-        dtype = DType.UINT8 if dtype.is_packed else dtype
+        dtype = kept_dtype(dtype)
         sizes = {axis: frame.tiling.sizes[axis] for axis in (dot.axis, own)}
         if inner is None and fragments.instruction is None:
             frame.shared[factor] = frame.padded_tile(dtype, sizes)
@@ -133,11 +134,11 @@ class Stager:
         if fragments.instruction:
             sizes = {
                 own: fragments.extent(side),
-                dot.axis: _round_up(sizes[dot.axis], fragments.shape[2]),
+                dot.axis: round_up(sizes[dot.axis], fragments.shape[2]),
             }
         outer, inner = (dot.axis, own) if inner is own else (own, dot.axis)
         chunk = CHUNK_BYTES // dtype.alignment
-        sizes = {outer: _round_up(sizes[outer], CHUNK_ROWS), inner: _round_up(sizes[inner], chunk)}
+        sizes = {outer: round_up(sizes[outer], CHUNK_ROWS), inner: round_up(sizes[inner], chunk)}
         memory = frame.allocate_shared(dtype, stages * math.prod(sizes.values()))
         frame.shared[factor] = SharedTile(memory, dtype, sizes, is_chunked=True)
         return frame.shared[factor]
@@ -173,7 +174,3 @@ class Stager:
         units = (frame.fragments[frame.placement.staged[x].axes].instruction for x in staged)
         if any(unit and unit.rhs is None for unit in units):
             self._code.effect("publish")
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

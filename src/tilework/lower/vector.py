@@ -5,13 +5,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tilework.dtypes import DType
 from tilework.errors import CompileError
+from tilework.ir import round_up
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr
 from tilework.lower.frame import Frame, Point, contiguous_axis, reduce_lanes
 from tilework.lower.instructions import DotPlan, plan_dot
 from tilework.lower.loops import Memory
 from tilework.lower.memory import Address, load, store
-from tilework.lower.placement import Holder, Placement
+from tilework.lower.placement import Holder, Placement, kept_dtype
 from tilework.lower.vector_dot import RegisterBlocking
 from tilework.tile import Space, TileTarget, Tiling, ir
 
@@ -47,8 +48,8 @@ class VectorFrame(Frame):
         """Where the elements at `point` of a kept tile are."""
         axes = self.order(holder)
         sizes = [self.tiling.sizes[axis] for axis in axes]
-        sizes[-1] += -sizes[-1] % _ROW_ALIGNMENT
-        dtype = DType.UINT8 if holder.dtype.is_packed else holder.dtype
+        sizes[-1] = round_up(sizes[-1], _ROW_ALIGNMENT)
+        dtype = kept_dtype(holder.dtype)
         if holder not in self._memories:
             storage = self.target.storage(Space.REGISTER)
             self._memories[holder] = self.code.allocate(dtype, math.prod(sizes), storage)

@@ -1,7 +1,7 @@
 """The dot driver for one thread with vector registers, whatever the instruction."""
 
 import math
-from functools import cache, partial, reduce
+from functools import cache, partial
 from itertools import product
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -65,8 +65,7 @@ class RegisterBlocking:
             elif factor is not None:
                 view = next(iter(factor.fields.values()))
                 tests.append(self.frame.check(view, factor.index[:-1], Point())[0])
-        guards = [test for test in tests if test is not None]
-        return reduce(lambda a, b: a & b, guards) if guards else None
+        return ex.all_of(test for test in tests if test is not None)
 
     def _block(self, row: Expr, column: Expr, height: int) -> None:
         frame, code, lanes = self.frame, self.code, self.instruction.lanes

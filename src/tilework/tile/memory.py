@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tilework.dtypes import Affine, Block, BlockFormat, DType, ElementType, Quantized, storage_bytes
 from tilework.errors import TraceError
-from tilework.ir import Shape, ceil_div, exact_div, symbols
+from tilework.ir import Shape, exact_div, round_up, symbols
 from tilework.tile import ir, language
 from tilework.tile.layout import Layout, Packing, Stride
 from tilework.tile.panels import panel_format
@@ -159,7 +159,7 @@ def packed_type(shape: Shape, dtype: ElementType, packing: Packing) -> tuple[Ele
     """A type and a shape that take as many bytes as the packed tensor."""
     if isinstance(dtype, Quantized):
         dtype = Quantized(panel_format(dtype.format, packing))
-    return dtype, (ceil_div(shape[0], packing.panel) * packing.panel, shape[1])
+    return dtype, (round_up(shape[0], packing.panel), shape[1])
 
 
 def _panel_layout(shape: Shape, packing: Packing) -> Layout:

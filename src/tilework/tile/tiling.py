@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tilework.ir import Dim, is_nonnegative
+from tilework.ir import Dim, is_nonnegative, round_up
 from tilework.tile import ir
 from tilework.tile.bounds import Bounds
 from tilework.tile.targets import Blocking, Schedule
@@ -77,12 +77,12 @@ def _sizes(
         elif axis.size:
             size = axis.size
         elif axis in wanted:
-            size = _round_up(wanted[axis], alignment if _holds_blocks(kernel, axis) else 1)
+            size = round_up(wanted[axis], alignment if _holds_blocks(kernel, axis) else 1)
         elif axis not in kernel.grid:
             size = blocking.elements
         else:
             is_innermost = axis is axes[-1] or _holds_blocks(kernel, axis)
-            size = _round_up(max(budget, 1), alignment if is_innermost else 1)
+            size = round_up(max(budget, 1), alignment if is_innermost else 1)
             budget //= max(min(size, length or size), 1)
         if size is not None:
             # An empty axis keeps its aligned size, which code for packed types relies on.
@@ -108,7 +108,3 @@ def packed_view(value: ir.Value) -> ir.View | None:
 
 def _holds_blocks(kernel: ir.Kernel, axis: ir.Axis) -> bool:
     return any(isinstance(s, ir.BlockReduce) and s.axis is axis for s in kernel.statements())
-
-
-def _round_up(number: int, multiple: int) -> int:
-    return -(-number // multiple) * multiple

@@ -8,28 +8,12 @@ from tilework.dtypes import DType
 from tilework.lower import expressions as ex
 from tilework.lower import loops
 from tilework.lower.expressions import Operation
-from tilework.lower.source import SourceWriter
+from tilework.lower.source import INFIX, SourceWriter
 from tilework.tile import Storage
 from tilework.tile.ir import INDEX
 
 _FLOATS = DType.FP32, DType.FP64
 _SUFFIXES = {"i32": "i", "u32": "u", "f32": "f", "i64": "li", "u64": "lu", "f64": "lf"}
-_INFIX = {
-    "add": "+",
-    "subtract": "-",
-    "multiply": "*",
-    "divide": "/",
-    "quotient": "/",
-    "shl": "<<",
-    "shr": ">>",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-    "less": "<",
-    "less_equal": "<=",
-    "equal": "==",
-    "not_equal": "!=",
-}
 
 
 class WgslWriter(SourceWriter):
@@ -107,11 +91,11 @@ class WgslWriter(SourceWriter):
             case "subtract" | "divide" if dtype in _FLOATS:
                 # Otherwise `x - x` is taken for 0 and `x / x` for 1, whatever `x` is.
                 operands[1] = _rounded(dtype, operands[1])
-            case _ if name not in _INFIX:
+            case _ if name not in INFIX:
                 return f"{name}({', '.join(operands)})"
         if source is DType.BOOL and name not in ("and", "or"):
-            return f"bool(u32({operands[0]}) {_INFIX[name]} u32({operands[1]}))"
-        return _rounded(dtype, f" {_INFIX[name]} ".join(operands))
+            return f"bool(u32({operands[0]}) {INFIX[name]} u32({operands[1]}))"
+        return _rounded(dtype, f" {INFIX[name]} ".join(operands))
 
     def load(self, memory: loops.Memory, offset: str, dtype: DType) -> str:
         if memory.storage is not Storage.HEAP:
