@@ -85,12 +85,12 @@ def _decompose(graph: Graph, context: Context) -> Graph:
         implementation = context.implementation(op)
         if not isinstance(implementation, Decomposition):
             return builder.copy(op, operands)
-        node = call(implementation.build, op.attributes, *operands)
-        if [node.type] != [x.type for x in op.results]:
-            raise CompileError(
-                f"The decomposition of `{op}` gives {node.type}. Convert its result."
-            )
-        return [node]
+        built = call(implementation.build, op.attributes, *operands)
+        nodes = [built] if isinstance(built, Node) else built
+        if [node.type for node in nodes] != [x.type for x in op.results]:
+            given = ", ".join(str(node.type) for node in nodes)
+            raise CompileError(f"The decomposition of `{op}` gives {given}. Convert its result.")
+        return nodes
 
     return _rewrite(graph, rule)
 

@@ -120,6 +120,13 @@ def cast(x: TensorType, *, dtype: DType) -> TensorType:
     return create(shape=x.shape, dtype=dtype)
 
 
+def bitcast(x: TensorType, *, dtype: DType) -> TensorType:
+    result = create(shape=x.shape, dtype=dtype)
+    if plain_dtype(x.dtype).bits != dtype.bits or DType.BOOL in (x.dtype, dtype):
+        raise DTypeError(f"its bits cannot be read as {dtype}. Use a number type of equal width.")
+    return result
+
+
 def quantize(x: TensorType, *, dtype: Quantized) -> TensorType:
     if not isinstance(dtype, Quantized):
         raise DTypeError(f"{dtype} is not a block format. Use `astype` for a plain type.")
@@ -270,6 +277,17 @@ def concat(first: TensorType, *others: TensorType, axis: int = 0) -> TensorType:
     return TensorType(replace_axis(first.shape, axis, total), first.dtype)
 
 
+def pad(x: TensorType, value: TensorType, *, before: Shape, after: Shape) -> TensorType:
+    expect_shape("the value", value, ())
+    if not len(before) == len(after) == len(x.shape):
+        raise ShapeError(f"padding needs two widths for each of the {len(x.shape)} axes.")
+    if any(is_nonnegative(-1 - width) for width in (*before, *after)):
+        raise ShapeError("no width may be negative. Slice the tensor to crop it.")
+    return TensorType(
+        tuple(a + size + b for a, size, b in zip(before, x.shape, after, strict=True)), x.dtype
+    )
+
+
 def take(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
     expect_integers("the indices", indices)
     return TensorType(replace_axis(x.shape, axis, *indices.shape), x.dtype)
@@ -342,6 +360,17 @@ def top_k(x: TensorType, *, k: int, axis: int = -1, largest: bool = True) -> lis
     if is_nonnegative(k - x.shape[axis] - 1):
         raise ShapeError(f"cannot take {k} of {x.shape[axis]} elements. Lower `k`.")
     return with_indices(TensorType(replace_axis(x.shape, axis, k), x.dtype))
+
+
+def searchsorted(ordered: TensorType, values: TensorType, *, side: str = "left") -> TensorType:
+    expect_rank("the sorted tensor", ordered, 1)
+    expect_choice("side", side, ("left", "right"))
+    return TensorType(values.shape, DType.INT64)
+
+
+def flat_nonzero(mask: TensorType, *, shape: Shape) -> TensorType:
+    """The row-major numbers of the true elements. The caller has counted them, for `shape`."""
+    return arange(shape=shape, dtype=DType.INT64)
 
 
 # Products

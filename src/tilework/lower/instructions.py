@@ -14,8 +14,8 @@ from tilework.ir import Dim, Shape, ceil_div, exact_div, symbols
 from tilework.lower.expressions import Expr, fma
 from tilework.tile import DotInstruction, ImplementationType, Packing, TileTarget, Tiling, ir
 from tilework.tile.bounds import Bounds
+from tilework.tile.dot_tiling import packed_view
 from tilework.tile.panels import has_byte_levels, scale_dtype
-from tilework.tile.tiling import packed_view
 
 
 def multiply_add(total: Expr, lhs: Expr, rhs: Expr) -> Expr:

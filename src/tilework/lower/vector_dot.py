@@ -14,8 +14,8 @@ from tilework.lower.loops import Register
 from tilework.lower.memory import Address, load
 from tilework.lower.placement import Holder
 from tilework.tile import ir
+from tilework.tile.dot_tiling import packed_view
 from tilework.tile.panels import level_bias, read_quad
-from tilework.tile.tiling import packed_view
 
 if TYPE_CHECKING:
     from tilework.lower.vector import VectorFrame

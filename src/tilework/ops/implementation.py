@@ -63,7 +63,7 @@ class Kernel:
 class Decomposition:
     """Other operations that give the same result: `build(*inputs, **attributes)`."""
 
-    build: Callable[..., Node]
+    build: Callable[..., Node | Sequence[Node]]
 
 
 Implementation: TypeAlias = Element | Kernel | Decomposition

@@ -23,6 +23,9 @@ class BoundProgram(ABC):
         self.slots = np.zeros(self._first_scalar + len(program.scalars), np.uint64)
         self.buffers: list[Buffer | None] = [None] * self._first_symbol
         self._checked_sizes: list[int] | None = None
+        self._first_literal = len(self.slots) - len(program.literals)
+        dtypes = program.scalars[self._first_literal - self._first_scalar :]
+        self.slots[self._first_literal :] = list(map(_word, program.literals, dtypes))
 
     @abstractmethod
     def launch(self, sizes: Mapping[str, int]) -> bool:
@@ -35,7 +38,7 @@ class BoundProgram(ABC):
 
     def bind_scalars(self, scalars: Sequence[Scalar]) -> None:
         words = map(_word, scalars, self.program.scalars)
-        self.slots[self._first_scalar :] = np.fromiter(words, np.uint64)
+        self.slots[self._first_scalar : self._first_literal] = np.fromiter(words, np.uint64)
 
     def run(self, sizes: Mapping[str, int]) -> None:
         values = [sizes[name] for name in self.program.symbols]

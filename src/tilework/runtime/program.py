@@ -55,6 +55,8 @@ class Program(msgspec.Struct, frozen=True):
     scalars: tuple[DType, ...]
     kernels: tuple[Binary, ...]
     launches: tuple[Launch, ...]
+    # The values of the last scalars, which the compiler chose and a caller does not bind.
+    literals: tuple[Scalar, ...] = ()
 
     def to_bytes(self) -> bytes:
         return msgspec.msgpack.encode(self, enc_hook=encode_hook)

@@ -6,13 +6,11 @@ from tilework.tensor.creation import (
     arange,
     asarray,
     astype,
-    dequantize,
     empty,
     full,
     full_like,
     ones,
     ones_like,
-    quantize,
     zeros,
     zeros_like,
 )
@@ -88,6 +86,7 @@ from tilework.tensor.manipulation import (
     stack,
     take,
 )
+from tilework.tensor.quantization import dequantize, quantize
 from tilework.tensor.reductions import all, any, argmax, argmin, max, mean, min, prod, sum
 from tilework.tensor.tensor import Tensor, TensorSpec, evaluate
 from tilework.tensor.tracing import jit, trace

@@ -8,15 +8,12 @@ import numpy as np
 
 from tilework.dtypes import (
     Array,
-    BlockFormat,
     DType,
-    Quantized,
     from_numpy_dtype,
-    is_finite,
     to_storage,
 )
 from tilework.errors import ArgumentError, DTypeError, ShapeError
-from tilework.ir import Dim, Expr, Number, Scalar, as_shape, normalize_axis, plain_dtype
+from tilework.ir import Dim, Expr, Number, Scalar, as_shape, plain_dtype
 from tilework.tensor import stream
 from tilework.tensor.tensor import DeviceLike, Tensor, apply, expect_tensor
 
@@ -52,27 +49,6 @@ def _from_python(data: Any, dtype: DType | None) -> tuple[Array, DType]:
 
 def astype(x: Tensor, dtype: DType, /) -> Tensor:
     return expect_tensor(x).astype(dtype)
-
-
-def quantize(x: Tensor, format: BlockFormat | str, /, *, axis: int = -1) -> Tensor:
-    """`x` in a block format, such as "int4" or "int8", with its blocks along `axis`.
-
-    Outside a trace this runs at once, and refuses values that the format cannot hold.
-    """
-    format = BlockFormat.named(format) if isinstance(format, str) else format
-    rank = expect_tensor(x).ndim
-    result = apply("quantize", x, dtype=Quantized(format, normalize_axis(axis, rank) - rank))
-    if result.device is not None and not is_finite(stream.read(result.value), format):
-        raise ArgumentError(
-            f"Cannot quantize to {format.name}: the tensor holds NaN, infinity, or a value too "
-            "large for the format's scales. Replace those values, or keep the tensor as floats."
-        )
-    return result
-
-
-def dequantize(x: Tensor, /) -> Tensor:
-    """The FP32 values of a quantized tensor."""
-    return apply("dequantize", x)
 
 
 def full(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from tilework.ir import Dim, is_nonnegative, round_up
 from tilework.tile import ir
 from tilework.tile.bounds import Bounds
+from tilework.tile.dot_tiling import dot_sizes
 from tilework.tile.targets import Blocking, Schedule
 
 # Tiles of a last axis come in multiples of this, so that they hold whole vectors and blocks.
@@ -38,11 +39,7 @@ def choose_tilings(
 ) -> list[Tiling]:
     """Schedules of which exactly one serves each run. A group takes few rows another way."""
     bounds, dots = Bounds(kernel), [s for s in kernel.statements() if isinstance(s, ir.Dot)]
-    wanted: dict[ir.Axis, int] = {}
-    for dot in dots:
-        wanted |= zip(dot.axes, (blocking.rows, blocking.columns), strict=True)
-        wanted.setdefault(dot.axis, _depth(dot, bounds, blocking))
-    sizes = _sizes(kernel, bounds, blocking, wanted)
+    sizes = _sizes(kernel, bounds, blocking, dot_sizes(dots, bounds, blocking))
     threads = blocking.group, blocking.subgroup
     wide = Tiling(
         blocking.grid, sizes, *threads, blocking.stages, uses_matrix_unit=uses_matrix_unit
@@ -88,22 +85,6 @@ def _sizes(
             # An empty axis keeps its aligned size, which code for packed types relies on.
             sizes[axis] = max(size if axis.size else min(size, length or size), 1)
     return sizes
-
-
-def _depth(dot: ir.Dot, bounds: Bounds, blocking: Blocking) -> int:
-    """Packed weights need no staging, so one thread can take their whole depth at once."""
-    is_packed = packed_view(dot.operands[1].operands[0]) is not None and blocking.group is None
-    return (is_packed and bounds.length(dot.axis)) or blocking.depth
-
-
-def packed_view(value: ir.Value) -> ir.View | None:
-    """The view in panels that `value` is loaded from, if it is."""
-    match value:
-        case ir.Load(view=view) if view.packing:
-            return view
-        case ir.Decoded(fields={"words": view}) if view.packing:
-            return view
-    return None
 
 
 def _holds_blocks(kernel: ir.Kernel, axis: ir.Axis) -> bool:
