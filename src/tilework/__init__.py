@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name):
-        if name.isidentifier() and not name.startswith("_"):
+        if name.startswith("__array_") or (name.isidentifier() and not name.startswith("_")):
             if importlib.util.find_spec(f"{__name__}.{name}"):
                 return importlib.import_module(f"{__name__}.{name}")
             namespace = importlib.import_module(f"{__name__}.tensor")

@@ -17,8 +17,16 @@ class ShapeError(TileworkError, ValueError):
     """Shapes do not fit together."""
 
 
+class AxisError(ShapeError, IndexError):
+    """A tensor has no such axis."""
+
+
 class IndexOutOfRangeError(TileworkError, IndexError):
     """An index lies outside its tensor."""
+
+
+class InvalidIndexError(TileworkError, IndexError):
+    """Something cannot serve as an index, or does not fit the axes that it is given for."""
 
 
 class TraceError(TileworkError, TypeError):

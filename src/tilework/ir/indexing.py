@@ -3,7 +3,7 @@
 import operator
 from typing import Any, NamedTuple
 
-from tilework.errors import ArgumentError, IndexOutOfRangeError, UnsupportedError
+from tilework.errors import ArgumentError, IndexOutOfRangeError, InvalidIndexError
 from tilework.ir.dims import Dim, Expr, Shape, ceil_div, is_nonnegative
 
 
@@ -77,7 +77,8 @@ def _position(given: Any, length: Dim) -> Dim:
 
 def _integer(given: Any) -> int:
     if isinstance(given, bool) or getattr(given, "ndim", 0) > 0 or not hasattr(given, "__index__"):
-        raise UnsupportedError(
-            f"Cannot index with a {type(given).__name__}. Use integers and slices, or `take`."
+        raise InvalidIndexError(
+            f"Cannot index with a {type(given).__name__}. "
+            "Use integers and slices, or on a Tensor also integer arrays and masks."
         )
     return operator.index(given)

@@ -1,88 +1,125 @@
 """Making tensors, and converting between element types."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilework.dtypes import (
-    Array,
-    DType,
-    from_numpy_dtype,
-    to_storage,
-)
+from tilework.dtypes import Array, DType, from_numpy_dtype, to_numpy_dtype, to_storage
 from tilework.errors import ArgumentError, DTypeError, ShapeError
-from tilework.ir import Dim, Expr, Number, Scalar, as_shape, plain_dtype
+from tilework.ir import Dim, Expr, Number, Scalar, as_shape
+from tilework.runtime import HostBuffer, get_device
 from tilework.tensor import stream
-from tilework.tensor.tensor import DeviceLike, Tensor, apply, expect_tensor
+from tilework.tensor.arguments import dtype_of, expect_dtype
+from tilework.tensor.data_types import result_type
+from tilework.tensor.tensor import DeviceLike, Tensor, apply, evaluate, expect_tensor
+
+__all__ = [
+    "arange", "asarray", "astype", "bitcast", "empty", "empty_like", "full", "full_like", "ones",
+    "ones_like", "zeros", "zeros_like",
+]  # fmt: skip
 
 Sizes = Dim | Sequence[Dim]
 
-
-def asarray(data: Any, /, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
-    """A tensor from a tensor, an array, a number or nested lists. It never aliases an array."""
-    if dtype is not None and not isinstance(dtype, DType):
-        raise DTypeError(f"{dtype!r} is not a dtype. Use one such as `tw.float32`.")
-    if isinstance(data, Tensor):
-        moved = data if device is None else data.to_device(device)
-        return moved if dtype is None else moved.astype(dtype)
-    if hasattr(data, "dtype"):
-        array = np.asarray(data)
-        dtype = dtype or from_numpy_dtype(array.dtype)
-    else:
-        array, dtype = _from_python(data, dtype)
-    return Tensor.from_storage(to_storage(array, dtype), array.shape, dtype, device)
+# From this many elements on, a kernel repays its compilation over the host's reference cast.
+_WORTH_A_KERNEL = 1 << 18
 
 
-def _from_python(data: Any, dtype: DType | None) -> tuple[Array, DType]:
-    try:
-        array = np.asarray(data)
-    except ValueError as error:
-        raise ShapeError("The nested lists are ragged. Give each the same length.") from error
-    own = from_numpy_dtype(array.dtype)
-    dtype = dtype or (DType.FP32 if own is DType.FP64 else own)
-    if own.is_integer and dtype.is_integer and ((array < dtype.min) | (array > dtype.max)).any():
-        raise ArgumentError(f"Not every number fits in {dtype}. Use a wider type.")
-    return array, dtype
+def asarray(
+    obj: Any, /, *, dtype: DType | None = None, device: DeviceLike = None, copy: bool | None = None
+) -> Tensor:
+    """A tensor from a tensor, an array, a buffer, a number, or nested lists of those.
+
+    It never shares memory that its source could write to, so `copy=False` takes only a tensor.
+    """
+    if dtype is not None:
+        expect_dtype(dtype)
+    if isinstance(obj, Tensor):
+        moved = obj if device is None else obj.to_device(device)
+        if copy is not False:
+            return moved.copy() if dtype is None else astype(moved, dtype)
+        if moved.device is obj.device and dtype in (None, obj.dtype):
+            return obj
+    if copy is False:
+        raise ArgumentError("Making this tensor takes a copy. Leave out `copy=False`.")
+    if isinstance(obj, list | tuple) and (tensors := list(_tensors_in(obj))):
+        return _from_tensors(obj, tensors, dtype, device)
+    array, own = _from_host(obj, dtype)
+    return _upload(array, dtype or own, device)
 
 
-def astype(x: Tensor, dtype: DType, /) -> Tensor:
-    return expect_tensor(x).astype(dtype)
+def beside(x: Tensor, value: Any, dtype: DType | None = None) -> Tensor:
+    """`value` as a tensor that can be an operand with `x`. A number is bound at run time."""
+    if isinstance(value, Tensor):
+        stream.common_device([x.value, value.value])
+        return value if dtype is None else value.astype(dtype)
+    if isinstance(value, int | float | np.generic):
+        return full((), value, dtype=dtype, device=x.device)
+    return asarray(value, dtype=dtype, device=x.device)
+
+
+def as_operand(size: Dim) -> Tensor | int:
+    """A size as a number to compute with, even if it is symbolic."""
+    return arange(size + 1)[size] if isinstance(size, Expr) else size
+
+
+def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: DeviceLike = None) -> Tensor:
+    """`x` converted. With `copy=False` that is `x` itself, if it needs no change."""
+    moved = expect_tensor(x) if device is None else expect_tensor(x).to_device(device)
+    if dtype is not x.dtype:
+        return moved.astype(dtype)
+    return x if not copy and moved.device is x.device else moved.copy()
+
+
+def bitcast(x: Tensor, dtype: DType, /) -> Tensor:
+    """The bits of each element, read as another type of the same width."""
+    return apply("bitcast", expect_tensor(x), dtype=expect_dtype(dtype))
 
 
 def full(
-    shape: Sizes, fill_value: Number, *, dtype: DType | None = None, device: DeviceLike = None
+    shape: Sizes, fill_value: Any, *, dtype: DType | None = None, device: DeviceLike = None
 ) -> Tensor:
-    dtype = dtype or Scalar(fill_value).dtype
+    if isinstance(fill_value, np.generic):
+        fill_value, dtype = fill_value.item(), dtype or from_numpy_dtype(fill_value.dtype)
+    if not isinstance(fill_value, int | float):
+        filling = asarray(fill_value, dtype=dtype, device=device)
+        return apply("broadcast_to", filling, shape=_shape(shape))
+    dtype = expect_dtype(dtype or Scalar(fill_value).dtype)
     if dtype is DType.BOOL:
         return (ones if fill_value else zeros)(shape, dtype=dtype, device=device)
     return apply("full", fill_value, shape=_shape(shape), dtype=dtype, device=device)
 
 
 def zeros(shape: Sizes, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
-    return apply("zeros", shape=_shape(shape), dtype=dtype or DType.FP32, device=device)
+    return _create("zeros", shape, dtype or DType.FP32, device)
 
 
 def ones(shape: Sizes, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
-    return apply("ones", shape=_shape(shape), dtype=dtype or DType.FP32, device=device)
+    return _create("ones", shape, dtype or DType.FP32, device)
 
 
 def empty(shape: Sizes, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
-    return apply("empty", shape=_shape(shape), dtype=dtype or DType.FP32, device=device)
+    return _create("empty", shape, dtype or DType.FP32, device)
 
 
-def full_like(x: Tensor, /, fill_value: Number, *, dtype: DType | None = None) -> Tensor:
-    own = plain_dtype(expect_tensor(x).dtype)
-    return full(x.shape, fill_value, dtype=dtype or own, device=x.device)
+def full_like(
+    x: Tensor, /, fill_value: Number, *, dtype: DType | None = None, device: DeviceLike = None
+) -> Tensor:
+    own = dtype_of(x)
+    return full(x.shape, fill_value, dtype=dtype or own, device=device or x.device)
 
 
-def zeros_like(x: Tensor, /, *, dtype: DType | None = None) -> Tensor:
-    return full_like(x, 0, dtype=dtype)
+def zeros_like(x: Tensor, /, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+    return _create_like("zeros", x, dtype, device)
 
 
-def ones_like(x: Tensor, /, *, dtype: DType | None = None) -> Tensor:
-    return full_like(x, 1, dtype=dtype)
+def ones_like(x: Tensor, /, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+    return _create_like("ones", x, dtype, device)
+
+
+def empty_like(x: Tensor, /, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+    return _create_like("empty", x, dtype, device)
 
 
 def arange(
@@ -94,21 +131,55 @@ def arange(
     dtype: DType | None = None,
     device: DeviceLike = None,
 ) -> Tensor:
-    """Numbers from `start` up to `stop`, which may be symbolic."""
-    first, end = (0, start) if stop is None else (start, stop)
-    if step == 0 or isinstance(first, Expr):
-        raise ArgumentError("`arange` needs a constant start and a step that is not 0.")
-    span: Any = end
-    integral = not any(isinstance(x, float | np.floating) for x in (first, end, step))
-    length = -((first - span) // step) if integral else math.ceil((span - first) / step)
+    """Numbers from `start` up to `stop`. Integer bounds may be symbolic."""
+    bounds = (0, start, step) if stop is None else (start, stop, step)
+    first, end, stride = (x if isinstance(x, Expr) else finite_number(x) for x in bounds)
+    integral = not any(isinstance(x, float) for x in (first, end, stride))
+    is_symbolic = isinstance(first, Expr) or isinstance(end, Expr)
+    if stride == 0 or isinstance(stride, Expr) or (is_symbolic and not integral):
+        raise ArgumentError("`arange` needs a constant step that is not 0, and whole with symbols.")
+    if integral:
+        length = -((first - end if stride > 0 else end - first) // abs(stride))
+    else:
+        length = math.ceil((end - first) / stride)
     length = length if isinstance(length, Expr) else max(length, 0)
 
-    dtype = dtype or (DType.INT64 if integral else DType.FP32)
-    if (first, step) == (0, 1):
-        return apply("arange", shape=_shape(length), dtype=dtype, device=device)
-    wide = DType.INT64 if integral else DType.FP64 if dtype is DType.FP64 else DType.FP32
-    counter = apply("arange", shape=_shape(length), dtype=wide, device=device)
-    return (counter * step + first).astype(dtype)
+    dtype = expect_dtype(dtype or (DType.INT64 if integral else DType.FP32))
+    if (first, stride) == (0, 1):
+        return _create("arange", length, dtype, device)
+    is_huge = not is_symbolic and max(abs(first), abs(end)) > DType.INT64.max
+    if integral and not (dtype.is_float and is_huge):
+        # Wrapping arithmetic is exact for every result that fits, UINT64's among them.
+        offset = as_operand(first) if isinstance(first, Expr) else _wrap(first)
+        counter = _create("arange", length, DType.INT64, device)
+        return (counter * _wrap(stride) + offset).astype(dtype)
+    counter = _create("arange", length, float_for(dtype), device)
+    # A lone element has taken no step, and that step may not even be finite in its type.
+    return (counter * (0.0 if length == 1 else float(stride)) + float(first)).astype(dtype)
+
+
+def float_for(dtype: DType) -> DType:
+    """The type in which to compute fractions that end as `dtype`. Not every device has FP64."""
+    return DType.FP64 if dtype is DType.FP64 else DType.FP32
+
+
+def finite_number(given: Any) -> Any:
+    number = given.item() if isinstance(given, np.generic | Tensor) else given
+    if not (isinstance(number, int) or (isinstance(number, float) and math.isfinite(number))):
+        raise ArgumentError(f"A range cannot be made from {given!r}. Use finite numbers.")
+    return number
+
+
+def _wrap(number: int) -> int:
+    return (number + (1 << 63)) % (1 << 64) - (1 << 63)
+
+
+def _create(name: str, shape: Sizes, dtype: DType, device: DeviceLike) -> Tensor:
+    return apply(name, shape=_shape(shape), dtype=expect_dtype(dtype), device=device)
+
+
+def _create_like(name: str, x: Tensor, dtype: DType | None, device: DeviceLike) -> Tensor:
+    return _create(name, expect_tensor(x).shape, dtype or dtype_of(x), device or x.device)
 
 
 def _shape(sizes: Sizes) -> tuple[Dim, ...]:
@@ -116,3 +187,92 @@ def _shape(sizes: Sizes) -> tuple[Dim, ...]:
     if not stream.tracing.get() and any(isinstance(size, Expr) for size in shape):
         raise ShapeError(f"{list(shape)} is symbolic. Use symbols only in `jit` and `trace`.")
     return shape
+
+
+def _tensors_in(items: Sequence[Any]) -> Iterator[Tensor]:
+    # Looking at the types first keeps a long list of numbers out of a Python loop.
+    if any(issubclass(kind, Tensor | list | tuple) for kind in set(map(type, items))):
+        for item in items:
+            if isinstance(item, Tensor):
+                yield item
+            elif isinstance(item, list | tuple):
+                yield from _tensors_in(item)
+
+
+def _from_tensors(
+    items: Sequence[Any], tensors: list[Tensor], dtype: DType | None, device: DeviceLike
+) -> Tensor:
+    """Stack nested lists that hold these tensors, without reading any."""
+
+    def leaves(item: Any) -> list[Any]:
+        if isinstance(item, list | tuple):
+            return [leaf for each in item for leaf in leaves(each)]
+        return [item if isinstance(item, Tensor | int | float) else _from_host(item, None)[1]]
+
+    dtype = dtype or result_type(*leaves(items))
+    anchor = tensors[0] if device is None else tensors[0].to_device(device)
+    parts = [
+        asarray(item, dtype=dtype, device=device)
+        if isinstance(item, Tensor)
+        else beside(anchor, item, dtype)
+        for item in items
+    ]
+    if any(part.shape != parts[0].shape for part in parts):
+        raise ShapeError("The nested lists are ragged. Give each the same length.")
+    return apply("concat", *(part.reshape(1, *part.shape) for part in parts), axis=0)
+
+
+def _from_host(data: Any, dtype: DType | None) -> tuple[Array, DType]:
+    """`data` as an array, without a copy if it has memory, and the type that it defaults to."""
+    try:
+        array = np.asarray(memoryview(data) if isinstance(data, bytes) else data)
+    except ValueError as error:
+        raise ShapeError("The nested lists are ragged. Give each the same length.") from error
+    first = data
+    while isinstance(first, list | tuple | range):
+        first = first[0] if first else 0.0
+    if isinstance(first, np.generic) or not isinstance(first, int | float):
+        return array, from_numpy_dtype(array.dtype)
+
+    if array.dtype.kind == "O" or (dtype is DType.UINT64 and array.dtype.kind == "f"):
+        array = _from_large_numbers(np.asarray(data, object), dtype)
+    own = from_numpy_dtype(array.dtype)
+    if own.is_integer and dtype is not None and dtype.is_integer and array.size:
+        _expect_fit(int(array.min()), int(array.max()), dtype)
+    return array, DType.FP32 if own is DType.FP64 else own
+
+
+def _from_large_numbers(numbers: Array, dtype: DType | None) -> Array:
+    """Python's numbers, where NumPy finds no type that holds them exactly."""
+    if not all(isinstance(number, int | float) for number in numbers.flat):
+        raise DTypeError("A tensor holds only real numbers. Remove or convert the other items.")
+    dtype = dtype or result_type(*numbers.flat)
+    if not dtype.is_integer:
+        return numbers.astype(np.float64)
+    _expect_fit(min(numbers.flat), max(numbers.flat), dtype)
+    return numbers.astype(to_numpy_dtype(dtype.compute))
+
+
+def _expect_fit(least: Any, greatest: Any, dtype: DType) -> None:
+    if not dtype.min <= least <= greatest <= dtype.max:
+        raise ArgumentError(f"Not every number fits in {dtype}. Use a wider type.")
+
+
+def _upload(array: Array, dtype: DType, device: DeviceLike) -> Tensor:
+    home, own = get_device(device), from_numpy_dtype(array.dtype)
+    buffer = home.device_memory.allocate(dtype.nbytes(array.size), dtype)
+    is_plain_cast = own.is_host_compatible and dtype.is_host_compatible
+    is_plain_cast &= not (own.is_float and dtype.is_integer)
+    if not isinstance(buffer, HostBuffer):
+        buffer.write(to_storage(array, dtype))
+    elif is_plain_cast or (own is dtype and not dtype.is_packed):
+        # One pass gathers the strides, swaps the bytes and converts.
+        target = buffer.array.view(to_numpy_dtype(dtype)).reshape(array.shape)
+        with np.errstate(over="ignore", invalid="ignore"):
+            np.copyto(target, array, casting="unsafe")
+    elif own is not dtype and array.size >= _WORTH_A_KERNEL:
+        evaluate(converted := _upload(array, own, home).astype(dtype))
+        return converted
+    else:
+        buffer.write(to_storage(array, dtype))
+    return Tensor.from_buffer(buffer, array.shape, dtype, home)
