@@ -1,5 +1,6 @@
 """Which instruction runs a dot, how it wants weights packed, and which factors need staging."""
 
+import math
 from dataclasses import dataclass
 
 from tilework.dtypes import (
@@ -9,13 +10,17 @@ from tilework.dtypes import (
     DType,
     ElementType,
     Quantized,
+    promote,
 )
-from tilework.ir import Dim, Shape, ceil_div, exact_div, symbols
+from tilework.ir import Dim, Shape, ceil_div, exact_div, is_nonnegative, symbols
 from tilework.lower.expressions import Expr, fma
 from tilework.tile import DotInstruction, ImplementationType, Packing, TileTarget, Tiling, ir
 from tilework.tile.bounds import Bounds
-from tilework.tile.dot_tiling import packed_view
+from tilework.tile.dot_tiling import packed_view, runs_along
 from tilework.tile.panels import has_byte_levels, scale_dtype
+
+# Rows that are further apart than this fall in too few sets of the cache to be read many times.
+_WIDEST_IN_PLACE = 512
 
 
 def multiply_add(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
@@ -31,6 +36,28 @@ def _plain(target: TileTarget, dtype: DType) -> DotInstruction:
     lanes = max(target.lane_width * 32 // dtype.bits, 1)
     fallback = DotInstruction("multiply-add", lanes, 1, dtype, dtype, dtype, (4, 2), multiply_add)
     return _find(target, dtype) or fallback
+
+
+def _deepest(target: TileTarget, lhs: DType, rhs: DType, accumulator: DType) -> DotInstruction:
+    """The instruction that takes most elements at once, in types that hold these."""
+    usable = (
+        each
+        for each in target.dot_instructions
+        if each.takes_any_value
+        and (promote(each.lhs, lhs), promote(each.rhs, rhs)) == (each.lhs, each.rhs)
+        and each.accumulator is accumulator
+    )
+    return max([_plain(target, accumulator), *usable], key=lambda each: each.depth)
+
+
+def byte_types(target: TileTarget, lhs: DType) -> tuple[DType, DType] | None:
+    """The types in which the target best multiplies any bytes, the left ones being of `lhs`."""
+    pairs = [
+        (each.lhs, each.rhs)
+        for each in target.dot_instructions
+        if each.takes_any_value and each.lhs.bits == 8
+    ]
+    return min(pairs, key=lambda pair: pair[0] is not lhs, default=None)
 
 
 def activation_formats(target: TileTarget, weight: ElementType) -> tuple[BlockFormat, ...]:
@@ -76,12 +103,14 @@ class DotPlan:
     # Each factor as it lies in memory, if the driver can read it there. Otherwise it is staged.
     lhs: ir.Load | ir.Decoded | None
     rhs: ir.Load | ir.Decoded | None
+    # Whether the left factor is a formula that the driver can read as an ordinary kept tile.
+    keeps_lhs: bool = False
 
 
 def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) -> DotPlan:
     lhs, (rhs,) = dot.operands[0], dot.operands[1].operands
     columns = dot.axes[1]
-    instruction, packed = _plain(target, dot.dtype), packed_view(rhs)
+    packed = packed_view(rhs)
 
     if isinstance(rhs, ir.Decoded) and isinstance(lhs, ir.Decoded):
         integer = _find(target, DType.INT8)
@@ -100,36 +129,84 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
         ):
             return DotPlan(integer, integer.block[1], lhs, rhs)
 
-    direct_lhs = (
-        lhs if isinstance(lhs, ir.Load) and is_safe(lhs.operands, lhs.view, bounds) else None
+    instruction = _packed_for(dot, target, bounds)
+    if instruction:
+        vectors, is_in_place = instruction.block[1], True
+    else:
+        instruction = _deepest(target, lhs.dtype, rhs.dtype, dot.dtype)
+        size = tiling.sizes.get(columns, instruction.panel)
+        vectors = min(instruction.block[1], ceil_div(size, instruction.lanes))
+        is_in_place = _has_rows_in_place(dot, instruction, vectors, tiling, bounds)
+    is_ready = lhs.dtype is instruction.lhs and has_whole_words(dot, instruction, tiling, bounds)
+    is_direct = (
+        is_ready
+        and isinstance(lhs, ir.Load)
+        and is_safe(lhs.operands, lhs.view, bounds)
+        and (
+            runs_along(lhs, dot.axis)
+            or (instruction.depth == 1 and not runs_along(lhs, dot.axes[0]))
+        )
     )
-    if isinstance(rhs, ir.Load) and packed and packed.packing:
-        paired = _find(target, rhs.dtype) if packed.packing.depth > 1 else instruction
-        if (
-            paired
-            and packed.packing == Packing(paired.panel, paired.depth)
-            and (paired.depth == 1 or lhs.dtype is paired.lhs)
-            and _spans(rhs.operands[0], columns, packed.shape[0], bounds)
-            and _spans(rhs.operands[1], dot.axis, packed.shape[1], bounds)
-        ):
-            if paired.depth > 1 and direct_lhs and not runs_along(direct_lhs, dot.axis):
-                direct_lhs = None
-            return DotPlan(paired, paired.block[1], direct_lhs, rhs)
+    return DotPlan(
+        instruction,
+        vectors,
+        lhs if is_direct and isinstance(lhs, ir.Load) else None,
+        rhs if is_in_place and isinstance(rhs, ir.Load) else None,
+        keeps_lhs=is_ready and not isinstance(lhs, ir.Load),
+    )
 
-    size, length = tiling.sizes.get(columns, instruction.panel), bounds.length(columns)
-    vectors = min(instruction.block[1], ceil_div(size, instruction.lanes))
-    width = vectors * instruction.lanes
-    # The driver reads whole blocks of columns, so the last one must not overhang the tensor.
-    if (
-        isinstance(rhs, ir.Load)
-        and is_safe(rhs.operands, rhs.view, bounds)
+
+def _packed_for(dot: ir.Dot, target: TileTarget, bounds: Bounds) -> DotInstruction | None:
+    """The instruction for which the right factor is packed, if the dot can use it so."""
+    lhs, (rhs,) = dot.operands[0], dot.operands[1].operands
+    if not isinstance(rhs, ir.Load) or not (packing := rhs.view.packing):
+        return None
+    instruction = _find(target, rhs.dtype) if packing.depth > 1 else _plain(target, dot.dtype)
+    fits = (
+        instruction is not None
+        and packing == Packing(instruction.panel, instruction.depth)
+        and (instruction.depth == 1 or lhs.dtype is instruction.lhs)
+        and _spans(rhs.operands[0], dot.axes[1], rhs.view.shape[0], bounds)
+        and _spans(rhs.operands[1], dot.axis, rhs.view.shape[1], bounds)
+    )
+    return instruction if fits else None
+
+
+def _has_rows_in_place(
+    dot: ir.Dot, instruction: DotInstruction, vectors: int, tiling: Tiling, bounds: Bounds
+) -> bool:
+    """Whether the right factor is as well read from its own rows as from a copy."""
+    (rhs,), (rows, columns) = dot.operands[1].operands, dot.axes
+    if not isinstance(rhs, ir.Load) or instruction.depth > 1 or rhs.dtype is DType.BOOL:
+        return False
+    is_read_once = tiling.sizes.get(rows, math.inf) <= instruction.block[0]
+    pitch = rhs.view.shape[-1] * rhs.dtype.alignment
+    return (
+        is_safe(rhs.operands, rhs.view, bounds)
         and runs_along(rhs, columns)
+        and (is_read_once or is_nonnegative(_WIDEST_IN_PLACE - pitch))
         and bounds.of(columns.start) == (0, 0)
-        and length is not None
-        and length % width == size % width == 0
-    ):
-        return DotPlan(instruction, vectors, direct_lhs, rhs)
-    return DotPlan(instruction, vectors, direct_lhs, None)
+        # The driver reads whole blocks of columns, so the last one must not overhang the tensor.
+        and (length := bounds.length(columns)) is not None
+        and length % (width := vectors * instruction.lanes) == tiling.sizes[columns] % width == 0
+    )
+
+
+def tile_lengths(axis: ir.Axis, tiling: Tiling, bounds: Bounds) -> set[int] | None:
+    """The lengths that the tiles of `axis` have, if they are known."""
+    start, stop = bounds.of(axis.start), bounds.of(axis.stop)
+    length = bounds.length(axis)
+    if length is None or start.low != start.high or stop.low != stop.high:
+        return None
+    size = tiling.sizes[axis]
+    return {min(size, length), length % size or size}
+
+
+def has_whole_words(
+    dot: ir.Dot, instruction: DotInstruction, tiling: Tiling, bounds: Bounds
+) -> bool:
+    lengths = tile_lengths(dot.axis, tiling, bounds) or {1}
+    return all(length % instruction.depth == 0 for length in lengths)
 
 
 def _spans(index: ir.Value, axis: ir.Axis, size: Dim, bounds: Bounds) -> bool:
@@ -144,15 +221,3 @@ def is_safe(index: tuple[ir.Value, ...], view: ir.View, bounds: Bounds) -> bool:
         not i.axes or bounds.inside(i, n) for i, n in zip(index, view.shape, strict=False)
     )
     return in_range and not view.buffer.writable and not view.dtype.is_packed
-
-
-def runs_along(load: ir.Load, axis: ir.Axis) -> bool:
-    """Whether neighbours along `axis` are neighbours in memory."""
-    *others, last = load.operands
-    stride = load.view.layout.strides[-1]
-    return (
-        isinstance(last, ir.Index)
-        and last.axis is axis
-        and stride.step == stride.panel == 1
-        and not any(axis in other.axes for other in others)
-    )

@@ -11,11 +11,12 @@ from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr, postorder
 from tilework.lower.fragments import factors
 from tilework.lower.frame import Point
-from tilework.lower.instructions import is_safe, runs_along
+from tilework.lower.instructions import is_safe
 from tilework.lower.loops import CHUNK_BYTES, CHUNK_ROWS, Copy
 from tilework.lower.placement import kept_dtype
 from tilework.lower.scratchpad import SharedTile
 from tilework.tile import ir
+from tilework.tile.dot_tiling import runs_along
 
 if TYPE_CHECKING:
     from tilework.lower.group import GroupFrame

@@ -1,18 +1,21 @@
 """The dot driver for one thread with vector registers, whatever the instruction."""
 
 import math
+from collections.abc import Iterator
 from functools import cache, partial
 from itertools import product
 from typing import TYPE_CHECKING, TypeAlias
 
 from tilework.dtypes import INT8_SHIFTED, DType
 from tilework.dtypes.formats import NAN_SHIFT, SHIFT_BIAS
+from tilework.ir import ceil_div
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr
 from tilework.lower.frame import Point
-from tilework.lower.loops import Register
-from tilework.lower.memory import Address, load
+from tilework.lower.instructions import has_whole_words, tile_lengths
+from tilework.lower.loops import Memory, Register
 from tilework.lower.placement import Holder
+from tilework.lower.vector_factors import StagedFactor
 from tilework.tile import ir
 from tilework.tile.dot_tiling import packed_view
 from tilework.tile.panels import level_bias, read_quad
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
     from tilework.lower.vector import VectorFrame
 
 _CACHE_LINE = 64
+# More than this at each step would hold up the loads that the products wait for.
+_MOST_PREFETCHES = 2
 # A register block's accumulators, by row and vector.
 Block: TypeAlias = dict[tuple[int, int], Register]
 
@@ -38,23 +43,59 @@ class RegisterBlocking:
         self.plan = frame.plans[dot]
         self.instruction = self.plan.instruction
         self.rows, self.columns = dot.axes
+        # By side: 0 is the left.
+        self._staged: dict[int, StagedFactor] = {}
 
     def run(self) -> None:
-        frame, code = self.frame, self.code
-        height, width = self.instruction.block[0], self.plan.vectors * self.instruction.lanes
-        rows = frame.spans[self.rows].length
-        rest, whole = rows % height, rows // height * height
-        with (
-            code.when(self._guard()),
-            code.loop(0, frame.spans[self.columns].length, width) as column,
-        ):
-            if ex.known(whole) != 0:
-                with code.loop(0, whole, height) as row:
-                    self._block(row, column, height)
-            for count in range(1, height):
-                if ex.known(rest) in (None, count):
-                    with code.when(ex.equal(rest, count)):
-                        self._block(whole, column, count)
+        frame, plan, dot = self.frame, self.plan, self.dot
+        with self.code.when(self._guard()):
+            if plan.lhs is None and not self._is_kept_in_words(dot.operands[0]):
+                self._staged[0] = StagedFactor(frame, dot, 0)
+            if plan.rhs is None:
+                self._staged[1] = StagedFactor(frame, dot, 1)
+                # The copy is near at hand, so the rows are read once and pass over all of it.
+                for row, height in self._row_blocks():
+                    for column, vectors in self._column_blocks():
+                        self._block(row, column, height, vectors)
+            else:
+                for column, vectors in self._column_blocks():
+                    for row, height in self._row_blocks():
+                        self._block(row, column, height, vectors)
+
+    def _is_kept_in_words(self, lhs: ir.Value) -> bool:
+        frame, instruction = self.frame, self.instruction
+        if frame.ready.get(lhs) is not lhs or lhs.dtype is not instruction.lhs:
+            return False
+        return instruction.depth == 1 or (
+            frame.order(lhs)[-1] is self.dot.axis
+            and has_whole_words(self.dot, instruction, frame.tiling, frame.bounds)
+        )
+
+    def _row_blocks(self) -> Iterator[tuple[Expr, int]]:
+        return self._blocks(self.rows, 1, self.instruction.block[0])
+
+    def _column_blocks(self) -> Iterator[tuple[Expr, int]]:
+        frame, lanes, vectors = self.frame, self.instruction.lanes, self.plan.vectors
+        if self.plan.rhs is None and tile_lengths(self.columns, frame.tiling, frame.bounds):
+            yield from self._blocks(self.columns, lanes, vectors)
+            return
+        # Narrower blocks of every width are not worth their code. Tiles and panels are padded.
+        with self.code.loop(0, frame.spans[self.columns].length, vectors * lanes) as column:
+            yield column, vectors
+
+    def _blocks(self, axis: ir.Axis, unit: int, most: int) -> Iterator[tuple[Expr, int]]:
+        """The start and the units of each block along `axis`. All but the last have `most`."""
+        code, frame = self.code, self.frame
+        units = (frame.spans[axis].length + (unit - 1)) // unit
+        lengths = tile_lengths(axis, frame.tiling, frame.bounds)
+        counts = [ceil_div(n, unit) for n in lengths] if lengths else range(most + 1)
+        whole = units // most * (most * unit)
+        if max(counts) >= most:
+            with code.loop(0, whole, most * unit) as start:
+                yield start, most
+        for rest in sorted({count % most for count in counts} - {0}):
+            with code.when(ex.equal(units % most, rest)):
+                yield whole, rest
 
     def _guard(self) -> Expr | None:
         """Check the scalar indices of the factors that are read in place, once for all elements."""
@@ -67,10 +108,10 @@ class RegisterBlocking:
                 tests.append(self.frame.check(view, factor.index[:-1], Point())[0])
         return ex.all_of(test for test in tests if test is not None)
 
-    def _block(self, row: Expr, column: Expr, height: int) -> None:
+    def _block(self, row: Expr, column: Expr, height: int, vectors: int) -> None:
         frame, code, lanes = self.frame, self.code, self.instruction.lanes
         rows = [row + i for i in range(height)]
-        columns = [column + j * lanes for j in range(self.plan.vectors)]
+        columns = [column + j * lanes for j in range(vectors)]
         points = {
             (i, j): Point({self.rows: rows[i], self.columns: ex.ramp(columns[j], 1, lanes)})
             for i, j in product(range(height), range(len(columns)))
@@ -80,20 +121,21 @@ class RegisterBlocking:
             key: code.register(zero if self.from_zero else frame.read(self.result, point), lanes)
             for key, point in points.items()
         }
-        depth = frame.spans[self.dot.axis].length
         lhs, rhs = self.plan.lhs, self.plan.rhs
         step = rhs.format.group if isinstance(rhs, ir.Decoded) else self.instruction.depth
-        with code.loop(0, depth // step) as i:
+        steps = (frame.spans[self.dot.axis].length + (step - 1)) // step
+        with code.loop(0, steps) as i:
             if height == self.instruction.block[0]:
-                self._prefetch(column, row // height * (depth // step) + i)
+                self._prefetch_panel(column, row // height * steps + i)
+                self._prefetch_rows(row, column, i)
             if isinstance(lhs, ir.Decoded) and isinstance(rhs, ir.Decoded):
                 self._add_group(block, rows, columns, i, lhs, rhs)
             else:
-                self._add_word(block, rows, columns, i * step)
+                self._add_word(block, rows, columns, i)
         for key, point in points.items():
             frame.keep(self.result, point, code.get(block[key]))
 
-    def _prefetch(self, column: Expr, line: Expr) -> None:
+    def _prefetch_panel(self, column: Expr, line: Expr) -> None:
         """While rows go by one panel of weights, fetch the next, a cache line at each step."""
         view = self.plan.rhs and packed_view(self.plan.rhs)
         if view:
@@ -101,28 +143,44 @@ class RegisterBlocking:
             address = self.frame.address(view, [following, *[0] * (len(view.shape) - 1)])
             self.code.effect("prefetch", address.memory, address.offset + line * _CACHE_LINE)
 
-    def _add_word(self, block: Block, rows: list[Expr], columns: list[Expr], k: Expr) -> None:
-        (lhs, rhs, _), plan, lanes = self.dot.operands, self.plan, self.instruction.lanes
-        weights = [
-            self._word(plan.rhs or rhs, Point({self.dot.axis: k, self.columns: column}), lanes)
-            for column in columns
-        ]
-        for i, row in enumerate(rows):
-            word = self._word(plan.lhs or lhs, Point({self.dot.axis: k, self.rows: row}), 1)
-            for j, weight in enumerate(weights):
-                self._multiply(block[i, j], word, weight)
+    def _prefetch_rows(self, row: Expr, column: Expr, word: Expr) -> None:
+        """While panels go by one block of rows, fetch the next block, a share with each panel."""
+        height, width = self.instruction.block[0], self.plan.vectors * self.instruction.lanes
+        share = ceil_div(height, ceil_div(self.frame.tiling.sizes[self.columns], width))
+        if self.plan.rhs is None and share <= _MOST_PREFETCHES:
+            (memory, first), (_, second) = (self._locate(0, row + i, word) for i in (0, 1))
+            for i in range(share):
+                ahead = height + ex.minimum(column // width * share + i, height - 1)
+                self.code.effect("prefetch", memory, first + ahead * (second - first))
 
-    def _word(self, factor: ir.Value, point: Point, lanes: int) -> Expr:
-        """`lanes` neighbouring words of a factor, from `point` on."""
-        frame = self.frame
+    def _add_word(self, block: Block, rows: list[Expr], columns: list[Expr], word: Expr) -> None:
+        weights = [self._words(1, column, word, self.instruction.lanes) for column in columns]
+        for i, row in enumerate(rows):
+            own = self._words(0, row, word, 1)
+            for j, weight in enumerate(weights):
+                self._multiply(block[i, j], own, weight)
+
+    def _locate(self, side: int, own: Expr, word: Expr) -> tuple[Memory, Expr]:
+        """The memory that has a word of a factor, and its offset there."""
+        if staged := self._staged.get(side):
+            return staged.memory, staged.offset(own, word)
+        frame, factor = self.frame, (self.plan.lhs or self.dot.operands[0], self.plan.rhs)[side]
+        assert factor is not None
+        point = Point({self.dot.axis: word * self.instruction.depth, self.dot.axes[side]: own})
         if isinstance(factor, ir.Load) and factor not in frame.ready:
             address = frame.address(factor.view, (frame.element(i, point) for i in factor.operands))
         else:
             address = frame.home(factor, point)
+        return address.memory, address.offset
+
+    def _words(self, side: int, own: Expr, word: Expr, lanes: int) -> Expr:
+        """A word of a factor, from each of `lanes` neighbouring rows or columns."""
         if self.instruction.depth > 1:
-            return self.code.load(address.memory, address.offset, DType.UINT32, lanes)
-        run = Address(address.memory, address.dtype, ex.ramp(address.position, 1, lanes))
-        return ex.cast(ex.bitcast(load(self.code, run, None), factor.dtype), self.dot.dtype)
+            return self.code.load(*self._locate(side, own, word), DType.UINT32, lanes)
+        # Only a right factor that is read in place can be narrower than the instruction's.
+        dtype = (self.plan.rhs if side and self.plan.rhs else self.dot).dtype
+        words = self.code.load(*self._locate(side, own, word), dtype, lanes)
+        return ex.cast(words, self.dot.dtype)
 
     def _multiply(self, total: Register, word: Expr, weights: Expr) -> None:
         factors = ex.broadcast(word, total.lanes), weights

@@ -1,22 +1,87 @@
 """The tile sizes that a kernel's dots ask for."""
 
+import math
+
+from tilework.ir import ceil_div, round_up
 from tilework.tile import ir
 from tilework.tile.bounds import Bounds
-from tilework.tile.targets import Blocking
+from tilework.tile.targets import Blocking, ProductBlocking
+
+# Every register block's height divides the first of these, or nearly, and its width the second.
+_ROWS, _COLUMNS = 12, 64
+# Up to this many rows, a product is bound by reading its right factor, which is not used again.
+_FEW_ROWS = 6
+# The rows of that factor that are then read side by side, and how far along each.
+_STREAMS, _STREAM_LENGTH = 16, 2048
+# What a length that is not yet known is taken for.
+_UNKNOWN_LENGTH = 1024
 
 
-def dot_sizes(dots: list[ir.Dot], bounds: Bounds, blocking: Blocking) -> dict[ir.Axis, int]:
+def dot_sizes(kernel: ir.Kernel, bounds: Bounds, blocking: Blocking) -> dict[ir.Axis, int]:
     wanted: dict[ir.Axis, int] = {}
-    for dot in dots:
-        wanted |= zip(dot.axes, (blocking.rows, blocking.columns), strict=True)
-        wanted.setdefault(dot.axis, _depth(dot, bounds, blocking))
+    for dot in kernel.statements():
+        if not isinstance(dot, ir.Dot):
+            continue
+        sizes = blocking.rows, blocking.columns, blocking.depth
+        if packed_view(dot.operands[1].operands[0]) and blocking.group is None:
+            # Packed weights need no staging, so one thread can take their whole depth at once.
+            sizes = *sizes[:2], bounds.length(dot.axis) or blocking.depth
+        elif blocking.product and dot.axes == kernel.grid[-2:]:
+            batches = math.prod(bounds.length(axis) or 1 for axis in kernel.grid[:-2])
+            sizes = _product_sizes(dot, batches, bounds, blocking.product)
+        wanted |= zip(dot.axes, sizes, strict=False)
+        wanted.setdefault(dot.axis, sizes[2])
     return wanted
 
 
-def _depth(dot: ir.Dot, bounds: Bounds, blocking: Blocking) -> int:
-    """Packed weights need no staging, so one thread can take their whole depth at once."""
-    is_packed = packed_view(dot.operands[1].operands[0]) is not None and blocking.group is None
-    return (is_packed and bounds.length(dot.axis)) or blocking.depth
+def _product_sizes(
+    dot: ir.Dot, batches: int, bounds: Bounds, most: ProductBlocking
+) -> tuple[int, int, int]:
+    """Each factor is staged once for each tile of the other, so tiles are as large as can be."""
+    rows, columns, depth = (
+        bounds.length(axis) or _UNKNOWN_LENGTH for axis in (*dot.axes, dot.axis)
+    )
+    lhs, (rhs,) = dot.operands[0], dot.operands[1].operands
+    tasks = ceil_div(most.tasks, batches)
+    if rows <= _FEW_ROWS:
+        if runs_along(rhs, dot.axes[1]):
+            across = max(ceil_div(columns, _STREAM_LENGTH), min(tasks, 2))
+            return rows, _share(columns, across, _COLUMNS), _STREAMS
+        return rows, _STREAMS, _STREAM_LENGTH
+    # A shallow product is bound by writing its results, which should not leave the cache first.
+    down = ceil_div(rows, min(most.rows, max(2 * depth, 4 * _ROWS)))
+    across = ceil_div(columns, most.columns)
+    while down * across < tasks or (down * across * batches) % 2:
+        if columns // across >= max(rows // down // 2, 2 * _COLUMNS):
+            across += 1
+        elif rows // down >= 4 * _ROWS:
+            down += 1
+        else:
+            break
+    deepest = most.depth_bytes // max(lhs.dtype.alignment, rhs.dtype.alignment)
+    return (
+        _share(rows, down, _ROWS),
+        _share(columns, across, _COLUMNS),
+        _share(depth, ceil_div(depth, deepest), _COLUMNS),
+    )
+
+
+def _share(length: int, parts: int, multiple: int) -> int:
+    return round_up(ceil_div(length, parts), multiple)
+
+
+def runs_along(load: ir.Value, axis: ir.Axis) -> bool:
+    """Whether this is a load, in which neighbours along `axis` are neighbours in memory."""
+    if not isinstance(load, ir.Load) or not load.operands:
+        return False
+    *others, last = load.operands
+    stride = load.view.layout.strides[-1]
+    return (
+        isinstance(last, ir.Index)
+        and last.axis is axis
+        and stride.step == stride.panel == 1
+        and not any(axis in other.axes for other in others)
+    )
 
 
 def packed_view(value: ir.Value) -> ir.View | None:

@@ -81,6 +81,8 @@ class DotInstruction:
     # Takes the accumulators and the two factors, as loop IR vectors.
     emit: Callable[[Any, Any, Any], Any]
     requires: frozenset[str] = frozenset()
+    # If not, its sums can overflow unless the left factor avoids the lowest value of its type.
+    takes_any_value: bool = True
 
     @property
     def panel(self) -> int:
@@ -108,6 +110,17 @@ class MatrixInstruction:
 
 
 @dataclass(frozen=True)
+class ProductBlocking:
+    """The largest tile of a product whose factors one thread stages."""
+
+    rows: int
+    columns: int
+    depth_bytes: int
+    # Tiles shrink until there are this many, so that threads have something to share.
+    tasks: int
+
+
+@dataclass(frozen=True)
 class Blocking:
     """How a target likes its work cut up."""
 
@@ -130,6 +143,7 @@ class Blocking:
     stages: int = 1
     # How many groups it takes to keep the device busy.
     busy_groups: int = 0
+    product: ProductBlocking | None = None
 
 
 class TileTarget(Protocol):

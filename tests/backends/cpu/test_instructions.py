@@ -42,6 +42,23 @@ def test_linear_uses_the_best_instruction_that_the_processor_has(name, weight, i
     assert re.search(instruction, report.kernels[-1].listings()["assembly"])
 
 
+@pytest.mark.parametrize(
+    ("name", "dtype", "instruction"),
+    [
+        ("vnni", DType.BF16, r"vdpbf16ps.*zmm"),
+        ("vnni", DType.INT8, r"vpdpbusd.*zmm"),
+        ("avx2", DType.INT8, r"vpmaddwd.*ymm"),
+        ("sdot", DType.UINT8, r"sdot\s+v\d+\.4s"),
+    ],
+    ids=name_of,
+)
+def test_ordinary_factors_reach_the_best_instruction_without_gathers(name, dtype, instruction):
+    graph = tw.trace(lambda a, b: a.T @ b.T, *[tw.TensorSpec((96, 96), dtype)] * 2)
+    (kernel,) = explain(graph, build_cpu(name)).kernels
+    assert re.search(instruction, kernel.listings()["assembly"])
+    assert "gather" not in kernel.listings()["llvm"]
+
+
 def test_the_check_for_imports_sees_a_runtime_helper():
     text = "define half @narrow(double %x) { %y = fptrunc double %x to half \n ret half %y }"
     processor = Processor("x86_64-unknown-linux-gnu", "x86-64", frozenset())

@@ -1,3 +1,6 @@
+from functools import partial
+from itertools import product
+
 import numpy as np
 import pytest
 from conformance import (
@@ -97,8 +100,8 @@ def test_byte_products_do_not_saturate_at_16_bits(device):
     x = codes[:2].astype(np.float32)
     assert_same(run(device, lambda x: tw.nn.linear(x, weight), x, precision=SPEED), x @ codes.T)
 
-    a, b = np.full((1, 2), 255, np.uint8), np.full((2, 1), 127, np.int8)
-    assert run(device, lambda a, b: a.astype(tw.int32) @ b.astype(tw.int32), a, b) == 64_770
+    a, b = np.full((1, 2), 255, np.uint8), np.full((2, 2), 127, np.int8)
+    assert run(device, partial(tw.matmul, dtype=tw.int32), a, b).tolist() == [[64_770] * 2]
 
 
 @pytest.mark.parametrize("magnitude", [1e-25, 1e-3, 1e25])
@@ -149,6 +152,7 @@ def test_gated_linear_is_one_kernel_with_the_right_result(device, dtype):
         ((2, 1, 7, 5), (3, 5, 64), DType.FP32),
         ((33,), (33,), DType.FP32),
         ((2, 3, 19), (19, 21), DType.BF16),
+        ((2, 9, 70), (70,), DType.FP32),
     ],
     ids=name_of,
 )
@@ -166,11 +170,83 @@ def test_matmul_of_whole_numbers_is_exact_and_wraps(device, dtype):
     assert_same(run(device, tw.matmul, a, b), a @ b)
 
 
+def test_matmul_of_bytes_is_exact_in_any_mixture(device):
+    random = np.random.default_rng(0)
+    a, b = (random.integers(0, 256, shape, np.uint8) for shape in ((6, 71), (71, 19)))
+    # The extremes of both types meet each other.
+    a[:4], b[:, :4] = np.array([[0], [127], [128], [255]]), [0, 127, 128, 255]
+    pairs = [(a.view(x), b.view(y)) for x, y in product((np.int8, np.uint8), repeat=2)]
+
+    def products(*factors):
+        return [tw.matmul(*factors[i : i + 2], dtype=tw.int32) for i in range(0, len(factors), 2)]
+
+    for y, (a, b) in zip(run(device, products, *sum(pairs, ())), pairs, strict=True):
+        assert_same(y, np.matmul(a, b, dtype=np.int32))
+
+
+@pytest.mark.parametrize("dtype", [DType.FP32, DType.BF16, DType.INT8, DType.FP64], ids=name_of)
+def test_transposed_and_ragged_factors_are_multiplied_exactly(device, dtype):
+    random, wide = np.random.default_rng(0), DType.FP32 if dtype.is_float else DType.INT32
+    a, b = (cast(random.integers(-9, 9, shape), dtype) for shape in ((69, 18), (35, 69)))
+    y = run(device, lambda a, b: tw.matmul(a.T, b.T, dtype=wide), a, b)
+    assert_same(y, cast(a.T.astype(int) @ b.T.astype(int), wide))
+
+
+@pytest.mark.parametrize("dtype", [DType.FP32, DType.BF16, DType.FP16, DType.INT8], ids=name_of)
+@pytest.mark.parametrize("is_symbolic", [False, True])
+def test_a_product_of_many_tiles_is_exact(dtype, is_symbolic):
+    random, wide = np.random.default_rng(0), DType.FP32 if dtype.is_float else DType.INT32
+    a, b = (cast(random.integers(-9, 9, shape), dtype) for shape in ((211, 2111), (2111, 331)))
+    matmul = partial(tw.matmul, dtype=wide)
+    symbolic = {0: {0: "m", 1: "k"}, 1: {0: "k", 1: "n"}, 2: {0: "k", 1: "m"}, 3: {0: "n", 1: "k"}}
+    results = run(
+        "cpu",
+        lambda a, b, c, d: (matmul(a, b), matmul(c.T, d.T)),
+        *(a, b, a.T, b.T),
+        symbolic=symbolic if is_symbolic else {},
+    )
+    for y in results:
+        assert_same(y, cast(a.astype(float) @ b.astype(float), wide))
+
+
+@pytest.mark.parametrize("dtype", [DType.FP32, DType.BF16], ids=name_of)
+@pytest.mark.parametrize("columns", [1, 128])
+def test_a_row_of_a_matmul_has_the_same_bits_whatever_the_shape(dtype, columns):
+    a, b = normal(50, 1100, dtype=dtype), normal(1100, columns, seed=1, dtype=dtype)
+    matmul = partial(tw.matmul, dtype=tw.float32)
+    whole = run("cpu", matmul, a, b)
+    assert_same(run("cpu", matmul, a[7], b), whole[7])
+    assert_same(run("cpu", lambda a, b: matmul(a, b.T), a[:3], b.T), whole[:3])
+
+
+def test_an_infinity_does_not_leak_through_the_padding_of_an_odd_depth(device):
+    a, b = np.ones((3, 5), np.float32), np.ones((5, 3), np.float32)
+    a[1, 0] = a[1, 4] = b[4, 1] = np.inf
+    y = run(device, tw.matmul, cast(a, DType.BF16), cast(b, DType.BF16))
+    assert y.tolist() == [[5, np.inf, 5], [np.inf] * 3, [5, np.inf, 5]]
+
+
+def test_the_last_narrow_column_leaves_the_next_row_alone(device):
+    a, b = np.eye(8, 16), np.arange(16 * 257).reshape(16, 257) % 251
+    y = run(device, tw.matmul, cast(a, DType.BF16), cast(b, DType.BF16))
+    assert_same(y, cast(a @ b, DType.BF16))
+
+
+def test_a_wider_result_is_summed_in_its_own_type(device):
+    a, b = np.full((2, 3), 2**30, np.int32), np.full((3, 2), 7, np.int32)
+    assert_same(run(device, partial(tw.matmul, dtype=tw.int64), a, b), a.astype(np.int64) @ b)
+
+
+def test_a_product_of_floats_cannot_be_an_integer():
+    with pytest.raises(tw.TileworkError, match="astype"):
+        tw.matmul(tw.ones((2, 2)), tw.ones((2, 2)), dtype=tw.int32)
+
+
 def test_an_empty_contraction_gives_zeros_in_reused_memory(device):
     matmul = tw.jit(lambda a, b: tw.flip(a @ b), symbolic={0: {1: "k"}, 1: {0: "k"}})
     for depth in (4, 0):
         y = matmul(tw.ones((2, depth), device=device), tw.ones((depth, 3), device=device))
         assert y.tolist() == [[depth] * 3] * 2
-    assert (tw.ones((2, 0), device=device) @ tw.ones((0, 3), device=device)).tolist() == [
-        [0] * 3
-    ] * 2
+    for dtype, result in ((tw.float32, None), (tw.int8, tw.int32)):
+        a, b = (tw.ones(shape, dtype=dtype, device=device) for shape in ((2, 0), (0, 3)))
+        assert tw.matmul(a, b, dtype=result).tolist() == [[0] * 3] * 2

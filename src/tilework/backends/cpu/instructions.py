@@ -22,13 +22,15 @@ def _accumulate(name: str) -> Callable[[Expr, Expr, Expr], Expr]:
     return lambda total, lhs, rhs: _intrinsic(name, total.dtype, total.lanes, total, lhs, rhs)
 
 
-def _vnni(bits: int) -> Callable[[Expr, Expr, Expr], Expr]:
-    def emit(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
-        # It takes its unsigned operand first, and LLVM typed both as words until version 22.
-        factors = (ex.bitcast(x, INT8 if VERSION >= (22,) else INT32) for x in (rhs, lhs))
-        return _accumulate(f"x86.avx512.vpdpbusd.{bits}")(total, *factors)
+def _vnni(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
+    # It takes its unsigned operand first, and LLVM typed both as words until version 22.
+    ordered = (lhs, rhs) if lhs.dtype is UINT8 else (rhs, lhs)
+    factors = (ex.bitcast(x, INT8 if VERSION >= (22,) else INT32) for x in ordered)
+    return _accumulate(f"x86.avx512.vpdpbusd.{32 * total.lanes}")(total, *factors)
 
-    return emit
+
+def _halves(name: str) -> Callable[[Expr, Expr, Expr], Expr]:
+    return lambda total, lhs, rhs: total + _intrinsic(name, INT32, total.lanes, lhs, rhs)
 
 
 def _avx2_bytes(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
@@ -70,19 +72,35 @@ DOT_INSTRUCTIONS = (
         _accumulate("x86.avx512bf16.dpbf16ps.512"),
         _needs("avx512bf16"),
     ),
+    DotInstruction("vpdpbusd.512", 16, 4, INT8, UINT8, INT32, (6, 2), _vnni, _needs("avx512vnni")),
+    DotInstruction("vpdpbusd.512", 16, 4, UINT8, INT8, INT32, (6, 4), _vnni, _needs("avx512vnni")),
+    DotInstruction("vpdpbusd.256", 8, 4, INT8, UINT8, INT32, (4, 2), _vnni, _needs("avxvnni")),
+    DotInstruction("vpdpbusd.256", 8, 4, UINT8, INT8, INT32, (6, 2), _vnni, _needs("avxvnni")),
     DotInstruction(
-        "vpdpbusd.512", 16, 4, INT8, UINT8, INT32, (6, 2), _vnni(512), _needs("avx512vnni")
+        "vpmaddubsw.256", 8, 4, INT8, INT8, INT32, (4, 2), _avx2_bytes, _needs("avx2"), False
     ),
-    DotInstruction("vpdpbusd.256", 8, 4, INT8, UINT8, INT32, (4, 2), _vnni(256), _needs("avxvnni")),
-    DotInstruction("vpmaddubsw.256", 8, 4, INT8, INT8, INT32, (4, 2), _avx2_bytes, _needs("avx2")),
+    DotInstruction(
+        "vpmaddwd.512",
+        *(16, 2, INT16, INT16, INT32, (6, 4)),
+        _halves("x86.avx512.pmaddw.d.512"),
+        _needs("avx512bw"),
+    ),
+    DotInstruction(
+        "vpmaddwd.256",
+        *(8, 2, INT16, INT16, INT32, (4, 2)),
+        _halves("x86.avx2.pmadd.wd"),
+        _needs("avx2"),
+    ),
     DotInstruction(
         "sdot",
         *(4, 4, INT8, INT8, INT32, (4, 2)),
         _accumulate("aarch64.neon.sdot.v4i32.v16i8"),
         _needs("dotprod"),
     ),
-    DotInstruction("smull", 4, 4, INT8, INT8, INT32, (4, 2), _neon_bytes, _needs("neon")),
-    DotInstruction("portable bytes", 4, 4, INT8, INT8, INT32, (2, 2), _portable_bytes),
+    DotInstruction("smull", 4, 4, INT8, INT8, INT32, (4, 2), _neon_bytes, _needs("neon"), False),
+    DotInstruction(
+        "portable bytes", 4, 4, INT8, INT8, INT32, (2, 2), _portable_bytes, _needs(), False
+    ),
 )
 
 

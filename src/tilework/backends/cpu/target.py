@@ -16,6 +16,7 @@ from tilework.tile import (
     Space,
     Storage,
 )
+from tilework.tile.targets import ProductBlocking
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,11 @@ class CpuTarget:
     @cached_property
     def blocking(self) -> Blocking:
         # A panel of weights stays in the first cache while the rows stream by from the second.
-        return Blocking(Schedule(self.value), rows=96, columns=64, depth=256, elements=8192)
+        # A staged factor stays in the second, and a few rows of the other one in the first.
+        product = ProductBlocking(rows=1056, columns=256, depth_bytes=2048, tasks=4)
+        return Blocking(
+            Schedule(self.value), rows=96, columns=64, depth=256, elements=8192, product=product
+        )
 
     @cached_property
     def dot_instructions(self) -> tuple[DotInstruction, ...]:

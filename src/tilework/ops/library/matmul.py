@@ -5,14 +5,20 @@ from functools import partial
 
 from tilework import tile
 from tilework.dtypes import DType, Quantized
-from tilework.ir import Node, plain_dtype
+from tilework.ir import Node, is_nonnegative, plain_dtype
 from tilework.lower import activation_formats
+from tilework.lower.instructions import byte_types
 from tilework.ops.fused import FusedOpMeta, Pattern
 from tilework.ops.implementation import Kernel
 from tilework.ops.library.elementwise import silu
 from tilework.ops.registry import Factory, Precision
 from tilework.runtime import ExecutionContext
 from tilework.tile import Ref, Tile, TileTarget, widen
+from tilework.tile.refs import ComputedRef
+
+_BYTES = {DType.INT8, DType.UINT8}
+# Matrices of up to this many rows that meet the same matrix are multiplied as one.
+_SHORT_MATRIX = 256
 
 
 def _product(x: Ref, weight: Ref, m: Tile, n: Tile, narrow: bool = False) -> Tile:
@@ -47,9 +53,67 @@ def gated_linear(out: Ref, x: Ref, gate: Ref, up: Ref, *, narrow: bool = False) 
 
 
 @tile.kernel
-def matmul(out: Ref, a: Ref, b: Ref) -> None:
+def matmul(out: Ref, a: Ref, b: Ref, *, target: TileTarget | None = None) -> None:
+    """`target` is given if its dots run in one thread's vectors, which suit some shapes badly."""
+    if len(b.shape) == 2 and is_nonnegative(_SHORT_MATRIX - a.shape[-2]):
+        out, a = out.rows(), a.rows()
     for *batch, m, n in tile.grid(*out.shape, scalars=len(out.shape) - 2):
-        out[(*batch, m, n)] = _product(a.matrix(batch), b.matrix(batch).permute((1, 0)), m, n)
+        x, weight = _widened(a.matrix(batch), out), _widened(b.matrix(batch).permute((1, 0)), out)
+        if target and out.shape[-1] == 1:
+            total = _inner_products(x, weight, m)
+        elif (
+            target
+            and {x.dtype, weight.dtype} <= _BYTES
+            and (types := byte_types(target, plain_dtype(x.dtype)))
+        ):
+            total = _byte_product(x, weight, m, n, types)
+        else:
+            total = _product(x, weight, m, n)
+        out[(*batch, m, n)] = total
+
+
+def _widened(x: Ref, out: Ref) -> Ref:
+    """`x`, in a type whose products are summed no less exactly than `out` can hold them."""
+    own, wanted = plain_dtype(x.dtype), plain_dtype(out.dtype)
+    if wanted.is_float == own.is_float and wanted.bits <= tile.accumulator(own, own).bits:
+        return x
+    return ComputedRef(x.shape, wanted.compute, lambda at: tile.astype(x[at], wanted.compute))
+
+
+def _inner_products(x: Ref, weight: Ref, m: Tile) -> Tile:
+    """The tile [m] of x[M, K] @ weight[0]. A dot would leave all lanes but one idle."""
+    dtype = tile.accumulator(x.dtype, weight.dtype)
+    total = tile.var((m,), tile.astype(0, dtype))
+    for k in tile.loop(x.shape[1]):
+        total += tile.sum(tile.astype(x[m, k], dtype) * tile.astype(weight[0, k], dtype), k)
+    return total.value
+
+
+def _byte_product(x: Ref, weight: Ref, m: Tile, n: Tile, types: tuple[DType, DType]) -> Tile:
+    """`_product` of bytes, for an instruction that takes them as `types`.
+
+    A byte of the other signedness is moved into range, which sums of the factors then make up for:
+    a * b = (a - p) * (b - q) + q * (a - p) + p * b.
+    """
+    p, q = (
+        int(plain_dtype(ref.dtype).min - own.min)
+        for ref, own in zip((x, weight), types, strict=True)
+    )
+    zero = tile.astype(0, DType.INT32)
+    total, of_rows, of_columns = tile.var((m, n), zero), tile.var((m,), zero), tile.var((n,), zero)
+    for k in tile.loop(x.shape[1]):
+        a, b = _recoded(x[m, k], types[0]), weight[n, k]
+        total += tile.dot(a, _recoded(b, types[1]), k)
+        if q:
+            of_rows += tile.sum(tile.astype(a, DType.INT32), k)
+        if p:
+            of_columns += tile.sum(tile.astype(b, DType.INT32), k)
+    return total.value + q * of_rows.value + p * of_columns.value
+
+
+def _recoded(x: Tile, dtype: DType) -> Tile:
+    """A byte as far above the lowest value of `dtype` as it is above that of its own type."""
+    return x if x.dtype is dtype else tile.bitcast(tile.bitcast(x, DType.UINT8) ^ 0x80, dtype)
 
 
 def _narrow_input(target: TileTarget, x: Node, weight: Node) -> Sequence[Node]:
@@ -68,6 +132,13 @@ def _linear(context: ExecutionContext, precision: Precision) -> Kernel:
     return Kernel(linear, writes_rows=True, weights={1: 0}, prepare=prepare)
 
 
+def _matmul(context: ExecutionContext, precision: Precision) -> Kernel:
+    target = context.device.target
+    return Kernel(
+        matmul, writes_rows=True, options={"target": target} if target.dot_instructions else {}
+    )
+
+
 GATED_LINEAR = FusedOpMeta(
     Pattern(
         "multiply", Pattern("silu", Pattern("linear", "x", "gate")), Pattern("linear", "x", "up")
@@ -78,5 +149,5 @@ GATED_LINEAR = FusedOpMeta(
 FACTORIES: dict[str, Factory] = {
     "linear": _linear,
     "gated_linear": lambda *_: Kernel(gated_linear, writes_rows=True, weights={1: 0, 2: 0}),
-    "matmul": lambda *_: Kernel(matmul, writes_rows=True),
+    "matmul": _matmul,
 }
