@@ -10,14 +10,15 @@ from tilework.errors import (
     ArgumentError,
     DTypeError,
     IndexOutOfRangeError,
+    InvalidIndexError,
     RegistryError,
     ShapeError,
-    UnsupportedError,
 )
 from tilework.ir import OPERATIONS, Graph, GraphBuilder, TensorType, evaluate, symbol
 
 T = symbol("T")
 WINDOW = {"stride": (2, 1), "padding": (1, 0), "dilation": (1, 2)}
+PAIRED = {**WINDOW, "padding": ((1, 1), (0, 0))}
 
 
 def ints(*shape, dtype=DType.INT64):
@@ -69,13 +70,14 @@ AGAINST_TORCH = [
      functional.scaled_dot_product_attention),
     ("cross_entropy", [(4, 9), ints(4)], {},
      lambda x, y: functional.cross_entropy(x, y, reduction="none")),
-    ("conv2d", [(2, 4, 9, 8), (6, 2, 3, 2)], {**WINDOW, "groups": 2},
+    ("conv2d", [(2, 4, 9, 8), (6, 2, 3, 2)], {**PAIRED, "groups": 2},
      lambda x, w: functional.conv2d(x, w, groups=2, **WINDOW)),
-    ("conv_transpose2d", [(2, 4, 9, 8), (4, 3, 3, 2)], {**WINDOW, "output_padding": (1, 0)},
+    ("conv_transpose2d", [(2, 4, 9, 8), (4, 3, 3, 2)], {**PAIRED, "output_padding": (1, 0)},
      lambda x, w: functional.conv_transpose2d(x, w, output_padding=(1, 0), **WINDOW)),
-    ("avg_pool1d", [(2, 3, 10)], {"window": (3,), "stride": (2,), "padding": (1,)},
+    ("avg_pool1d", [(2, 3, 10)],
+     {"window": (3,), "stride": (2,), "padding": ((1, 1),), "dilation": (1,)},
      lambda x: functional.avg_pool1d(x, 3, 2, 1)),
-    ("max_pool2d_with_indices", [(2, 3, 9, 8)], {**WINDOW, "window": (3, 2)},
+    ("max_pool2d_with_indices", [(2, 3, 9, 8)], {**PAIRED, "window": (3, 2)},
      lambda x: functional.max_pool2d(x, (3, 2), return_indices=True, **WINDOW)),
     ("adaptive_avg_pool2d", [(2, 3, 9, 8)], {"size": (2, 5)},
      lambda x: functional.adaptive_avg_pool2d(x, (2, 5))),
@@ -183,5 +185,5 @@ def test_integers_ellipses_and_new_axes_index_as_in_numpy():
     for index in [2, -3, (0, 0, 0, 0), (..., ...)]:
         with pytest.raises(IndexOutOfRangeError):
             x[index]
-    with pytest.raises(UnsupportedError, match="take"):
+    with pytest.raises(InvalidIndexError, match="integer arrays"):
         x[[0, 1]]
