@@ -1,10 +1,13 @@
 """Rewrites, for any emitter, the operations that hardware lacks or defines otherwise.
 
-An emitter is left with arithmetic, comparisons, bit operations, `where`, `fma`, `convert`,
+An emitter is left with arithmetic, comparisons, bit operations, `where`, `branch`, `fma`, `convert`,
 `bitcast`, lane moves, and C's `quotient`, `shl` and `shr`, whose operands are always in range.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
 
 from tilework.dtypes import DType
 from tilework.lower import maths
@@ -14,17 +17,19 @@ from tilework.lower.expressions import (
     Operation,
     apply,
     bitcast,
+    branch,
     constant,
     convert,
     differ,
     equal,
     known,
     minimum,
+    operation,
     shuffle,
     unsigned,
     where,
 )
-from tilework.tile.ir import MATHS_FUNCTIONS
+from tilework.lower.loops import Builder, Statement
 
 
 def expand(node: Operation, natives: Mapping[str, Callable[..., Expr | None]]) -> Expr | None:
@@ -32,18 +37,19 @@ def expand(node: Operation, natives: Mapping[str, Callable[..., Expr | None]]) -
     name, operands = node.name, node.operands
     if name in natives and (native := natives[name](*operands)) is not None:
         return native
-    if name in MATHS_FUNCTIONS or name == "ldexp":
-        function: Callable[..., Expr] = getattr(maths, name)
-        return function(*operands)
+    if name in maths.FUNCTIONS and node.dtype.is_float:
+        return maths.FUNCTIONS[name](*operands)
     match name, operands:
         case "cast", (x,):
             return expand_cast(x, node.dtype, natives)
         case "lookup", (codes,):
-            return maths.lookup(codes, node.attribute, node.dtype)
+            return _lookup(codes, node.attribute, node.dtype)
         case "lookup_nibbles", (table, codes):
             return _choose([shuffle(table, [i]) for i in range(16)], codes, 8)
         case "floor_divide" | "remainder", (a, b):
             return _divide(a, b)[name == "remainder"]
+        case "pow", (base, exponent):
+            return _power(base, exponent)
         case "shift_left" | "shift_right", (a, b):
             return _shift(a, b, name == "shift_left")
         case "minimum" | "maximum", (a, b):
@@ -55,6 +61,28 @@ def expand(node: Operation, natives: Mapping[str, Callable[..., Expr | None]]) -
         case "not", (x,):
             return x ^ (-1 if x.dtype.is_signed else x.dtype.max)
     return None
+
+
+def branch_statements(node: Operation, is_taken: Expr) -> tuple[list[Statement], Expr]:
+    """What computes a `branch`, given whether any lane takes it, and the variable with its result."""
+    code, (condition, otherwise) = Builder(), node.operands
+    result = code.register(otherwise, node.lanes)
+    with code.when(is_taken):
+        code.set(result, where(condition, node.attribute, otherwise))
+    return code.body, code.get(result)
+
+
+def _lookup(codes: Expr, table: Sequence[float], dtype: DType) -> Expr:
+    if dtype.is_float and len(table) == 16 and all(entry in range(-128, 128) for entry in table):
+        # Four bytes to a word make it four choices and a shift, rather than sixteen choices.
+        codes = where(bitcast(codes, unsigned(codes.dtype)) < 16, codes, 0)
+        words = np.array(table, np.int8).view("<i4").tolist()
+        word = _lookup(codes >> 2, words, codes.dtype)
+        return convert(apply("shl", word, 24 - (codes & 3) * 8) >> 24, dtype)
+    result: Expr = constant(table[0], dtype)
+    for code, entry in enumerate(table[1:], 1):
+        result = operation("where", dtype, equal(codes, code), constant(entry, dtype), result)
+    return result
 
 
 def _choose(entries: list[Expr], codes: Expr, bit: int) -> Expr:
@@ -81,6 +109,21 @@ def _divide(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return quotient if is_safe else where(is_special, a * b, quotient), rest
 
 
+def _power(base: Expr, exponent: Expr) -> Expr:
+    """By squaring. A negative power of anything but 1 or -1 truncates to zero."""
+
+    def from_bit(first: int, result: Expr, square: Expr) -> Expr:
+        end = {0: 4, 4: 8}.get(first, base.dtype.bits)
+        for bit in range(first, end):
+            result = where(equal(exponent >> bit & 1, 0), result, result * square)
+            square = square * square
+        if end == base.dtype.bits:
+            return result
+        return branch(differ(exponent >> end, 0), from_bit(end, result, square), result)
+
+    return from_bit(0, convert((exponent >= 0) | equal(abs(base), 1), base.dtype), base)
+
+
 def _shift(a: Expr, count: Expr, is_left: bool) -> Expr:
     """A count outside the type's width shifts every bit out."""
     name, last = "shl" if is_left else "shr", a.dtype.bits - 1
@@ -95,5 +138,7 @@ def _extreme(a: Expr, b: Expr, is_minimum: bool) -> Expr:
     """NaN wins over any number."""
     if a.dtype is DType.BOOL:
         return a & b if is_minimum else a | b
+    if a.dtype.is_float and known(b) is not None and not math.isnan(known(b)):
+        return where(a >= b if is_minimum else a <= b, b, a)
     chosen = where(a < b if is_minimum else a > b, a, b)
     return where(equal(a, a), chosen, a) if a.dtype.is_float else chosen

@@ -146,6 +146,8 @@ class _Group:
         operands, held = [self._values[x] for x in node.operands], _held_as(node.dtype)
         if node.name == "thread_index":
             return self._threads
+        if node.name == "branch":
+            return np.where(operands[0], self._value(node.attribute), operands[1])
         if node.name == "bitcast":
             return operands[0].view(held)
         result: Array = (_FUNCTIONS.get(node.name) or getattr(np, node.name))(*operands)

@@ -9,7 +9,7 @@ from itertools import count
 from tilework.dtypes import DType
 from tilework.lower import expressions as ex
 from tilework.lower import loops
-from tilework.lower.expand import expand
+from tilework.lower.expand import branch_statements, expand
 from tilework.lower.expressions import Constant, Expr, Operation
 
 INFIX = {
@@ -96,6 +96,10 @@ class SourceWriter(ABC):
         assert isinstance(node, Operation) and node.lanes == 1, node
         if (expansion := expand(node, self.function.natives)) is not None:
             return self.value(expansion)
+        if node.name == "branch":
+            body, result = branch_statements(node, node.operands[0])
+            self.body(body)
+            return self.values[result]
         return self.define(
             node.dtype, self.primitive(node, [self.values[x] for x in node.operands])
         )

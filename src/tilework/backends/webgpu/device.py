@@ -11,12 +11,13 @@ import wgpu
 
 from tilework.backends.gpu import Dispatch, GpuDevice
 from tilework.backends.webgpu.memory import WebGpuMemory
-from tilework.backends.webgpu.natives import ON_BITS, WITHOUT_FP64
+from tilework.backends.webgpu.natives import ON_BITS
 from tilework.backends.webgpu.shader import ENTRY, Shader
 from tilework.backends.webgpu.writer import WgslWriter
 from tilework.dtypes import DType
 from tilework.errors import CompileError, DeviceError, UnsupportedError
 from tilework.lower import Function
+from tilework.lower.maths import WITHOUT_FP64
 from tilework.runtime import (
     Binary,
     ConstructionKey,

@@ -24,27 +24,24 @@ from tilework.lower.expressions import (
     operation,
     where,
 )
-
-
-def _bits(x: Expr) -> Expr:
-    return bitcast(x, DType[f"INT{x.dtype.bits}"])
+from tilework.lower.maths.floats import bits_of, ldexp, with_sign
 
 
 def _magnitude(x: Expr) -> Expr:
-    bits = _bits(x)
+    bits = bits_of(x)
     return bits & bits.dtype.max
 
 
 def _is_number(x: Expr) -> Expr:
     mantissa_bits = x.dtype.float_format.mantissa_bits
-    infinity = int(_bits(x).dtype.max) >> mantissa_bits << mantissa_bits
+    infinity = int(bits_of(x).dtype.max) >> mantissa_bits << mantissa_bits
     return _magnitude(x) <= infinity
 
 
 def _rank(x: Expr) -> Expr:
     """An integer in the same order as the numbers. The two zeros have one rank."""
     magnitude = _magnitude(x)
-    return where(_bits(x) < 0, -magnitude, magnitude)
+    return where(bits_of(x) < 0, -magnitude, magnitude)
 
 
 def _compare(relation: Callable[[Expr, Expr], Expr], a: Expr, b: Expr) -> Expr:
@@ -56,7 +53,7 @@ def _equal(a: Expr, b: Expr) -> Expr:
 
 
 def _negative(x: Expr) -> Expr:
-    bits = _bits(x)
+    bits = bits_of(x)
     return bitcast(bits ^ bits.dtype.min, x.dtype)
 
 
@@ -71,12 +68,12 @@ def _unit_exponent(x: Expr) -> int:
 
 
 def _to_units(x: Expr) -> Expr:
-    return maths.copysign(convert(_magnitude(x), x.dtype), x)
+    return with_sign(convert(_magnitude(x), x.dtype), x)
 
 
 def _from_units(units: Expr, dtype: DType) -> Expr:
     whole = convert(apply("round", abs(units)), DType[f"INT{dtype.bits}"])
-    return bitcast(where(_bits(units) < 0, whole | whole.dtype.min, whole), dtype)
+    return bitcast(where(bits_of(units) < 0, whole | whole.dtype.min, whole), dtype)
 
 
 def convert_float(x: Expr, dtype: DType) -> Expr:
@@ -99,23 +96,18 @@ def _sqrt(x: Expr) -> Expr:
 
 def _whole(name: str, x: Expr) -> Expr:
     is_tiny = _is_subnormal(x) & (_magnitude(x) > 0)
-    stand_in = where(is_tiny, maths.copysign(constant(0.5, x.dtype), x), x)
+    stand_in = where(is_tiny, with_sign(constant(0.5, x.dtype), x), x)
     return operation("intrinsic", x.dtype, stand_in, attribute=name)
 
 
-def _log(x: Expr) -> Expr:
-    is_tiny = _is_subnormal(x)
-    result = maths.log(where(is_tiny, _to_units(x), x))
-    return where(is_tiny, result + _unit_exponent(x) * math.log(2), result)
-
-
 def _ldexp(x: Expr, exponent: Expr) -> Expr:
-    units = maths.ldexp(x, exponent - _unit_exponent(x))
+    units = ldexp(x, exponent - _unit_exponent(x))
     is_tiny = (exponent < 0.0) & (abs(units) < 2.0**x.dtype.float_format.mantissa_bits)
-    return where(is_tiny, _from_units(units, x.dtype), maths.ldexp(x, exponent))
+    return where(is_tiny, _from_units(units, x.dtype), ldexp(x, exponent))
 
 
-def _linear_near_zero(function: Callable[[Expr], Expr], slope: float, x: Expr) -> Expr:
+def _linear_near_zero(name: str, slope: float, x: Expr) -> Expr:
+    function = maths.FUNCTIONS[name]
     return where(_is_subnormal(x), _from_units(_to_units(x) * slope, x.dtype), function(x))
 
 
@@ -133,13 +125,9 @@ _ON_BITS: dict[str, Callable[..., Expr]] = {
     "sqrt": _sqrt,
     "floor": partial(_whole, "floor"),
     "ceil": partial(_whole, "ceil"),
-    "log": _log,
     "ldexp": _ldexp,
-    "tanh": partial(_linear_near_zero, maths.tanh, 1.0),
-    "erf": partial(_linear_near_zero, maths.erf, 2 / math.sqrt(math.pi)),
+    "erf": partial(_linear_near_zero, "erf", 2 / math.sqrt(math.pi)),
+    "gelu": partial(_linear_near_zero, "gelu", 0.5),
+    "silu": partial(_linear_near_zero, "silu", 0.5),
 }
 ON_BITS = {name: partial(_for_floats, native) for name, native in _ON_BITS.items()}
-WITHOUT_FP64 = {
-    **maths.WITHOUT_FP64,
-    "sin": partial(_linear_near_zero, maths.WITHOUT_FP64["sin"], 1.0),
-}

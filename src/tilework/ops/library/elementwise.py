@@ -7,52 +7,21 @@ from functools import partial
 
 from tilework import tile
 from tilework.dtypes import DType
-from tilework.errors import UnsupportedError
 from tilework.ir import TensorType
 from tilework.ops.implementation import Element, Implementation, Reads, pointwise
 from tilework.tile import Position, Ref, Tile, apply, where
-
-
-def sigmoid(x: Tile) -> Tile:
-    return 1.0 / (1.0 + tile.exp(-x))
-
-
-def silu(x: Tile) -> Tile:
-    return x / (1.0 + tile.exp(-x))
+from tilework.tile.ir import ARITHMETIC, COMPARISONS, FLOAT_OPERATIONS
 
 
 def _gelu(x: Tile, *, approximate: str) -> Tile:
     if approximate == "tanh":
         # (1 + tanh(y)) / 2 is sigmoid(2y), which does not cancel for negative y.
-        return x * sigmoid(x * (1.0 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
-    return x * 0.5 * (1.0 + apply("erf", x * math.sqrt(0.5)))
-
-
-def _log1p(x: Tile) -> Tile:
-    # The quotient makes up for what rounding the sum lost.
-    rounded = 1.0 + x
-    is_plain = (rounded == 1.0) | (x == math.inf)
-    return where(is_plain, x, tile.log(rounded) * (x / (rounded - 1.0)))
+        return x * tile.sigmoid(x * (1.0 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
+    return tile.gelu(x)
 
 
 def _sign(x: Tile) -> Tile:
     return where(x > 0, 1, where(x < 0, tile.astype(-1, x.dtype), x))
-
-
-def _pow(x: Tile, y: Tile) -> Tile:
-    if x.dtype.is_float:
-        return apply("pow", x, y)
-    # A negative power of anything but 1 or -1 truncates to zero.
-    result = tile.astype((y >= 0) | (abs(x) == 1), x.dtype)
-    for bit in range(x.dtype.bits):
-        result, x = where((y >> bit & 1) == 1, result * x, result), x * x
-    return result
-
-
-def _on_integers(name: str, a: Tile, b: Tile) -> Tile:
-    if a.dtype.is_float:
-        raise UnsupportedError(f"`{name}` runs only on integers. Use `floor` of the quotient.")
-    return apply(name, a, b)
 
 
 def _same(at: Position, result: TensorType, x: Ref) -> Tile:
@@ -68,13 +37,19 @@ def _constant(value: int) -> Element:
     return Element(lambda at, result: tile.astype(value, DType.INT32), Reads.SAME_PLACE, True)
 
 
-_PRIMITIVES = (
-    "add subtract multiply divide negative abs minimum maximum less less_equal equal not_equal "
-    "sqrt exp log sin cos tanh erf round floor ceil trunc"
-)
+def _on_bits(formula: Callable[..., Tile]) -> Element:
+    """`formula` gets its inputs in their own type, and not widened."""
+    return Element(
+        lambda at, result, *inputs: formula(*(x.broadcast(at) for x in inputs)), Reads.SAME_PLACE
+    )
+
+
+def _bitcast(at: Position, result: TensorType, x: Ref, *, dtype: DType) -> Tile:
+    return tile.bitcast(x[at], dtype)
+
+
 _FORMULAS: dict[str, Callable[..., Tile]] = {
-    **{name: partial(apply, name) for name in _PRIMITIVES.split()},
-    **{name: partial(_on_integers, name) for name in ("floor_divide", "remainder")},
+    **{name: partial(apply, name) for name in sorted(ARITHMETIC | COMPARISONS | FLOAT_OPERATIONS)},
     **{
         f"{kind}_{name}": partial(apply, name)
         for kind in ("logical", "bitwise")
@@ -88,21 +63,23 @@ _FORMULAS: dict[str, Callable[..., Tile]] = {
     "greater_equal": operator.ge,
     "clip": lambda x, low, high: tile.minimum(tile.maximum(x, low), high),
     "sign": _sign,
-    "pow": _pow,
-    "isnan": lambda x: x != x,
-    "isinf": lambda x: abs(x) == math.inf,
+    "isnan": tile.isnan,
+    "isinf": tile.isinf,
+    "isfinite": tile.isfinite,
     "reciprocal": lambda x: 1.0 / x,
     "rsqrt": lambda x: 1.0 / tile.sqrt(x),
-    "log1p": _log1p,
     "relu": lambda x: tile.maximum(x, 0.0),
-    "sigmoid": sigmoid,
-    "silu": silu,
+    "sigmoid": tile.sigmoid,
     "gelu": _gelu,
 }
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
     **{name: pointwise(formula) for name, formula in _FORMULAS.items()},
-    **dict.fromkeys(("cast", "quantize", "dequantize"), Element(_same, Reads.SAME_PLACE)),
+    "cast": Element(_same, Reads.SAME_PLACE),
+    "signbit": _on_bits(tile.signbit),
+    "copysign": _on_bits(tile.copysign),
+    "nextafter": _on_bits(tile.nextafter),
+    "bitcast": Element(_bitcast, Reads.SAME_PLACE),
     "where": Element(_where, Reads.SAME_PLACE),
     "empty": _constant(0),
     "zeros": _constant(0),
