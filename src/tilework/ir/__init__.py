@@ -14,6 +14,7 @@ from tilework.ir.dims import (
     symbol,
     symbols,
 )
+from tilework.ir.generalization import generalize, outline_of, sizes_of
 from tilework.ir.graph import VARIANTS, Custom, Graph
 from tilework.ir.liveness import assign_statuses
 from tilework.ir.operation import (
@@ -33,7 +34,7 @@ from tilework.ir.operation import (
 )
 from tilework.ir.rules import broadcast_shapes, normalize_axis, plain_dtype, slice_margins
 from tilework.ir.table import OPERATIONS, Definition, Family, definition
-from tilework.ir.traced import Traced, as_shape, record_promoted, tensor_type
+from tilework.ir.traced import Traced, as_scalar, as_shape, record_promoted, tensor_type
 from tilework.ir.values import (
     Attributes,
     Number,
@@ -78,6 +79,7 @@ __all__ = [
     "TensorStatus",
     "TensorType",
     "Traced",
+    "as_scalar",
     "as_shape",
     "assign_statuses",
     "bind_sizes",
@@ -89,13 +91,16 @@ __all__ = [
     "encode_hook",
     "evaluate",
     "exact_div",
+    "generalize",
     "is_nonnegative",
     "make_operation",
     "normalize_axis",
+    "outline_of",
     "plain_dtype",
     "record_promoted",
     "replay",
     "round_up",
+    "sizes_of",
     "slice_margins",
     "symbol",
     "symbols",

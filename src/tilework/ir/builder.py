@@ -52,7 +52,7 @@ class Node(Traced):
 class GraphBuilder:
     def __init__(self) -> None:
         self._ids = itertools.count()
-        self._operations: list[OperationIr] = []
+        self.operations: list[OperationIr] = []
 
     def input(self, shape: Sequence[Dim], dtype: ElementType) -> Node:
         tensor = TensorIr(next(self._ids), *tensor_type(shape, dtype))
@@ -95,7 +95,7 @@ class GraphBuilder:
         results = tuple(map(self._tensor, outputs))
         needed = {x.id for x in results}
         inputs, operations = [], []
-        for op in reversed(self._operations):
+        for op in reversed(self.operations):
             if isinstance(op, Init):
                 inputs.append(op.results[0].with_status(TensorStatus.READ_ONLY))
             elif any(x.id in needed for x in op.results):
@@ -111,7 +111,7 @@ class GraphBuilder:
         return self._append(make_operation(name, self._operands(operands), attributes, self._ids))
 
     def _append(self, op: OperationIr) -> tuple[Node, ...]:
-        self._operations.append(op)
+        self.operations.append(op)
         return tuple(Node(self, tensor) for tensor in op.results)
 
     def _new_tensors(self, types: Iterable[TensorType]) -> tuple[TensorIr, ...]:

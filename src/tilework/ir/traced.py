@@ -13,10 +13,23 @@ from tilework.errors import ArgumentError, DTypeError, ShapeError
 from tilework.ir.dims import Dim, Expr, Shape, element_count
 from tilework.ir.graph import Graph, check_type
 from tilework.ir.indexing import resolve_index
+from tilework.ir.rules import is_float
 from tilework.ir.table import Definition, definition
 from tilework.ir.values import Number, Scalar, TensorType
 
 T = TypeVar("T", bound="Traced")
+
+# As in NumPy, arithmetic on booleans is logic where it can be, and otherwise works on 0 and 1.
+_ON_BOOLEANS = {
+    **dict.fromkeys(("add", "maximum", "bitwise_or"), "logical_or"),
+    **dict.fromkeys(("multiply", "minimum", "bitwise_and"), "logical_and"),
+    "bitwise_xor": "logical_xor",
+    "bitwise_invert": "logical_not",
+}
+_COUNTS_BOOLEANS = (
+    *("less", "less_equal", "greater", "greater_equal", "floor_divide", "remainder", "pow"),
+    *("bitwise_left_shift", "bitwise_right_shift"),
+)
 
 
 class Traced:
@@ -48,7 +61,7 @@ class Traced:
 
     @property
     def ndim(self) -> int:
-        return len(self.shape)
+        return len(self.type.shape)
 
     @property
     def size(self) -> Dim:
@@ -64,16 +77,20 @@ class Traced:
         """The last two axes swapped."""
         return self.permute_dims([*range(self.ndim - 2), -1, -2])
 
+    def copy(self) -> Self:
+        """The same value, which a write to this tensor does not change. No data is copied."""
+        return self
+
     def astype(self, dtype: DType) -> Self:
         if not isinstance(dtype, DType):
             raise DTypeError(f"{dtype!r} is not a dtype. Use one such as `tw.float32`.")
-        return self if dtype is self.dtype else self.apply("cast", self, dtype=dtype)
+        return self.copy() if dtype is self.dtype else self.apply("cast", self, dtype=dtype)
 
     def reshape(self, *shape: Dim | Sequence[Dim]) -> Self:
         """Takes the sizes as one sequence or one by one. One of them may be -1."""
         sizes: Any = shape
         target = as_shape(sizes[0] if len(sizes) == 1 else sizes)
-        return self if target == self.shape else self.apply("reshape", self, shape=target)
+        return self.copy() if target == self.shape else self.apply("reshape", self, shape=target)
 
     def permute_dims(self, axes: Sequence[int]) -> Self:
         return self.apply("permute_dims", self, axes=tuple(map(operator.index, axes)))
@@ -84,6 +101,9 @@ class Traced:
             return self.reshape(shape)
         return self.apply("slice", self, starts=starts, steps=steps, shape=sizes).reshape(shape)
 
+    def __pos__(self) -> Self:
+        return self.copy()
+
     def __neg__(self) -> Self:
         return self.apply("negative", self)
 
@@ -91,114 +111,114 @@ class Traced:
         return self.apply("abs", self)
 
     def __invert__(self) -> Self:
-        return self.apply("logical_not" if self.dtype is DType.BOOL else "bitwise_invert", self)
+        return self.apply("bitwise_invert", self)
 
-    def __pow__(self, other: Any) -> Self:
+    def __pow__(self, other: Any, /) -> Self:
         # Scalars are bound at run time, so no later pass could find this far cheaper form.
-        if type(other) is int and other == 2:
+        if type(other) is int and other == 2 and self.dtype is not DType.BOOL:
             return self.apply("multiply", self, self)
         return self.apply("pow", self, other)
 
-    def __rpow__(self, other: Any) -> Self:
+    def __rpow__(self, other: Any, /) -> Self:
         return self.apply("pow", other, self)
 
-    def __add__(self, other: Any) -> Self:
+    def __add__(self, other: Any, /) -> Self:
         return self.apply("add", self, other)
 
-    def __radd__(self, other: Any) -> Self:
+    def __radd__(self, other: Any, /) -> Self:
         return self.apply("add", other, self)
 
-    def __sub__(self, other: Any) -> Self:
+    def __sub__(self, other: Any, /) -> Self:
         return self.apply("subtract", self, other)
 
-    def __rsub__(self, other: Any) -> Self:
+    def __rsub__(self, other: Any, /) -> Self:
         return self.apply("subtract", other, self)
 
-    def __mul__(self, other: Any) -> Self:
+    def __mul__(self, other: Any, /) -> Self:
         return self.apply("multiply", self, other)
 
-    def __rmul__(self, other: Any) -> Self:
+    def __rmul__(self, other: Any, /) -> Self:
         return self.apply("multiply", other, self)
 
-    def __truediv__(self, other: Any) -> Self:
+    def __truediv__(self, other: Any, /) -> Self:
         return self.apply("divide", self, other)
 
-    def __rtruediv__(self, other: Any) -> Self:
+    def __rtruediv__(self, other: Any, /) -> Self:
         return self.apply("divide", other, self)
 
-    def __floordiv__(self, other: Any) -> Self:
+    def __floordiv__(self, other: Any, /) -> Self:
         return self.apply("floor_divide", self, other)
 
-    def __rfloordiv__(self, other: Any) -> Self:
+    def __rfloordiv__(self, other: Any, /) -> Self:
         return self.apply("floor_divide", other, self)
 
-    def __mod__(self, other: Any) -> Self:
+    def __mod__(self, other: Any, /) -> Self:
         return self.apply("remainder", self, other)
 
-    def __rmod__(self, other: Any) -> Self:
+    def __rmod__(self, other: Any, /) -> Self:
         return self.apply("remainder", other, self)
 
-    def __matmul__(self, other: Any) -> Self:
+    def __matmul__(self, other: Any, /) -> Self:
         return self.apply("matmul", self, other)
 
-    def __rmatmul__(self, other: Any) -> Self:
+    def __rmatmul__(self, other: Any, /) -> Self:
         return self.apply("matmul", other, self)
 
-    def __lshift__(self, other: Any) -> Self:
+    def __lshift__(self, other: Any, /) -> Self:
         return self.apply("bitwise_left_shift", self, other)
 
-    def __rlshift__(self, other: Any) -> Self:
+    def __rlshift__(self, other: Any, /) -> Self:
         return self.apply("bitwise_left_shift", other, self)
 
-    def __rshift__(self, other: Any) -> Self:
+    def __rshift__(self, other: Any, /) -> Self:
         return self.apply("bitwise_right_shift", self, other)
 
-    def __rrshift__(self, other: Any) -> Self:
+    def __rrshift__(self, other: Any, /) -> Self:
         return self.apply("bitwise_right_shift", other, self)
 
-    def __and__(self, other: Any) -> Self:
-        return self._bitwise("and", other)
+    def __and__(self, other: Any, /) -> Self:
+        return self.apply("bitwise_and", self, other)
 
-    def __or__(self, other: Any) -> Self:
-        return self._bitwise("or", other)
+    def __or__(self, other: Any, /) -> Self:
+        return self.apply("bitwise_or", self, other)
 
-    def __xor__(self, other: Any) -> Self:
-        return self._bitwise("xor", other)
+    def __xor__(self, other: Any, /) -> Self:
+        return self.apply("bitwise_xor", self, other)
 
     __rand__, __ror__, __rxor__ = __and__, __or__, __xor__
 
-    def __lt__(self, other: Any) -> Self:
+    def __lt__(self, other: Any, /) -> Self:
         return self.apply("less", self, other)
 
-    def __le__(self, other: Any) -> Self:
+    def __le__(self, other: Any, /) -> Self:
         return self.apply("less_equal", self, other)
 
-    def __gt__(self, other: Any) -> Self:
+    def __gt__(self, other: Any, /) -> Self:
         return self.apply("greater", self, other)
 
-    def __ge__(self, other: Any) -> Self:
+    def __ge__(self, other: Any, /) -> Self:
         return self.apply("greater_equal", self, other)
 
-    def __eq__(self, other: Any) -> Self:  # type: ignore[override]
-        return self.apply("equal", self, other)
+    def __eq__(self, other: Any, /) -> Self:  # type: ignore[override]
+        return self._compare("equal", other)
 
-    def __ne__(self, other: Any) -> Self:  # type: ignore[override]
-        return self.apply("not_equal", self, other)
+    def __ne__(self, other: Any, /) -> Self:  # type: ignore[override]
+        return self._compare("not_equal", other)
 
     def __hash__(self) -> int:
         return id(self)
 
-    def _bitwise(self, name: str, other: Any) -> Self:
-        other_is_bool = type(other) is bool or getattr(other, "dtype", None) is DType.BOOL
-        logical = self.dtype is DType.BOOL and other_is_bool
-        return self.apply(f"{'logical' if logical else 'bitwise'}_{name}", self, other)
+    def _compare(self, name: str, other: Any) -> Self:
+        # Python then answers by identity, so that `x == None` and `x in [None]` work.
+        is_foreign = other is None or isinstance(other, str)
+        return NotImplemented if is_foreign else self.apply(name, self, other)
 
 
 def as_shape(sizes: Dim | Sequence[Dim]) -> Shape:
     """A shape from one size or several, which may be NumPy's integers."""
-    listed = sizes if isinstance(sizes, Sequence) else (sizes,)
+    listed = sizes if isinstance(sizes, (tuple, Sequence)) else (sizes,)
     try:
-        return tuple(size if isinstance(size, Expr) else operator.index(size) for size in listed)
+        return tuple([size if type(size) is Expr else operator.index(size) for size in listed])
     except TypeError:
         raise ShapeError(f"{sizes!r} is not a shape. Use integers and symbols.") from None
 
@@ -219,18 +239,35 @@ def record_promoted(
 ) -> tuple[T, ...]:
     """Record an operation, with the casts and reshapes that its operands need first."""
     row = definition(name)
-    operands = [x if isinstance(x, Traced | Scalar) else _as_scalar(x) for x in given]
-    if dtype := _shared_dtype(row, operands[row.shared]):
+    operands = [x if isinstance(x, Traced) else as_scalar(x) for x in given]
+    dtype = _shared_dtype(row, operands[row.shared])
+    if dtype is DType.BOOL and name in _ON_BOOLEANS:
+        name = _ON_BOOLEANS[name]
+    elif dtype is DType.BOOL and name in _COUNTS_BOOLEANS:
+        dtype = DType.INT8
+    if dtype:
         operands[row.shared] = [_convert(x, dtype) for x in operands[row.shared]]
     match name, operands:
         case "full", [Scalar() as value] if isinstance(attributes.get("dtype"), DType):
             operands = [_convert(value, attributes["dtype"])]
-        case "matmul", [Traced() as a, Traced() as b] if 1 in (a.ndim, b.ndim):
-            return (_vector_matmul(a, b),)
+        case "abs", [Traced() as x] if dtype is DType.BOOL:
+            return (x.copy(),)
+        case "matmul", [Traced() as a, Traced() as b] if a.dtype is b.dtype is DType.BOOL:
+            counts = a.astype(DType.INT32) @ b.astype(DType.INT32)
+            return (counts.astype(attributes.get("dtype") or DType.BOOL),)
+        case "matmul", [Traced() as a, Traced() as b]:
+            if 1 in (a.ndim, b.ndim):
+                return (_vector_matmul(a, b, attributes),)
+            # Factors of one kind keep their types, for which there may be an instruction.
+            kinds = {(is_float(x.dtype), x.dtype is DType.BOOL) for x in (a, b)}
+            if len(kinds) > 1 and (dtype := _shared_dtype(row, operands)):
+                operands = [a.astype(dtype), b.astype(dtype)]
     return record(name, operands, attributes)
 
 
-def _as_scalar(value: Any) -> Scalar:
+def as_scalar(value: Any) -> Scalar:
+    if isinstance(value, Scalar):
+        return value
     value = value.item() if isinstance(value, np.generic) else value
     if type(value) not in (bool, int, float):
         raise DTypeError(
@@ -261,8 +298,8 @@ def _convert(x: T | Scalar, dtype: DType) -> T | Scalar:
     return Scalar(int(x.value) if dtype.is_integer else bool(x.value))
 
 
-def _vector_matmul(a: T, b: T) -> T:
+def _vector_matmul(a: T, b: T, attributes: Mapping[str, Any]) -> T:
     """A vector is a matrix of one row on the left and of one column on the right."""
     if b.ndim == 1:
-        return (a @ b[:, None])[..., 0]
-    return (a[None] @ b)[..., 0, :]
+        return a.apply("matmul", a, b[:, None], **attributes)[..., 0]
+    return a.apply("matmul", a[None], b, **attributes)[..., 0, :]

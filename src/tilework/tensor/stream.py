@@ -1,193 +1,197 @@
-"""Recorded operations wait here until a result is needed, and then run as one Graph.
-
-A pending value refers to its operands, so what nobody can ask for any more is never computed, and
-threads that share no tensors share nothing.
-"""
+"""Each thread's recorded operations wait here until a result is needed, or too much is waiting."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+import weakref
+from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, NamedTuple
 
-from tilework.dtypes import Array, storage_bytes
-from tilework.errors import DeviceError, TraceError
-from tilework.ir import (
-    Graph,
-    GraphBuilder,
-    OperationIr,
-    Scalar,
-    TensorIr,
-    TensorType,
-    make_operation,
-)
+from tilework.errors import OutOfMemoryError, TileworkError
+from tilework.ir import OperationIr, Scalar, TensorType
 from tilework.runtime import Buffer, Device
-from tilework.tensor.execution import compile_program, run_program
+from tilework.tensor.flushing import buffer_of, flush, read
+from tilework.tensor.forms import Form, Recipe, form_of
+from tilework.tensor.values import Recording, Step, Value, by_id, common_device, gather
+from tilework.tensor.views import viewed
 
-# A longer chain runs at once, so that a loop which never reads a result does not grow for ever.
-MAX_DEPTH = 128
+__all__ = [
+    "Recording", "Value", "buffer_of", "common_device", "flush", "follow", "gather", "leaf", "read",
+    "record", "record_copy", "tracing",
+]  # fmt: skip
+
+# With `MOST_PENDING` values pending a stream is drained, and remembers the operations that led up
+# to that point. With `LEAST_PENDING` it is drained wherever those come again. So a loop is cut at
+# the same place in its body each time, and its graphs repeat.
+LEAST_PENDING = 48
+MOST_PENDING = 160
+_MOST_CUTS = 256
+_TRAIL_MASK = (1 << 48) - 1
+# A stream is also drained if it alone keeps alive this many bytes, in this many buffers.
+MOST_PINNED_BYTES = 64 << 20
+_FEWEST_PINNED = 3
+# More tensors than this are concatenated by copying, so that their number shapes no Program.
+_WIDEST_CONCAT = 16
 
 tracing = ContextVar("tracing", default=False)
-_ids = itertools.count()
+# Spaced out, to leave ids for the results of a step that has several.
+_ids = itertools.count(step=1 << 16)
 
 
-class Step(NamedTuple):
-    operation: OperationIr
-    operands: tuple["Value | Scalar", ...]
+class _Stream:
+    __slots__ = ("allocated", "cuts", "forget", "pending", "trail", "write")
+
+    def __init__(self) -> None:
+        self.pending: set[weakref.ref[Value]] = set()
+        self.forget = self.pending.discard
+        # A hash of the last few dozen operations' names, and its value at earlier drains.
+        self.trail = 0
+        self.cuts: set[int] = set()
+        # The bytes of the tensors that were made since pinned memory was last added up.
+        self.allocated = 0
+        self.write: weakref.ref[Value] | None = None
+
+    def values(self) -> list[Value]:
+        alive = (reference() for reference in list(self.pending))
+        return sorted((x for x in alive if x is not None and x.step is not None), key=by_id)
+
+    def is_due(self, form: Form) -> bool:
+        # Each write is a kernel of its own, so several in one Program only add to its variety.
+        if form.is_write and self.write in self.pending:
+            return True
+        if len(self.pending) >= LEAST_PENDING and self.trail in self.cuts:
+            return True
+        if len(self.pending) >= MOST_PENDING:
+            if len(self.cuts) >= _MOST_CUTS:
+                self.cuts.clear()
+            self.cuts.add(self.trail)
+            return True
+        if self.allocated < MOST_PINNED_BYTES:
+            return False
+        inputs = {x for value in self.values() if (step := value.step) for x in step.inputs}
+        pinned = [x.buffer.nbytes for x in inputs if x.buffer is not None and not x.handles]
+        self.allocated = sum(pinned) if sum(pinned) < MOST_PINNED_BYTES else 0
+        return len(pinned) >= _FEWEST_PINNED and sum(pinned) >= MOST_PINNED_BYTES
+
+    def drain(self) -> None:
+        _settle([x for x in self.values() if x.handles])
+        self.pending.clear()
+        self.allocated = 0
 
 
-@dataclass(eq=False, slots=True, weakref_slot=True)
-class Value:
-    """A tensor's contents: a buffer, the step that will fill one, or a placeholder in a trace."""
-
-    tensor: TensorIr
-    # None for a placeholder and all that follows from one: those never get a buffer.
-    device: Device | None
-    buffer: Buffer | None = None
-    step: Step | None = None
-    depth: int = 0
-    # The Tensor that was handed out for it. While that lives, the value may still be asked for.
-    handle: Callable[[], object] | None = None
-
-    @property
-    def is_held(self) -> bool:
-        return self.handle is not None and self.handle() is not None
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.stream = _Stream()
 
 
-def leaf(type: TensorType, device: Device | None, buffer: Buffer | None = None) -> Value:
-    return Value(TensorIr(next(_ids), *type), device, buffer)
+_local = _Local()
+
+
+def leaf(
+    type: TensorType, device: Device | None, buffer: Buffer | None = None, owned: bool = False
+) -> Value:
+    """A value with no history. If the buffer is `owned`, a write may overwrite it."""
+    if buffer is not None:
+        _local.stream.allocated += buffer.nbytes
+    return Value(next(_ids), type, device, buffer, None, None, owned)
 
 
 def record(
-    name: str,
-    operands: Sequence[Value | Scalar],
-    attributes: Mapping[str, Any],
-    device: Device | None = None,
+    form: Form, inputs: tuple[Value, ...], scalars: tuple[Scalar, ...], device: Device | None
 ) -> list[Value]:
-    """The results of an operation of the table. `device` places one without tensor operands."""
-    uses = [x.tensor if isinstance(x, Value) else x for x in operands]
-    return _defer(make_operation(name, uses, attributes, _ids), operands, device)
+    """The results of one operation. `device` places one without inputs."""
+    stream = _local.stream
+    pending = stream.pending
+    if inputs:
+        device = inputs[0].device
+    for x in inputs:
+        if x.device is not device:
+            device = common_device(inputs)
+        # A chain that passed from thread to thread would be counted by none of them.
+        if x.stream is not pending and x.stream is not None:
+            _settle([x])
+    if device is None:
+        return _results(Step(next(_ids), form, inputs, scalars), None, None)
+
+    if (
+        len(pending) >= LEAST_PENDING or form.is_write or stream.allocated >= MOST_PINNED_BYTES
+    ) and stream.is_due(form):
+        stream.drain()
+    if len(inputs) > _WIDEST_CONCAT and form.is_join:
+        return [_join(inputs, form.results[0], device)]
+    stream.trail = (stream.trail * 2 + form.mark) & _TRAIL_MASK
+    results = _results(Step(next(_ids), form, inputs, scalars), device, pending)
+    for value in results:
+        pending.add(reference := weakref.ref(value, stream.forget))
+        if form.is_write:
+            stream.write = reference
+    return results
+
+
+def follow(
+    recipe: Recipe, inputs: list[Value], scalars: tuple[Scalar, ...], device: Device | None
+) -> list[Value]:
+    """The results of a recipe's last step, or `inputs` if it has none."""
+    values, results = [*inputs], inputs
+    for form, places in recipe.steps:
+        operands = tuple([values[place] for place in places])
+        results = record(form, operands, scalars if form.takes_scalars else (), device)
+        values += results
+    return results
 
 
 def record_copy(
     operation: OperationIr, operands: Sequence[Value | Scalar], device: Device | None
 ) -> list[Value]:
     """The results of a graph's operation on these operands."""
-    results = [TensorIr(next(_ids), x.shape, x.dtype, x.status) for x in operation.results]
-    return _defer(operation.replace(outputs=results), operands, device)
+    inputs = tuple(x for x in operands if isinstance(x, Value))
+    scalars = tuple(x for x in operands if isinstance(x, Scalar))
+    return record(form_of(operation), inputs, scalars, device)
 
 
-def _defer(
-    operation: OperationIr, operands: Sequence[Value | Scalar], device: Device | None
+def _results(
+    step: Step, device: Device | None, stream: set[weakref.ref[Value]] | None
 ) -> list[Value]:
-    inputs = [x for x in operands if isinstance(x, Value)]
-    if inputs:
-        device = common_device(inputs)
-    if device is not None and any(x.depth >= MAX_DEPTH for x in inputs):
-        flush(inputs)
-    step = Step(operation, tuple(operands))
-    depth = 1 + max((x.depth for x in inputs), default=0)
-    return [
-        Value(TensorIr(x.id, x.shape, x.dtype), device, step=step, depth=depth)
-        for x in operation.results
+    types = step.form.results
+    if len(types) == 1:
+        return [Value(step.id, types[0], device, None, step, stream)]
+    results = [
+        Value(id, type, device, None, step, stream) for id, type in enumerate(types, step.id)
     ]
+    step.results = [weakref.ref(value) for value in results]
+    return results
 
 
-def common_device(values: Iterable[Value]) -> Device | None:
-    """None if any is a placeholder: a trace runs where its arguments turn out to be."""
-    devices = {value.device for value in values}
-    if None in devices:
-        return None
-    if len(devices) > 1:
-        raise DeviceError(
-            f"The tensors are on different devices: {', '.join(sorted(map(str, devices)))}. "
-            "Move them to one with `x.to_device(...)`."
-        )
-    return devices.pop()
-
-
-@dataclass(frozen=True)
-class Recording:
-    """The steps that lead to some values, in the order in which they were recorded."""
-
-    steps: list[Step]
-    computed: list[Value]
-    leaves: list[Value]
-
-    def to_graph(
-        self,
-        inputs: Sequence[Value],
-        outputs: Sequence[Value],
-        donations: Iterable[tuple[int, int]] = (),
-    ) -> Graph:
-        builder = GraphBuilder()
-        nodes = {x.tensor.id: builder.input(x.tensor.shape, x.tensor.dtype) for x in inputs}
-        given = set(nodes)
-        for operation, operands in self.steps:
-            arguments = [x if isinstance(x, Scalar) else nodes[x.tensor.id] for x in operands]
-            results = builder.copy(operation, arguments)
-            for result, node in zip(operation.results, results, strict=True):
-                if result.id not in given:
-                    nodes[result.id] = node
-        return builder.build([nodes[x.tensor.id] for x in outputs], donations)
-
-
-def gather(outputs: Sequence[Value], device: Device | None) -> Recording:
-    """Follow `outputs` back through the steps that are pending on `device`."""
-    steps: dict[int, Step] = {}
-    computed, leaves = [], []
-    seen = set()
-    stack = list(reversed(outputs))
-    while stack:
-        value = stack.pop()
-        if value in seen:
+def _settle(values: list[Value]) -> None:
+    """Compute values that nobody has asked for. An error waits until its own value is read."""
+    values = [x for x in values if not _can_wait(x)]
+    with suppress(TileworkError):
+        return flush(values)
+    for value in values:
+        try:
+            flush([value])
+        except OutOfMemoryError:
             continue
-        seen.add(value)
-        # Read once: another thread may be flushing the same value.
-        step = value.step
-        if step is None or value.device is not device:
-            leaves.append(value)
-        else:
-            computed.append(value)
-            steps[step.operation.results[0].id] = step
-            stack += [x for x in reversed(step.operands) if isinstance(x, Value)]
-    return Recording([steps[order] for order in sorted(steps)], computed, leaves)
+        except TileworkError as error:
+            value.fail(error)
+    return None
 
 
-def flush(values: Sequence[Value]) -> None:
-    """Give each value a buffer, with one Program for each device."""
-    for device in dict.fromkeys(value.device for value in values if value.buffer is None):
-        if device is None:
-            raise TraceError(
-                "A traced tensor has no data, so Python cannot read it or branch on it. "
-                "Use `where`, or return the tensor and read it outside the traced function."
-            )
-        _flush_on(device, [x for x in values if x.device is device and x.buffer is None])
+def _can_wait(value: Value) -> bool:
+    """Whether it is one step from buffers, and would take more memory than any of those."""
+    if (step := value.step) is None:
+        return True
+    roots = [viewed(x) for x in step.inputs]
+    return not step.form.is_write and all(
+        x.buffer is not None and x.nbytes <= value.nbytes for x in roots
+    )
 
 
-def _flush_on(device: Device, wanted: list[Value]) -> None:
-    recording = gather(wanted, device)
-    # Keep what the user still holds too, or a loop that prints its loss would redo every step.
-    asked = set(wanted)
-    outputs = [x for x in recording.computed if x in asked or x.is_held]
-    if not outputs:
-        return
-    graph = recording.to_graph(recording.leaves, outputs)
-    inputs = [buffer_of(value) for value in recording.leaves]
-    buffers = run_program(compile_program(graph, device), device, inputs, graph.scalars, {})
-    for value, buffer in zip(outputs, buffers, strict=True):
-        value.buffer = buffer
-        value.step, value.depth = None, 0
-
-
-def buffer_of(value: Value) -> Buffer:
-    if value.buffer is None:
-        flush([value])
-    assert value.buffer is not None
-    return value.buffer
-
-
-def read(value: Value) -> Array:
-    """A copy of its stored bytes."""
-    shape: Any = value.tensor.shape
-    return buffer_of(value).read(storage_bytes(value.tensor.dtype, shape))
+def _join(parts: Sequence[Value], type: TensorType, device: Device) -> Value:
+    buffer = device.device_memory.allocate(sum(x.nbytes for x in parts), type.dtype)
+    offset = 0
+    for part in parts:
+        nbytes = part.nbytes
+        buffer.view(offset, nbytes).copy_from(buffer_of(part).view(0, nbytes))
+        offset += nbytes
+    return leaf(type, device, buffer, owned=True)

@@ -1,64 +1,84 @@
 """The lazy tensor."""
 
+import importlib
 import operator
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tilework.dtypes import (
-    Array,
-    ElementType,
-    Quantized,
-    from_storage,
-    storage_bytes,
-)
+from tilework.dtypes import Array, ElementType, Quantized, from_storage, storage_bytes
 from tilework.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from tilework.ir import (
+    Attributes,
     Dim,
     Graph,
-    OperationIr,
     Scalar,
     TensorType,
     Traced,
-    record_promoted,
-    replay,
+    as_scalar,
     tensor_type,
 )
 from tilework.runtime import Buffer, Device, DeviceId, get_device
 from tilework.tensor import stream
+from tilework.tensor.forms import index_key, recipes, rehearse, rehearse_operation, remember
+from tilework.tensor.methods import Methods, sibling
+from tilework.tensor.printing import format_values
 from tilework.tensor.stream import Value
 
 # A tensor's shape and dtype, without data.
 TensorSpec: TypeAlias = TensorType
 DeviceLike: TypeAlias = Device | DeviceId | str | None
+API_VERSIONS = ("2021.12", "2022.12", "2023.12", "2024.12", "2025.12")
 
 
-class Tensor(Traced):
-    """An immutable array on a device. Make one with `asarray`.
+def apply(name: str, *operands: Any, device: DeviceLike = None, **attributes: Any) -> "Tensor":
+    """Record an operation of the IR's table that has one result."""
+    (result,) = _record(name, operands, attributes, device)
+    return Tensor(result)
+
+
+def apply_many(
+    name: str, *operands: Any, device: DeviceLike = None, **attributes: Any
+) -> "tuple[Tensor, ...]":
+    """Record any operation of the table. `device` places one that has no tensor operand."""
+    return tuple(map(Tensor, _record(name, operands, attributes, device)))
+
+
+class Tensor(Methods):
+    """An array on a device. Make one with `asarray`. Writing to one never changes another.
 
     An operation is checked and recorded at once, but runs only when a result is read, fused with
     the others that the result depends on.
     """
 
-    __slots__ = ("__weakref__", "_type", "_value")
+    __slots__ = ("__weakref__", "_token", "_type", "_value")
 
     def __init__(self, value: Value) -> None:
-        self._type = value.tensor.type
+        self._type = value.type
         self._value: Value | None = value
-        value.handle = weakref.ref(self)
+        self._token = value.token
 
     @classmethod
     def from_buffer(
-        cls, buffer: Buffer, shape: Sequence[Dim], dtype: ElementType, device: DeviceLike = None
+        cls,
+        buffer: Buffer,
+        shape: Sequence[Dim],
+        dtype: ElementType,
+        device: DeviceLike = None,
+        *,
+        owned: bool = False,
     ) -> "Tensor":
-        """A tensor whose stored bytes are `buffer`, which nothing may write to afterwards."""
+        """A tensor whose stored bytes are `buffer`, which nothing may write to afterwards.
+
+        If it is `owned`, the caller gives the buffer up, and a write to the tensor may reuse it.
+        """
         spec = tensor_type(shape, dtype)
         nbytes = storage_bytes(dtype, spec.shape)
         if not isinstance(nbytes, int) or buffer.nbytes < nbytes:
             raise ShapeError(f"{spec} takes {nbytes} bytes, but the buffer has {buffer.nbytes}.")
-        return cls(stream.leaf(spec, get_device(device), buffer))
+        return cls(stream.leaf(spec, get_device(device), buffer, owned))
 
     @classmethod
     def from_storage(
@@ -68,7 +88,7 @@ class Tensor(Traced):
         device = get_device(device)
         buffer = device.device_memory.allocate(data.nbytes, dtype)
         buffer.write(data)
-        return cls.from_buffer(buffer, shape, dtype, device)
+        return cls.from_buffer(buffer, shape, dtype, device, owned=True)
 
     @property
     def value(self) -> Value:
@@ -91,11 +111,21 @@ class Tensor(Traced):
 
     @property
     def buffer(self) -> Buffer:
-        """Its stored bytes, computed now if they were pending. Do not write to them."""
-        return stream.buffer_of(self.value)
+        """Its stored bytes, computed now if they were pending. Nothing writes to them again."""
+        value = self.value
+        buffer = stream.buffer_of(value)
+        (value.base or value).owns_buffer = False
+        return buffer
+
+    def copy(self) -> "Tensor":
+        return Tensor(self.value)
+
+    def rebind(self, other: "Tensor") -> None:
+        self.value.is_replaced = True
+        self.restore(other.value)
 
     def to_device(self, device: DeviceLike, /, *, stream: None = None) -> "Tensor":
-        """A copy on `device`, made now, or this tensor if it is already there."""
+        """A copy on `device`, made now unless the tensor is already there."""
         if stream is not None:
             raise ArgumentError("Each device has one stream. Leave out `stream`.")
         if self.device is None and device is not None:
@@ -104,47 +134,51 @@ class Tensor(Traced):
                 "Move them before the call, or its results after it."
             )
         if self.device is None or self.device is (target := get_device(device)):
-            return self
-        return Tensor.from_buffer(copy_buffer(self.buffer, target), self.shape, self.dtype, target)
+            return self.copy()
+        return Tensor(_copy_value(self.value, target))
 
     def surrender(self) -> Buffer:
         """End this tensor, and return its bytes in a buffer that may be overwritten."""
-        buffer, device, value = self.buffer, get_device(self.device), weakref.ref(self.value)
-        self._value = None
-        if value() is None:
+        buffer, owned = stream.buffer_of(self.value), self.value.owns_buffer
+        device, value = get_device(self.device), weakref.ref(self.value)
+        kept = None if owned else self.value
+        self._value = self._token = None
+        # Another tensor, a pending operation or a compiled function may have yet to read it.
+        if (kept := kept or value()) is None:
             return buffer
-        # A pending operation or a compiled function has yet to read it.
-        self._value = value()
+        self.restore(kept)
         copy = copy_buffer(buffer, device)
-        self._value = None
+        self._value = self._token = None
         return copy
 
     def restore(self, value: Value) -> None:
-        """Undo `surrender`."""
-        self._value = value
+        """Stand for `value`, even after `surrender`."""
+        self._type, self._value, self._token = value.type, value, value.token
 
-    def apply(self, name: str, *operands: Any, **attributes: Any) -> "Tensor":
-        return apply(name, *operands, **attributes)
+    apply: Callable[..., "Tensor"] = staticmethod(apply)
 
     def call_graph(self, graph: Graph, arguments: Sequence["Tensor"]) -> tuple["Tensor", ...]:
-        device = stream.common_device(expect_tensor(x).value for x in arguments)
-        captured = graph.inputs[len(graph.inputs) - len(graph.constants) :]
-        constants = [
-            Tensor.from_storage(np.frombuffer(data, np.uint8), x.shape, x.dtype, device)
-            for x, data in zip(captured, graph.constants, strict=True)
-        ]
+        outputs: tuple[Tensor, ...] = sibling("graphs").call_graph(graph, arguments)
+        return outputs
 
-        def copy(op: OperationIr, operands: Sequence[Tensor | Scalar]) -> tuple[Tensor, ...]:
-            return tuple(map(Tensor, stream.record_copy(op, _values(operands), device)))
+    def __getitem__(self, index: Any, /) -> "Tensor":
+        if (plain := index_key(index)) is None:
+            selected: Tensor = sibling("indexing").get(self, index)
+            return selected
+        recipe = recipes.get(key := (self._type, plain)) or remember(
+            key, rehearse(lambda _, nodes: Traced.__getitem__(nodes[0], index), [self._type])
+        )
+        return Tensor(stream.follow(recipe, [self._value or self.value], (), None)[0])
 
-        return replay(graph, [*arguments, *constants], copy)
+    def __setitem__(self, index: Any, value: Any, /) -> None:
+        self.rebind(sibling("indexing").assign(self, index, value))
 
     def numpy(self) -> Array:
         """A copy on the host. Narrow types give ml_dtypes arrays; E3M0 and blocks give FP32."""
-        if isinstance(self.dtype, Quantized):
-            return apply("dequantize", self).numpy()
         shape: Any = self.shape
-        return from_storage(stream.read(self.value), self.dtype, shape)
+        if isinstance(dtype := self.dtype, Quantized):
+            return apply("dequantize", self).numpy()
+        return from_storage(stream.read(self.value), dtype, shape)
 
     def item(self) -> Any:
         if self.size != 1:
@@ -155,20 +189,51 @@ class Tensor(Traced):
         return self.numpy().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise ArgumentError("A tensor is always copied to NumPy. Leave out `copy=False`.")
-        return np.asarray(self.numpy(), dtype)
+        array: Array = sibling("exchange").to_numpy(self, dtype, copy)
+        return array
 
-    def __bool__(self) -> bool:
+    def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
+        if api_version not in (None, *API_VERSIONS):
+            raise ArgumentError(f"There is no version {api_version!r}. Use one of {API_VERSIONS}.")
+        return importlib.import_module("tilework")
+
+    def __dlpack__(
+        self,
+        /,
+        *,
+        stream: Any = None,
+        max_version: Any = None,
+        dl_device: Any = None,
+        copy: bool | None = True,
+    ) -> Any:
+        return sibling("exchange").to_dlpack(
+            self, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
+        )
+
+    def __dlpack_device__(self, /) -> Any:
+        return sibling("exchange").dlpack_device(self)
+
+    def __reduce__(self) -> Any:
+        return sibling("exchange").reduce(self)
+
+    __copy__ = copy
+
+    def __deepcopy__(self, memo: object) -> "Tensor":
+        return self.copy()
+
+    def __bool__(self, /) -> bool:
         return bool(self.item())
 
-    def __int__(self) -> int:
+    def __int__(self, /) -> int:
         return int(self.item())
 
-    def __float__(self) -> float:
+    def __float__(self, /) -> float:
         return float(self.item())
 
-    def __index__(self) -> int:
+    def __complex__(self, /) -> complex:
+        return complex(self.item())
+
+    def __index__(self, /) -> int:
         return operator.index(self.item())
 
     def __len__(self) -> int:
@@ -181,32 +246,63 @@ class Tensor(Traced):
     def __iter__(self) -> Iterator["Tensor"]:
         return (self[index] for index in range(len(self)))
 
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else str(self)
+
     def __repr__(self) -> str:
         if self._value is None or self.device is None:
             return f"Tensor({self.type}, {'donated' if self._value is None else 'traced'})"
-        values = np.array2string(self.numpy(), separator=", ", prefix="Tensor(")
-        return f"Tensor({values}, dtype={self.dtype}, device={self.device})"
+        return f"Tensor({format_values(self, 'Tensor(')}, dtype={self.dtype}, device={self.device})"
 
 
-def apply(name: str, *operands: Any, **attributes: Any) -> Tensor:
-    """Record an operation of the IR's table that has one result."""
-    (result,) = apply_many(name, *operands, **attributes)
-    return result
+def _record(
+    name: str, operands: Sequence[Any], attributes: dict[str, Any], device: DeviceLike
+) -> list[Value]:
+    key: list[object] = [name, *attributes.items()] if attributes else [name]
+    inputs, numbers = [], []
+    for x in operands:
+        if isinstance(x, Tensor):
+            inputs.append(x._value or x.value)
+            key.append(x._type)
+        elif type(x) is int:
+            numbers.append(x)
+            # This is what decides whether it fits in an integer type.
+            key.append(x.bit_length() if x >= 0 else ~(~x).bit_length())
+        elif type(x) is float or type(x) is bool:
+            numbers.append(x)
+            # Only `full` may turn a float into an integer, which must then fit.
+            key.append(type(x) if name != "full" or _keeps_floats(attributes) else (type(x), x))
+        else:
+            return _record(name, _plain_operands(operands), attributes, device)
+    try:
+        recipe = recipes.get(tuple(key))
+    except TypeError:
+        return _record(name, operands, dict(Attributes(attributes)), device)
+    if recipe is None:
+        types = [x.type if isinstance(x, Tensor) else x for x in operands]
+        recipe = remember(tuple(key), rehearse_operation(name, types, attributes))
+
+    scalars = tuple(map(Scalar, map(operator.call, recipe.kinds, numbers))) if numbers else ()
+    home = None if inputs or stream.tracing.get() else get_device(device)
+    if recipe.form is not None:
+        return stream.record(recipe.form, tuple(inputs), scalars, home)
+    return stream.follow(recipe, inputs, scalars, home)
 
 
-def apply_many(
-    name: str, *operands: Any, device: DeviceLike = None, **attributes: Any
-) -> tuple[Tensor, ...]:
-    """Record any operation of the table. `device` places one that has no tensor operand."""
+def _keeps_floats(attributes: dict[str, Any]) -> bool:
+    return bool(getattr(attributes.get("dtype"), "is_float", False))
 
-    def record(
-        name: str, operands: Sequence[Tensor | Scalar], attributes: Mapping[str, Any]
-    ) -> tuple[Tensor, ...]:
-        creates = all(isinstance(x, Scalar) for x in operands)
-        home = get_device(device) if creates and not stream.tracing.get() else None
-        return tuple(map(Tensor, stream.record(name, _values(operands), attributes, home)))
 
-    return record_promoted(record, name, operands, attributes)
+def _plain_operands(operands: Sequence[Any]) -> list[Any]:
+    """Tensors and Python numbers. An array goes to the device of the tensor beside it."""
+    device = next((x.device for x in operands if isinstance(x, Tensor)), None)
+
+    def plain(x: Any) -> Any:
+        if isinstance(x, np.ndarray):
+            return sibling().asarray(x, device=device)
+        return x if isinstance(x, Tensor) else as_scalar(x).value
+
+    return [plain(x) for x in operands]
 
 
 def evaluate(*tensors: Tensor) -> None:
@@ -226,5 +322,5 @@ def copy_buffer(buffer: Buffer, device: Device) -> Buffer:
     return copy
 
 
-def _values(operands: Sequence[Tensor | Scalar]) -> list[Value | Scalar]:
-    return [x if isinstance(x, Scalar) else expect_tensor(x).value for x in operands]
+def _copy_value(value: Value, device: Device) -> Value:
+    return stream.leaf(value.type, device, copy_buffer(stream.buffer_of(value), device), owned=True)
