@@ -77,8 +77,6 @@ class _Use(NamedTuple):
     is_aligned: bool
     # Whether an element is read several times.
     repeats: bool
-    # Whether it is read at indices from a tensor. Only a read of memory checks those.
-    is_gathered: bool = False
 
 
 def fuse(graph: Graph, context: Context) -> list[Group]:
@@ -173,8 +171,6 @@ def _cuts(group: Group, most_inputs: int) -> Iterator[int]:
 def _can_inline(step: Step, uses: set[_Use]) -> bool:
     if isinstance(step.implementation, Kernel) or isinstance(step.result.dtype, Quantized):
         return False
-    if any(use.is_gathered for use in uses):
-        return False
     if step.implementation.is_free:
         return True
     # A scalar is computed once in each task, however often it is read.
@@ -193,9 +189,7 @@ def _through(step: Step, position: int, use: _Use) -> _Use:
             return _Use(use.group, step, False, True)
         case Element(reads=Reads.SAME_ORDER):
             return use._replace(route=step)
-    indices = (x for x in step.op.inputs()[1:] if plain_dtype(x.dtype).is_integer)
-    repeats = use.repeats or not step.implementation.is_free
-    return _Use(use.group, step, False, repeats, is_gathered=position == 0 and any(indices))
+    return _Use(use.group, step, False, use.repeats or not step.implementation.is_free)
 
 
 def _readers_first(groups: list[Group], successors: dict[int, int]) -> list[Group]:

@@ -6,10 +6,12 @@ from itertools import count
 
 from tilework.compiler.assemble import assemble
 from tilework.compiler.context import Context
+from tilework.compiler.cost import count_cost
 from tilework.compiler.fuse import Group, fuse
 from tilework.compiler.memory_plan import plan_memory
 from tilework.compiler.packing import choose_packings, packed_bytes
-from tilework.compiler.simplify import separate_outputs, simplify
+from tilework.compiler.simplify import lift_literals, separate_outputs, simplify
+from tilework.compiler.updates import copy_before_updates
 from tilework.ir import Dim, Graph, plain_dtype, symbols
 from tilework.lower import Function, schedule
 from tilework.runtime import Binary, BufferSpec, Launch, Program
@@ -36,8 +38,8 @@ class Compilation:
 
     def __init__(self, graph: Graph, constants: frozenset[int], context: Context) -> None:
         self.context = context
-        simplified = simplify(graph, context)
-        self.graph = separate_outputs(simplified)
+        simplified, self._literals = lift_literals(simplify(graph, context), context)
+        self.graph = separate_outputs(copy_before_updates(simplified, context))
         self.groups = fuse(self.graph, context)
         self.memory = plan_memory(self.graph, self.groups, len(graph.inputs))
         packable = {self.graph.inputs[i].id for i in constants - _handed_back(simplified)}
@@ -80,6 +82,8 @@ class Compilation:
             keys: list[int | str] = [x.id for x in (group.result, *group.inputs)]
             arguments = tuple(slots[key] for key in (*keys, *unit.kernel.symbols()))
             launches += [Launch(kernel, arguments, waits) for kernel in alternatives]
+        units = {binaries: unit for unit, binaries in kernels.values()}
+        costs = {key: count_cost(unit.kernel, len(key)) for key, unit in units.items()}
         return Program(
             tuple(buffers),
             tuple(memory.slots[x.id] for x in self.graph.outputs),
@@ -88,6 +92,8 @@ class Compilation:
             tuple(self._scalars.values()),
             tuple(binaries),
             tuple(launches),
+            tuple(self._literals),
+            costs=tuple(costs[kernels[group][1]] for group in self.groups),
         )
 
 

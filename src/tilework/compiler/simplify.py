@@ -33,7 +33,7 @@ _DEEPEST_DECOMPOSITION = 16
 
 def simplify(graph: Graph, context: Context) -> Graph:
     """The result takes the graph's scalars as further inputs."""
-    graph = _rewrite(graph, _lift_scalars)
+    graph = rewrite(graph, _lift_scalars)
     for _ in range(_DEEPEST_DECOMPOSITION):
         # A pattern may name an operation that would be decomposed, or one that decomposing gives.
         graph = _apply_patterns(_merge_repeats(_prepare(graph, context)), context)
@@ -48,7 +48,7 @@ def simplify(graph: Graph, context: Context) -> Graph:
     )
 
 
-def _rewrite(
+def rewrite(
     graph: Graph, rule: Rule, finish: Callable[[list[Node]], list[Node]] = lambda nodes: nodes
 ) -> Graph:
     builder = GraphBuilder()
@@ -66,6 +66,19 @@ def _lift_scalars(builder: GraphBuilder, op: OperationIr, operands: Operands) ->
         for position, x in enumerate(operands)
     ]
     return builder.copy(op, lifted)
+
+
+def lift_literals(graph: Graph, context: Context) -> tuple[Graph, list[Scalar]]:
+    """The numbers that decompositions gave to kernels become inputs, so launches share code."""
+    literals: list[Scalar] = []
+
+    def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
+        if not isinstance(context.implementation(op), Kernel):
+            return builder.copy(op, operands)
+        literals.extend(x for x in operands if isinstance(x, Scalar))
+        return _lift_scalars(builder, op, operands)
+
+    return rewrite(graph, rule) if graph.scalars else graph, literals
 
 
 def operand_dtype(op: OperationIr, position: int) -> ElementType:
@@ -92,7 +105,7 @@ def _decompose(graph: Graph, context: Context) -> Graph:
             raise CompileError(f"The decomposition of `{op}` gives {given}. Convert its result.")
         return nodes
 
-    return _rewrite(graph, rule)
+    return rewrite(graph, rule)
 
 
 def _prepare(graph: Graph, context: Context) -> Graph:
@@ -103,7 +116,7 @@ def _prepare(graph: Graph, context: Context) -> Graph:
             operands = call(implementation.prepare, op.attributes, *operands)
         return builder.copy(op, operands)
 
-    return _rewrite(graph, rule)
+    return rewrite(graph, rule)
 
 
 def _merge_repeats(graph: Graph) -> Graph:
@@ -118,7 +131,7 @@ def _merge_repeats(graph: Graph) -> Graph:
             seen[key] = builder.copy(op, operands)
         return seen[key]
 
-    return _rewrite(graph, rule)
+    return rewrite(graph, rule)
 
 
 def _apply_patterns(graph: Graph, context: Context) -> Graph:
@@ -153,4 +166,4 @@ def separate_outputs(graph: Graph) -> Graph:
         return outputs
 
     donated = {target: source for source, target in graph.donations}
-    return _rewrite(graph, GraphBuilder.copy, finish)
+    return rewrite(graph, GraphBuilder.copy, finish)

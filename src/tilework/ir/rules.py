@@ -6,8 +6,8 @@ counted from the front, and returns the type of each result.
 
 from collections.abc import Sequence
 
-from tilework.dtypes import DType, ElementType, Quantized
-from tilework.errors import ArgumentError, DTypeError, ShapeError
+from tilework.dtypes import DType, ElementType, Quantized, promote
+from tilework.errors import ArgumentError, AxisError, DTypeError, ShapeError
 from tilework.ir.dims import Dim, Shape, element_count, exact_div, is_nonnegative
 from tilework.ir.values import TensorType
 
@@ -29,7 +29,7 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
 
 def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
-        raise ShapeError(f"axis {axis} does not exist. Use one in [{-rank}, {rank}).")
+        raise AxisError(f"axis {axis} does not exist. Use one in [{-rank}, {rank}).")
     return axis % rank
 
 
@@ -142,10 +142,13 @@ def dequantize(x: TensorType) -> TensorType:
 
 
 def check_blocks(x: TensorType) -> TensorType:
-    if isinstance(x.dtype, Quantized):
+    if isinstance(x.dtype, Quantized) and x.dtype.format.granularity != "tensor":
         size, group = x.shape[normalize_axis(x.dtype.axis, len(x.shape))], x.dtype.format.group
         if exact_div(size, group) is None:
-            raise ShapeError(f"{x.dtype} needs a multiple of {group} elements, not {size}. Pad it.")
+            raise ShapeError(
+                f"{x.dtype} needs a multiple of {group} elements, not {size}. "
+                "Pad that axis, or quantize with a scale for each channel."
+            )
     return x
 
 
@@ -203,7 +206,7 @@ def reshape(x: TensorType, *, shape: Shape) -> TensorType:
 def permute_dims(x: TensorType, *, axes: Axes) -> TensorType:
     if len(axes) != len(x.shape):
         raise ShapeError(f"{list(axes)} is not a permutation. List every axis once.")
-    return TensorType(tuple(x.shape[axis] for axis in axes), x.dtype)
+    return TensorType(tuple(x.shape[axis] for axis in axes), plain_dtype(x.dtype))
 
 
 def swap_dims(x: TensorType, *, axes: Axes) -> TensorType:
@@ -376,14 +379,22 @@ def flat_nonzero(mask: TensorType, *, shape: Shape) -> TensorType:
 # Products
 
 
-def matmul(a: TensorType, b: TensorType) -> TensorType:
+def matmul(a: TensorType, b: TensorType, *, dtype: DType | None = None) -> TensorType:
+    """The factors keep their own types. `dtype` is the result's, by default their common one."""
     expect_rank("the left operand", a, 2, or_more=True)
     expect_rank("the right operand", b, 2, or_more=True)
     if a.shape[-1] != b.shape[-2]:
         raise ShapeError(f"the inner sizes {a.shape[-1]} and {b.shape[-2]} must be equal.")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
-    dtype = b.dtype if isinstance(a.dtype, Quantized) else a.dtype
-    return TensorType((*batch, a.shape[-2], b.shape[-1]), plain_dtype(dtype))
+    plain = [x.dtype for x in (a, b) if isinstance(x.dtype, DType)] or [DType.FP32]
+    common = promote(plain[0], plain[-1])
+    if dtype is None:
+        dtype = common
+    elif not isinstance(dtype, DType) or dtype is DType.BOOL:
+        raise DTypeError(f"a product cannot be {dtype!r}. Give an integer or a float `DType`.")
+    elif (is_float(a.dtype) or is_float(b.dtype)) and not dtype.is_float:
+        raise DTypeError(f"a product of floats cannot be {dtype}. Convert it with `astype`.")
+    return TensorType((*batch, a.shape[-2], b.shape[-1]), dtype)
 
 
 def cross(a: TensorType, b: TensorType, *, axis: int = -1) -> TensorType:

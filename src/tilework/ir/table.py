@@ -11,7 +11,7 @@ import msgspec
 
 from tilework.dtypes import DType, ElementType, Quantized
 from tilework.errors import ArgumentError, DTypeError, RegistryError, ShapeError, TileworkError
-from tilework.ir import module_rules, rules
+from tilework.ir import image_rules, module_rules, rules
 from tilework.ir.values import Attributes, Scalar, TensorType
 
 
@@ -109,8 +109,8 @@ def _module(rule: Callable[..., Any], name: str, gradients: slice = ALL, **trait
 
 
 _rows(Family.BASE, rules.reshape, "reshape")
-_rows(Family.BASE, rules.permute_dims, "permute_dims")
-_rows(Family.BASE, rules.swap_dims, "swap_dims")
+_rows(Family.BASE, rules.permute_dims, "permute_dims", takes_quantized=True)
+_rows(Family.BASE, rules.swap_dims, "swap_dims", takes_quantized=True)
 _rows(Family.BASE, rules.flip, "flip")
 _rows(Family.BASE, rules.broadcast_to, "broadcast_to")
 _rows(Family.BASE, rules.unfold, "unfold")
@@ -158,7 +158,7 @@ _elementwise(Family.BOOL, rules.binary, "logical_and logical_or logical_xor")
 _elementwise(Family.INT, rules.unary, "bitwise_invert")
 _elementwise(Family.INT, rules.binary, "bitwise_and bitwise_or bitwise_xor")
 _elementwise(Family.INT, rules.binary, "bitwise_left_shift bitwise_right_shift")
-_rows(Family.INT_OR_FLOAT, rules.matmul, "matmul", shared=ALL, takes_quantized=True)
+_rows(Family.INT_OR_FLOAT, rules.matmul, "matmul", takes_quantized=True)
 
 _elementwise(Family.FLOAT, rules.unary, "exp expm1 log log1p log2 log10 erf")
 _elementwise(Family.FLOAT, rules.unary, "sqrt rsqrt reciprocal")
@@ -172,7 +172,7 @@ _rows(Family.FLOAT, rules.cross, "cross", shared=ALL)
 _rows(Family.FLOAT, rules.random, "random", creates=True)
 _rows(Family.FLOAT, rules.quantize, "quantize")
 _rows(Family.FLOAT, rules.dequantize, "dequantize", takes_quantized=True)
-_rows(Family.FLOAT, module_rules.grid_sample, "grid_sample", shared=ALL, rank=4)
+_rows(Family.FLOAT, image_rules.grid_sample, "grid_sample", shared=ALL, rank=4)
 
 _module(module_rules.linear, "linear", takes_quantized=True)
 _module(module_rules.embedding, "embedding", slice(1), takes_quantized=True)
@@ -180,19 +180,19 @@ _module(module_rules.rms_norm, "rms_norm")
 _module(module_rules.layer_norm, "layer_norm")
 _module(module_rules.batch_norm, "batch_norm")
 _module(rules.along_axis, "softmax")
+_module(rules.along_axis, "log_softmax")
 _module(module_rules.rope, "rope", slice(1))
 _module(module_rules.attention, "attention", slice(3), shared=slice(3))
 _module(module_rules.cross_entropy, "cross_entropy", slice(1))
-_module(module_rules.interpolate, "interpolate")
-_module(module_rules.deform_conv, "deform_conv2d", shared=ALL, rank=4)
+_module(image_rules.interpolate, "interpolate")
+_module(image_rules.deform_conv, "deform_conv2d", shared=ALL, rank=4)
 for _n in (1, 2, 3):
-    _module(module_rules.conv, f"conv{_n}d", shared=ALL, rank=_n + 2)
-    _module(module_rules.conv_transpose, f"conv_transpose{_n}d", shared=ALL, rank=_n + 2)
-for _n in (1, 2):
-    _module(module_rules.avg_pool, f"avg_pool{_n}d", rank=_n + 2)
-    _module(module_rules.resize, f"adaptive_avg_pool{_n}d", rank=_n + 2)
-    _module(module_rules.max_pool, f"max_pool{_n}d", rank=_n + 2)
-    _module(module_rules.max_pool_with_indices, f"max_pool{_n}d_with_indices", rank=_n + 2)
+    _module(image_rules.conv, f"conv{_n}d", shared=ALL, rank=_n + 2)
+    _module(image_rules.conv_transpose, f"conv_transpose{_n}d", shared=ALL, rank=_n + 2)
+    _module(image_rules.avg_pool, f"avg_pool{_n}d", rank=_n + 2)
+    _module(image_rules.resize, f"adaptive_avg_pool{_n}d", rank=_n + 2)
+    _module(image_rules.max_pool, f"max_pool{_n}d", rank=_n + 2)
+    _module(image_rules.max_pool_with_indices, f"max_pool{_n}d_with_indices", rank=_n + 2)
 _rows(Family.MODULE, module_rules.write_pages, "write_pages")
 _rows(Family.MODULE, module_rules.paged_attention, "paged_attention")
 _rows(Family.MODULE, module_rules.sample, "sample")

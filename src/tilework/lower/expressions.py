@@ -50,6 +50,10 @@ class Ramp(Expr):
 
     stride: int
 
+    @property
+    def steps(self) -> tuple[int, ...]:
+        return tuple(self.stride * lane for lane in range(self.lanes))
+
 
 @dataclass(eq=False, repr=False)
 class Operation(Expr):
@@ -120,6 +124,12 @@ def where(condition: Expr, a: Operand, b: Operand) -> Expr:
     return operation("where", dtype, condition, lift(a, dtype), lift(b, dtype))
 
 
+def branch(condition: Expr, costly: Expr, otherwise: Expr) -> Expr:
+    """`where`, but `costly` is computed only if some lane takes it. So it is no operand."""
+    lanes = max(x.lanes for x in (condition, costly, otherwise))
+    return Operation(costly.dtype, lanes, (condition, otherwise), "branch", costly)
+
+
 def fma(a: Operand, b: Operand, c: Operand) -> Expr:
     """`a * b + c`, rounded once where the hardware can."""
     return apply("fma", a, b, c)
@@ -130,8 +140,7 @@ def cast(x: Expr, dtype: DType) -> Expr:
     if x.dtype is dtype:
         return x
     if isinstance(x, Ramp) and dtype is DType.INT32:
-        steps = tuple(x.stride * lane for lane in range(x.lanes))
-        return cast(x.operands[0], dtype) + constant(steps, dtype)
+        return cast(x.operands[0], dtype) + constant(x.steps, dtype)
     return operation("cast", dtype, x)
 
 
@@ -161,6 +170,20 @@ def unsigned(dtype: DType) -> DType:
     return DType[f"UINT{8 * dtype.alignment}"]
 
 
+def lane_pattern(x: Expr) -> tuple[Expr, tuple[int, ...]] | None:
+    """An index as a scalar plus a constant for each lane, if that is what it is."""
+    match x:
+        case Ramp(operands=(base,)):
+            return base, x.steps
+        case Constant(value=tuple(steps)):
+            return constant(0), steps
+        case Operation(name="add", operands=(a, b)) if 1 in (a.lanes, b.lanes):
+            scalar, vector = (a, b) if a.lanes == 1 else (b, a)
+            pattern = lane_pattern(vector) if vector.lanes > 1 else None
+            return pattern and (pattern[0] + scalar, pattern[1])
+    return None
+
+
 _FOLDS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -182,8 +205,10 @@ def _simplify(name: str, a: Expr, b: Expr) -> Expr | None:
         return constant((_FOLDS[name](known(a), number) + 2**63) % 2**64 - 2**63)
     if name == "add":
         return _simplify_sum(a, b)
-    if name == "subtract" and (number is not None or (isinstance(a, Ramp) and b.lanes == 1)):
+    if name == "subtract" and (number is not None or isinstance(a, Ramp) or isinstance(b, Ramp)):
         return a + b * -1
+    if name == "xor" and isinstance(a, Ramp) and None not in (number, known(a.operands[0])):
+        return constant(tuple((known(a.operands[0]) + step) ^ number for step in a.steps))
     if name == "multiply" and number is not None:
         return _simplify_product(a, number)
     if name in ("floor_divide", "remainder") and number is not None and number > 0:
@@ -231,6 +256,9 @@ def _simplify_division(a: Expr, divisor: int) -> tuple[Expr, Expr] | None:
         # An aligned vector never crosses a multiple of the divisor.
         if a.stride == 1 and math.gcd(base.multiple, divisor) >= a.lanes:
             return base // divisor, ramp(base % divisor, 1, a.lanes)
+        if base.multiple % divisor == 0:
+            quotients, remainders = zip(*(divmod(step, divisor) for step in a.steps), strict=True)
+            return base // divisor + constant(quotients), constant(remainders)
         return None
     rest, offset = _split(a)
     if rest.multiple % divisor == 0:

@@ -1,10 +1,12 @@
 """What lowering knows at a point of a kernel, and the value of a tile's element there."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
 
 from tilework.dtypes import DType
 from tilework.ir import Dim, evaluate
@@ -14,7 +16,11 @@ from tilework.lower.loops import Builder, Memory, Register
 from tilework.lower.memory import Address, load, store
 from tilework.lower.placement import Holder, Placement
 from tilework.tile import TileTarget, Tiling, ir
+from tilework.tile.access import contiguous_axes
 from tilework.tile.bounds import Bounds
+
+Offsets: TypeAlias = Mapping[ir.Axis, Expr]
+NOWHERE: Offsets = {}
 
 
 @dataclass(frozen=True)
@@ -29,7 +35,7 @@ class Span:
 class Point:
     """Offsets into the current tiles. One of them may be a ramp, whose active lanes are `mask`."""
 
-    offsets: Mapping[ir.Axis, Expr] = field(default_factory=dict)
+    offsets: Offsets = field(default_factory=dict)
     mask: Expr | None = None
     values: dict[ir.Value, Expr] = field(default_factory=dict)
     # Which of its thread's accumulators this is, in a tile that threads hold in registers.
@@ -44,6 +50,8 @@ class Frame(ABC):
     """A subclass says who computes each element of a tile, and where kept tiles are."""
 
     placement: Placement
+    # An axis of up to this many elements is too short to spread work along.
+    narrow = 1
 
     def __init__(self, kernel: ir.Kernel, tiling: Tiling, target: TileTarget) -> None:
         self.tiling, self.target, self.bounds = tiling, target, Bounds(kernel)
@@ -61,8 +69,8 @@ class Frame(ABC):
         """The elements at `point` of a kept tile."""
 
     @abstractmethod
-    def fill(self, holder: Holder, value: ir.Value) -> None:
-        """Compute `value`, and keep it as `holder`."""
+    def fill(self, holder: Holder, value: ir.Value, fixed: Offsets = NOWHERE) -> None:
+        """Compute `value` and keep it as `holder`, which lacks the axes that are `fixed`."""
 
     @abstractmethod
     def store(self, store: ir.Store) -> None: ...
@@ -70,6 +78,10 @@ class Frame(ABC):
     @abstractmethod
     def reduce(self, reduction: ir.Reduce) -> Expr | Holder:
         """Gives a scalar, or the tile that it has kept."""
+
+    @abstractmethod
+    def scan(self, scan: ir.Scan) -> None:
+        """Compute it, and keep it."""
 
     @abstractmethod
     def dot(self, dot: ir.Dot, result: Holder, from_zero: bool) -> None:
@@ -136,6 +148,9 @@ class Frame(ABC):
             case ir.BlockReduce(name=name, group=group, axis=axis):
                 x = ex.broadcast(operands[0], point.offsets[axis].lanes)
                 return reduce_lanes(name, x, group)
+            case ir.Checked(operands=(_, index), size=size):
+                self._flag_strays([(index, size)], point)
+                return operands[0]
             case ir.Apply(name="cast"):
                 return ex.cast(operands[0], value.dtype)
             case ir.Apply(name="bitcast"):
@@ -154,10 +169,15 @@ class Frame(ABC):
         self, view: ir.View, index: Iterable[ir.Value], point: Point
     ) -> tuple[Expr | None, Expr | None]:
         """Flag indices outside `view`. Gives whether to access it at all, and in which lanes."""
+        return self._flag_strays(zip(index, view.shape, strict=False), point)
+
+    def _flag_strays(
+        self, bounded: Iterable[tuple[ir.Value, Dim]], point: Point
+    ) -> tuple[Expr | None, Expr | None]:
         tests = [
             ex.bitcast(self.element(i, point), DType.UINT64)
             < ex.bitcast(self.size(n), DType.UINT64)
-            for i, n in zip(index, view.shape, strict=False)
+            for i, n in bounded
             if not self.bounds.inside(i, n)
         ]
         inside = ex.all_of(tests)
@@ -187,37 +207,25 @@ class Frame(ABC):
         with self.code.when(guard):
             store(self.code, address, point.values[write.value], mask)
 
+    @contextmanager
+    def guarded(self, store: ir.Store, point: Point) -> Iterator[Point]:
+        """The part of `point` at which the store's condition holds."""
+        condition = store.condition and self.element(store.condition, point)
+        if condition is None or condition.lanes == 1:
+            with self.code.when(condition):
+                yield point
+        else:
+            yield replace(point, mask=condition if point.mask is None else condition & point.mask)
+
     def busiest_axis(
         self, axes: ir.Axes, accesses: Iterable[ir.Axis | None], needed: Iterable[ir.Value]
     ) -> ir.Axis:
         """The axis along which most accesses are contiguous: these, and the loads in `needed`."""
         votes = Counter(accesses)
-        votes.update(
-            contiguous_axis(x.view, x.operands)
-            for x in needed
-            if isinstance(x, ir.Load) and x not in self.ready
-        )
-        wide = [axis for axis in axes if self.tiling.sizes.get(axis) != 1] or axes
-        return max(reversed(wide), key=lambda axis: votes[axis])
-
-
-def contiguous_axis(view: ir.View, index: Sequence[ir.Value]) -> ir.Axis | None:
-    """The axis along which an access is likely to touch neighbours."""
-    for value, stride in zip(reversed(index), reversed(view.layout.strides), strict=True):
-        if value.axes and (stride.step if stride.panel == 1 else stride.step_in_panel) == 1:
-            return _unit_axis(value)
-    return None
-
-
-def _unit_axis(index: ir.Value) -> ir.Axis | None:
-    match index:
-        case ir.Index(axes=(axis,)):
-            return axis
-        case ir.Apply(name="add", operands=(a, b)):
-            return _unit_axis(b) or _unit_axis(a)
-        case ir.Apply(name="subtract" | "remainder", operands=(a, _)):
-            return _unit_axis(a)
-    return None
+        votes.update(contiguous_axes(x for x in needed if x not in self.ready))
+        sizes = {axis: self.tiling.sizes.get(axis, math.inf) for axis in axes}
+        wide = [a for a in axes if sizes[a] > self.narrow] or [a for a in axes if sizes[a] > 1]
+        return max(reversed(wide or axes), key=lambda axis: votes[axis])
 
 
 def reduce_lanes(name: str, x: Expr, group: int) -> Expr:

@@ -7,6 +7,7 @@ Threads cooperate on every other kept tile, so those go to shared memory, betwee
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tilework.dtypes import DType
 from tilework.errors import CompileError
@@ -15,13 +16,17 @@ from tilework.lower import expressions as ex
 from tilework.lower import group_dot, group_reduce, staging
 from tilework.lower.expressions import Expr
 from tilework.lower.fragments import Fragments
-from tilework.lower.frame import Frame, Point, contiguous_axis
+from tilework.lower.frame import NOWHERE, Frame, Offsets, Point
 from tilework.lower.loops import UNROLLED, Memory
 from tilework.lower.memory import Address, load, store, store_nibbles
 from tilework.lower.placement import Holder, Placement, kept_dtype
 from tilework.lower.scratchpad import SharedTile
 from tilework.lower.threads import Threads
 from tilework.tile import Level, Space, TileTarget, Tiling, ir
+from tilework.tile.access import contiguous_axes, contiguous_axis
+
+# Each of their elements draws on other threads' elements.
+_COMBINING = ir.Reduce, ir.Scan, ir.Edge, ir.BlockReduce
 
 
 class GroupFrame(Frame):
@@ -60,14 +65,14 @@ class GroupFrame(Frame):
         """A thread's own part of a tile, unless another thread needs some of it."""
         if holder not in self._private and holder.axes in self.fragments:
             users = self.placement.kept[holder]
-            is_produced = not isinstance(holder, ir.Reduce | ir.BlockReduce)
+            is_produced = not isinstance(holder, _COMBINING)
             if is_produced and all(self._visits_slots(x, holder) for x in (holder, *users)):
                 slots = self.fragments[holder.axes].slots
                 self._private[holder] = self.allocate_private(kept_dtype(holder.dtype), slots)
         return self._private.get(holder)
 
     def _visits_slots(self, user: ir.Statement | Holder, holder: Holder) -> bool:
-        if isinstance(user, ir.Reduce | ir.BlockReduce) or user in self.placement.staged:
+        if isinstance(user, _COMBINING) or user in self.placement.staged:
             return False
         is_in_pairs = isinstance(user, ir.Store) and _pair_axis(user) is not None
         return not is_in_pairs and getattr(user, "axes", ()) == holder.axes
@@ -191,7 +196,7 @@ class GroupFrame(Frame):
         ):
             yield point
 
-    def fill(self, holder: Holder, value: ir.Value) -> None:
+    def fill(self, holder: Holder, value: ir.Value, fixed: Offsets = NOWHERE) -> None:
         if isinstance(holder, ir.BlockReduce):
             group_reduce.reduce_blocks(self, holder)
         elif isinstance(holder, ir.Value) and holder in self.placement.staged:
@@ -206,22 +211,23 @@ class GroupFrame(Frame):
                 else self._elements(holder.axes, [value])
             )
             with self.fenced(is_shared), points as point:
-                self.keep(holder, point, self.element(value, point))
+                source = replace(point, offsets={**point.offsets, **fixed})
+                self.keep(holder, point, self.element(value, source))
 
     def store(self, store: ir.Store) -> None:
-        written = [contiguous_axis(write.view, write.index) for write in store.writes] * 2
-        pairs = _pair_axis(store)
+        written, pairs = list(contiguous_axes([store])), _pair_axis(store)
         with (
             self.fenced(store.writes[0].view.buffer in self._contended),
             self._elements(store.axes, store.operands, written, pairs) as point,
         ):
             for operand in store.operands:
                 self.element(operand, point)
-            for write in store.writes:
-                if pairs is None:
-                    self.write(write, point)
-                else:
-                    self._write_pair(write, point, pairs)
+            with self.guarded(store, point):
+                for write in store.writes:
+                    if pairs is None:
+                        self.write(write, point)
+                    else:
+                        self._write_pair(write, point, pairs)
 
     def _write_pair(self, write: ir.Write, first: Point, axis: ir.Axis) -> None:
         """Two 4-bit elements share a byte, so one thread writes both."""
@@ -245,6 +251,19 @@ class GroupFrame(Frame):
 
     def reduce(self, reduction: ir.Reduce) -> Expr | Holder:
         return group_reduce.reduce_axis(self, reduction)
+
+    def scan(self, scan: ir.Scan) -> None:
+        """Runs double in length: the second half of each takes in the last element of the first."""
+        axis, axes = scan.axis, scan.axes
+        with self.fenced(), self._elements(axes, scan.operands) as point:
+            self.keep(scan, point, self.element(scan.operands[0], point))
+        with self.code.loop(0, (self.tiling.sizes[axis] - 1).bit_length()) as level:
+            with self._elements(axes, ()) as point:
+                run = point.offsets[axis] >> level
+                with self.code.when(ex.equal(run & 1, 1)):
+                    earlier = self.read(scan, point.at(axis, (run << level) - 1))
+                    self.keep(scan, point, ex.apply(scan.name, earlier, self.read(scan, point)))
+            self.barrier()
 
     def dot(self, dot: ir.Dot, result: Holder, from_zero: bool) -> None:
         driver = group_reduce.split_dot if self.tiling.splits_depth else group_dot.lower_dot

@@ -6,7 +6,7 @@ from tilework.errors import CompileError
 from tilework.ir import Dim, ceil_div
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr, Variable
-from tilework.lower.frame import Frame, Span
+from tilework.lower.frame import Frame, Point, Span
 from tilework.lower.group import GroupFrame
 from tilework.lower.loops import Function, Memory
 from tilework.lower.placement import Holder
@@ -104,6 +104,11 @@ def _lower_body(frame: Frame, body: list[ir.Statement]) -> None:
                 frame.spans[axis] = Span(ex.lift(0), ex.maximum(frame.scalar(axis.stop), 0))
             case ir.Reduce():
                 frame.ready[statement] = frame.reduce(statement)
+            case ir.Edge():
+                _lower_edge(frame, statement)
+            case ir.Scan():
+                frame.scan(statement)
+                frame.ready[statement] = statement
             case ir.Dot():
                 _lower_dot(frame, statement)
             case _ if not statement.axes:
@@ -122,6 +127,13 @@ def _lower_assign(frame: Frame, assign: ir.Assign) -> None:
             frame.registers[variable] = frame.code.register(frame.scalar(value))
     elif frame.ready.get(value) is not variable:
         frame.fill(variable, value)
+
+
+def _lower_edge(frame: Frame, edge: ir.Edge) -> None:
+    fixed = {edge.axis: frame.spans[edge.axis].length - 1 if edge.is_last else ex.lift(0)}
+    if edge.axes:
+        frame.fill(edge, edge.operands[0], fixed)
+    frame.ready[edge] = edge if edge.axes else frame.element(edge.operands[0], Point(fixed))
 
 
 def _lower_dot(frame: Frame, dot: ir.Dot) -> None:

@@ -115,7 +115,7 @@ class Placement:
                     self.accumulators[dot] = variable
 
     def _is_kept(self, value: ir.Value, users: set[ir.Statement]) -> bool:
-        if value in self.staged or isinstance(value, self._always):
+        if value in self.staged or isinstance(value, (ir.Scan, ir.Edge, *self._always)):
             return True
         if isinstance(value, ir.Read | ir.Load):
             return any(self._is_overwritten(value, user) for user in users)
@@ -137,11 +137,8 @@ class Placement:
         start, end = self._positions[value], self._positions[user]
         if isinstance(value, ir.Load) and isinstance(user, ir.Store):
             # A store may overwrite the element that it has just read, but no other.
-            end += any(
-                write.view.buffer is source
-                and (write.view, write.index) != (value.view, value.operands)
-                for write in user.writes
-            )
+            places = [(w.view, w.index) for w in user.writes if w.view.buffer is source]
+            end += bool(places) and (value.view, value.operands) not in places
         loop = self._enclosing.get(user)
         while loop is not None and self._positions[loop] > start:
             end = self._positions[loop] + sum(1 for _ in ir.walk([loop]))

@@ -1,20 +1,21 @@
 """Tiles that belong to one thread, which takes their elements a vector at a time."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from tilework.dtypes import DType
 from tilework.errors import CompileError
 from tilework.ir import round_up
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr
-from tilework.lower.frame import Frame, Point, contiguous_axis, reduce_lanes
+from tilework.lower.frame import NOWHERE, Frame, Offsets, Point, reduce_lanes
 from tilework.lower.instructions import DotPlan, plan_dot
 from tilework.lower.loops import Memory
 from tilework.lower.memory import Address, load, store
 from tilework.lower.placement import Holder, Placement, kept_dtype
 from tilework.lower.vector_dot import RegisterBlocking
 from tilework.tile import Space, TileTarget, Tiling, ir
+from tilework.tile.access import contiguous_axes
 
 # The same on every instruction set, which splits vectors as it must, so all reduce in one order.
 _LANES = 16
@@ -22,9 +23,12 @@ _LANES = 16
 _ROW_ALIGNMENT = 64
 # A larger tile would not fit in a core's caches, where recomputing it is cheaper than keeping it.
 _LARGEST_KEPT = 1 << 18
+_LONG, _SHORT_FORMULA = 512, 48
 
 
 class VectorFrame(Frame):
+    narrow = 4
+
     def __init__(self, kernel: ir.Kernel, tiling: Tiling, target: TileTarget) -> None:
         super().__init__(kernel, tiling, target)
         self.plans: dict[ir.Dot, DotPlan] = {}
@@ -32,17 +36,32 @@ class VectorFrame(Frame):
             kernel, tiling.sizes, self._plan, (ir.Reduce, ir.Dot), _LARGEST_KEPT
         )
         self._memories: dict[Holder, Memory] = {}
+        self._accesses = list(contiguous_axes(kernel.statements()))
 
     def _plan(self, dot: ir.Dot) -> tuple[bool, bool]:
         plan = self.plans[dot] = plan_dot(dot, self.target, self.tiling, self.bounds)
-        return plan.lhs is None, plan.rhs is None
+        return plan.keeps_lhs, False
 
     def order(self, holder: Holder) -> ir.Axes:
         """The axes of a kept tile, from outermost to innermost."""
         dot = self.placement.staged.get(holder) if isinstance(holder, ir.Value) else None
-        if dot is None:
-            return holder.axes
-        return (dot.axes[0], dot.axis) if holder is dot.operands[0] else (dot.axis, dot.axes[1])
+        if not self.plans:
+            last = self.busiest_axis(holder.axes, self._accesses, ())
+            return tuple(sorted(holder.axes, key=lambda axis: axis is last))
+        return holder.axes if dot is None else (dot.axes[0], dot.axis)
+
+    def vectors(self, axis: ir.Axis, lanes: int) -> Iterator[tuple[Expr, Expr | None]]:
+        """The offset and the mask of each vector in a tile: whole ones, and then the rest."""
+        code, length = self.code, self.spans[axis].length
+        rest = length % lanes
+        whole = length if ex.known(rest) == 0 else length // lanes * lanes
+        if ex.known(whole) != 0:
+            with code.loop(0, whole, lanes) as offset:
+                yield offset, None
+        if ex.known(rest) != 0:
+            mask = ex.constant(tuple(range(lanes)), DType.INT32) < ex.cast(rest, DType.INT32)
+            with code.when(rest > 0):
+                yield whole, mask
 
     def home(self, holder: Holder, point: Point) -> Address:
         """Where the elements at `point` of a kept tile are."""
@@ -68,20 +87,26 @@ class VectorFrame(Frame):
         mask = point.mask if address.first is None else None
         store(self.code, address, ex.bitcast(value, address.dtype), mask)
 
-    def fill(self, holder: Holder, value: ir.Value) -> None:
+    def fill(self, holder: Holder, value: ir.Value, fixed: Offsets = NOWHERE) -> None:
         axes = self.order(holder)
-        for point in _Nest(self, [value], axes, axes[-1:] * 2).visit(axes, Point()):
+        for point in _Nest(self, [value], axes, axes[-1:] * 2).visit(axes, Point(fixed)):
             self.keep(holder, point, point.values[value])
 
     def store(self, store: ir.Store) -> None:
-        written = [contiguous_axis(write.view, write.index) for write in store.writes] * 2
-        for point in _Nest(self, store.operands, store.axes, written).visit(store.axes, Point()):
-            for write in store.writes:
-                self.write(write, point)
+        nest = _Nest(self, store.operands, store.axes, list(contiguous_axes([store])))
+        for point in nest.visit(store.axes, Point()):
+            with self.guarded(store, point) as wanted:
+                for write in store.writes:
+                    self.write(write, wanted)
 
     def reduce(self, reduction: ir.Reduce) -> Expr | Holder:
         code, name, (x,) = self.code, reduction.name, reduction.operands
         nest = _Nest(self, [x], ir.merge_axes([x.axes, (reduction.axis,)]))
+        if x.dtype.is_float and name in ("add", "multiply"):
+            nest.lanes = min(nest.lanes, _LANES)
+        elif nest.is_streaming:
+            # The order does not matter, so several chains hide each other's latency.
+            nest.lanes = _ROW_ALIGNMENT
         identity = ex.constant(ir.identity(name, x.dtype), x.dtype)
         is_across_lanes = nest.vector_axis is reduction.axis
         for outer in nest.visit(reduction.axes, Point()):
@@ -96,6 +121,24 @@ class VectorFrame(Frame):
                 self.keep(reduction, outer, result)
         return reduction if reduction.axes else result
 
+    def scan(self, scan: ir.Scan) -> None:
+        code, name, axes = self.code, scan.name, self.order(scan)
+        nest = _Nest(self, scan.operands, axes, axes[-1:] * 2)
+        lanes = nest.lanes = min(nest.lanes, _LANES)
+        start = ir.identity(name, scan.dtype, keeps_signs=True)
+        identity = ex.broadcast(ex.constant(start, scan.dtype), lanes)
+        levels = lanes.bit_length() - 1 if nest.vector_axis is scan.axis else 0
+        for outer in nest.visit(tuple(axis for axis in axes if axis is not scan.axis), Point()):
+            carry = code.register(identity, lanes)
+            for point in nest.visit((scan.axis,), outer):
+                x = ex.broadcast(point.values[scan.operands[0]], lanes)
+                for distance in (1 << level for level in range(levels)):
+                    earlier = ex.shuffle(identity, range(lanes - distance, 2 * lanes - distance), x)
+                    x = ex.apply(name, earlier, x)
+                x = ex.apply(name, code.get(carry), x)
+                self.keep(scan, point, x)
+                code.set(carry, ex.shuffle(x, [lanes - 1] * lanes) if levels else x)
+
     def dot(self, dot: ir.Dot, result: Holder, from_zero: bool) -> None:
         RegisterBlocking(self, dot, result, from_zero).run()
 
@@ -106,12 +149,15 @@ class _Nest:
     def __init__(
         self,
         frame: VectorFrame,
-        roots: Iterable[ir.Value],
+        roots: Sequence[ir.Value],
         axes: ir.Axes,
         written: Sequence[ir.Axis | None] = (),
     ) -> None:
         self._frame = frame
         self._needed = frame.needed(roots)
+        self._is_packed = any(root.dtype.is_packed for root in roots)
+        # Whether it does little to each element of long runs of memory, and so gains from width.
+        self.is_streaming = False
         self.vector_axis, self.lanes = self._choose_vector(axes, written)
 
     def _choose_vector(
@@ -126,11 +172,19 @@ class _Nest:
             return axis, max(group, _LANES)
         holders = (x.variable if isinstance(x, ir.Read) else x for x in self._needed)
         kept = [frame.order(holder)[-1] for holder in holders if holder in frame.placement.kept]
-        return (
-            (frame.busiest_axis(axes, [*written, *kept], self._needed), _LANES)
-            if axes
-            else (None, 1)
+        if all(frame.tiling.sizes.get(axis) == 1 for axis in axes) and not self._is_packed:
+            return None, 1
+        axis = frame.busiest_axis(axes, [*written, *kept], self._needed)
+        accesses = {*written, *kept, *contiguous_axes(x for x in self._needed if axis in x.axes)}
+        self.is_streaming = (
+            accesses == {axis}
+            and frame.tiling.sizes.get(axis, 0) >= _LONG
+            and len(self._needed) < _SHORT_FORMULA
         )
+        # Indices become no vectors, but all else must fit in a register.
+        data = [x for x in self._needed if axis in x.axes and not _is_position(x)]
+        widest = max((x.dtype.alignment for x in data), default=8)
+        return axis, max(_ROW_ALIGNMENT // widest, _LANES) if self.is_streaming else _LANES
 
     def visit(self, axes: ir.Axes, point: Point) -> Iterator[Point]:
         """Loop over `axes`. A ragged vector loop gives two points: whole vectors, then the rest."""
@@ -150,12 +204,10 @@ class _Nest:
             with code.loop(0, length) as offset:
                 yield point.at(axis, offset)
             return
-        rest = length % lanes
-        whole = length if ex.known(rest) == 0 else length // lanes * lanes
-        if ex.known(whole) != 0:
-            with code.loop(0, whole, lanes) as offset:
-                yield point.at(axis, ex.ramp(offset, 1, lanes))
-        if ex.known(rest) != 0:
-            mask = ex.constant(tuple(range(lanes)), DType.INT32) < ex.cast(rest, DType.INT32)
-            with code.when(rest > 0):
-                yield point.at(axis, ex.ramp(whole, 1, lanes), mask)
+        for offset, mask in self._frame.vectors(axis, lanes):
+            yield point.at(axis, ex.ramp(offset, 1, lanes), mask)
+
+
+def _is_position(value: ir.Value) -> bool:
+    is_arithmetic = isinstance(value, ir.Apply) and value.name != "cast"
+    return value.dtype is ir.INDEX and (is_arithmetic or isinstance(value, ir.Index))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, TypeAlias, TypeVar
 
-from tilework.ir import Node, TensorType
+from tilework.ir import Node, OperationIr, TensorType
 from tilework.tile import Position, Ref, Source, Tile, widen
 
 T = TypeVar("T")
@@ -48,6 +48,8 @@ class Kernel:
     writes_rows: bool = False
     # The input whose buffer it updates. It is passed as `out`, and not again.
     updates: int | None = None
+    # Whether it gets a copy of that input if the buffer is still needed. If not, that is an error.
+    may_copy: bool = False
     # For each input that is a weight[N, K] of a dot, the input that multiplies it.
     weights: Mapping[int, int] = field(default_factory=dict)
     # Gives the inputs as the kernel would like them, such as rounded to a narrower type.
@@ -66,7 +68,14 @@ class Decomposition:
     build: Callable[..., Node | Sequence[Node]]
 
 
-Implementation: TypeAlias = Element | Kernel | Decomposition
+@dataclass(frozen=True)
+class PerOperation:
+    """One of the three forms, chosen for each use, whose shapes and attributes it can see."""
+
+    choose: Callable[[OperationIr], Element | Kernel | Decomposition]
+
+
+Implementation: TypeAlias = Element | Kernel | Decomposition | PerOperation
 
 
 def pointwise(formula: Callable[..., Tile]) -> Element:

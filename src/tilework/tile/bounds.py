@@ -61,6 +61,11 @@ def _combine(name: str, a: Interval, b: Interval) -> Interval:
             return Interval(*(None if end is None else end // b.low for end in a))
         case "remainder" if _at_most(1, b.low):
             return Interval(0, _add(b.high, -1))
+        case "and" if _at_most(0, b.low):
+            return Interval(0, b.high)
+        case "or" | "xor" if _at_most(0, a.low) and _at_most(0, b.low):
+            if isinstance(a.high, int) and isinstance(b.high, int):
+                return Interval(0, (1 << (a.high | b.high).bit_length()) - 1)
         case "minimum":
             # Either upper bound holds. A number is the more useful, as it can size a tile.
             high = b.high if a.high is None or isinstance(b.high, int) else a.high

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilework.dtypes import Array, DType, cast, from_bits, to_bits, to_numpy_dtype
 from tilework.errors import IndexOutOfRangeError
-from tilework.ir import evaluate
+from tilework.ir import Dim, evaluate
 from tilework.tile import ir
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -20,6 +20,14 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "shift_left": np.left_shift,
     "shift_right": np.right_shift,
     "erf": np.vectorize(math.erf, otypes=[float]),
+    "gelu": np.vectorize(lambda x: x * math.erfc(-x / math.sqrt(2)) / 2, otypes=[float]),
+    "silu": lambda x: x / (1 + np.exp(-x, dtype=float)),
+    # NumPy refuses negative powers of integers, which truncate.
+    "pow": lambda x, y: (
+        x**y
+        if x.dtype.kind == "f"
+        else np.where(y < 0, (abs(x) == 1) * x ** (y & 1), x ** (y * (y >= 0)))
+    ),
 }
 
 
@@ -77,9 +85,10 @@ class _Machine:
                         self.run(inner)
                 case ir.Assign(variable, value):
                     self._arrays[variable] = self._spread(value, variable.axes)
-                case ir.Store(writes):
+                case ir.Store(writes, condition):
+                    wanted = condition is None or self._spread(condition, statement.axes)
                     for write in writes:
-                        self._write(write, statement.axes)
+                        self._write(write, statement.axes, wanted)
                 case _:
                     self._arrays[statement] = cast(self._compute(statement), statement.dtype)
 
@@ -114,6 +123,12 @@ class _Machine:
                 return getattr(np, name).reduce(
                     self._spread(x, axes), axes.index(axis), initial=initial
                 )
+            case ir.Edge(axis=axis, is_last=is_last, operands=(x,)):
+                axes = ir.merge_axes([x.axes, (axis,)])
+                return np.take(self._spread(x, axes), -is_last, axes.index(axis))
+            case ir.Scan(name=name, axis=axis, operands=(x,)):
+                array = self._spread(x, value.axes)
+                return getattr(np, name).accumulate(array, value.axes.index(axis), array.dtype)
             case ir.BlockReduce(name=name, axis=axis, group=group, operands=(x,)):
                 array, along = self._spread(x, value.axes), value.axes.index(axis)
                 starts = np.arange(0, array.shape[along], group)
@@ -126,6 +141,8 @@ class _Machine:
                 return self._spread(start, value.axes) + a @ b.T
         operands = [self._spread(operand, value.axes) for operand in value.operands]
         match value:
+            case ir.Checked(size=size):
+                self.strayed |= not self._is_inside(operands[1], size).all()
             case ir.Lookup(table=table):
                 codes = np.where((operands[0] >= 0) & (operands[0] < len(table)), operands[0], 0)
                 return np.array(table, np.float32)[codes]
@@ -135,15 +152,19 @@ class _Machine:
                 return (_FUNCTIONS.get(name) or getattr(np, name))(*operands)
         return operands[0]
 
+    def _is_inside(self, index: Array, size: Dim) -> Array:
+        return np.asarray((index >= 0) & (index < evaluate(size, self._sizes)))
+
     def _locate(
-        self, view: ir.View, index: tuple[ir.Value, ...], axes: ir.Axes
+        self, view: ir.View, index: tuple[ir.Value, ...], axes: ir.Axes, wanted: Array | bool = True
     ) -> tuple[Array, Array]:
         """Each element's position in the buffer, and whether it lies inside the tensor."""
         arrays = [self._spread(i, axes) for i in index]
         inside = np.ones([len(self.positions[axis]) for axis in axes], bool)
         for array, size in zip(arrays, view.shape, strict=True):
-            inside &= (array >= 0) & (array < evaluate(size, self._sizes))
-        self.strayed |= not inside.all()
+            inside &= self._is_inside(array, size)
+        self.strayed |= bool((wanted & ~inside).any())
+        inside &= wanted
         positions = view.layout.locate(arrays, lambda size: evaluate(size, self._sizes))
         return np.broadcast_to(positions, inside.shape), inside
 
@@ -157,8 +178,8 @@ class _Machine:
             return self._items(view)[positions // 2] >> (positions % 2 * 4) & 15
         return self._items(view)[positions]
 
-    def _write(self, write: ir.Write, axes: ir.Axes) -> None:
-        positions, inside = self._locate(write.view, write.index, axes)
+    def _write(self, write: ir.Write, axes: ir.Axes, wanted: Array | bool) -> None:
+        positions, inside = self._locate(write.view, write.index, axes, wanted)
         dtype: DType = write.view.dtype
         positions, codes = (
             positions[inside],

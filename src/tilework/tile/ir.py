@@ -11,17 +11,24 @@ from itertools import count
 from typing import TypeAlias
 
 from tilework.dtypes import BlockFormat, DType
-from tilework.ir import Shape
+from tilework.ir import Dim, Shape
 from tilework.tile.layout import Layout, Packing
 
 INDEX = DType.INT64
 
 COMPARISONS = frozenset({"less", "less_equal", "equal", "not_equal"})
-INTEGER_OPERATIONS = frozenset({"floor_divide", "remainder", "shift_left", "shift_right"})
+INTEGER_OPERATIONS = frozenset({"shift_left", "shift_right"})
 BIT_OPERATIONS = frozenset({"and", "or", "xor", "not"})
-MATHS_FUNCTIONS = frozenset({"exp", "log", "sin", "cos", "tanh", "erf", "pow"})
+BINARY_FUNCTIONS = frozenset({"pow", "atan2", "hypot", "logaddexp"})
+MATHS_FUNCTIONS = BINARY_FUNCTIONS.union(
+    ("exp", "expm1", "log", "log1p", "log2", "log10", "erf", "gelu", "silu"),
+    ("sin", "cos", "tan", "asin", "acos", "atan"),
+    ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
+)
 FLOAT_OPERATIONS = MATHS_FUNCTIONS | {"divide", "sqrt", "round", "floor", "ceil", "trunc"}
-ARITHMETIC = frozenset({"add", "subtract", "multiply", "negative", "abs", "minimum", "maximum"})
+ARITHMETIC = frozenset({"add", "subtract", "multiply", "floor_divide", "remainder", "pow"}).union(
+    ("negative", "abs", "minimum", "maximum")
+)
 REDUCTIONS = frozenset({"add", "multiply", "minimum", "maximum"})
 
 
@@ -132,12 +139,35 @@ class Decoded(Value):
 
 
 @dataclass(eq=False)
+class Checked(Value):
+    """Its first operand. The run raises if its second is no index below `size`."""
+
+    size: Dim
+
+
+@dataclass(eq=False)
 class Read(Value):
     variable: Variable
 
 
 @dataclass(eq=False)
 class Reduce(Value):
+    name: str
+    axis: Axis
+
+
+@dataclass(eq=False)
+class Edge(Value):
+    """The first or the last element of its operand's tile along `axis`."""
+
+    axis: Axis
+    is_last: bool
+
+
+@dataclass(eq=False)
+class Scan(Value):
+    """Gives each element the reduction of its tile along `axis`, up to and including itself."""
+
     name: str
     axis: Axis
 
@@ -167,13 +197,15 @@ class Write:
 
 @dataclass(eq=False)
 class Store:
-    """Writes that are done together: the fields of a block format, or just one."""
+    """Writes that are done together, element by element, wherever `condition` holds."""
 
     writes: tuple[Write, ...]
+    condition: Value | None = None
 
     @property
     def operands(self) -> tuple[Value, ...]:
-        return tuple(value for write in self.writes for value in (*write.index, write.value))
+        written = tuple(value for write in self.writes for value in (*write.index, write.value))
+        return written if self.condition is None else (*written, self.condition)
 
     @property
     def axes(self) -> Axes:
@@ -251,7 +283,9 @@ def walk(body: Iterable[Statement]) -> Iterator[Statement]:
             yield from walk(statement.body)
 
 
-def identity(reduction: str, dtype: DType) -> int | float:
-    """The value that a reduction starts from."""
+def identity(reduction: str, dtype: DType, keeps_signs: bool = False) -> int | float:
+    """The value that a reduction starts from. Only a negative zero keeps every zero's sign."""
+    if keeps_signs and reduction == "add" and dtype.is_float:
+        return -0.0
     lowest, highest = (-float("inf"), float("inf")) if dtype.is_float else (dtype.min, dtype.max)
     return {"add": 0, "multiply": 1, "minimum": highest, "maximum": lowest}[reduction]

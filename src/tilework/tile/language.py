@@ -68,6 +68,26 @@ def when(condition: Tile | bool) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def together(where: Tile | None = None) -> Iterator[None]:
+    """Do the stores inside as one, after its loads, and only for the elements that `where` picks.
+
+    An element may overwrite what it has read itself, but not what another one reads.
+    """
+    trace, inside = current(), list[ir.Statement]()
+    with trace.scope(inside):
+        yield
+    writes: list[ir.Write] = []
+    for statement in inside:
+        if isinstance(statement, ir.Value):
+            trace.record(statement)
+        elif isinstance(statement, ir.Store) and statement.condition is None:
+            writes += statement.writes
+        else:
+            raise TraceError("`tile.together` holds only values and stores. Move the rest out.")
+    trace.record(ir.Store(tuple(writes), None if where is None else where.node))
+
+
 class Var:
     """A tile that can change. A loop's body is traced once, so rebinding cannot carry a value."""
 
@@ -133,6 +153,30 @@ def reduce(name: str, x: Tile, over: Tile) -> Tile:
     return Tile(current().record(ir.Reduce(wide.dtype, axes, (wide,), name, reduced)))
 
 
+def scan(name: str, x: Tile, over: Tile) -> Tile:
+    """Each element combined, as by `reduce`, with those before it in the tile along `over`."""
+    wide, along = widen(x).node, axis_of(over)
+    axes = ir.merge_axes([wide.axes, (along,)])
+    return Tile(current().record(ir.Scan(wide.dtype, axes, (wide,), name, along)))
+
+
+def first(x: Tile, over: Tile) -> Tile:
+    """The element at the start of the tile along `over`."""
+    return _edge(x, over, is_last=False)
+
+
+def last(x: Tile, over: Tile) -> Tile:
+    return _edge(x, over, is_last=True)
+
+
+def _edge(x: Tile, over: Tile, is_last: bool) -> Tile:
+    along = axis_of(over)
+    if along.whole:
+        raise TraceError("A `tile.axis` may be empty, so it has no ends. Use a `tile.loop`.")
+    axes = tuple(axis for axis in x.node.axes if axis is not along)
+    return Tile(current().record(ir.Edge(x.dtype, axes, (x.node,), along, is_last)))
+
+
 def sum(x: Tile, over: Tile) -> Tile:
     return reduce("add", x, over)
 
@@ -166,6 +210,11 @@ def minimum(a: Operand, b: Operand) -> Tile:
 
 def maximum(a: Operand, b: Operand) -> Tile:
     return apply("maximum", a, b)
+
+
+def clamp(index: Operand, size: Operand) -> Tile:
+    """The nearest index below `size`. It needs no check, unless `size` may be zero."""
+    return minimum(maximum(astype(index, ir.INDEX), 0), size - 1)
 
 
 def abs(x: Tile) -> Tile:

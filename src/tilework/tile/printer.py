@@ -82,9 +82,15 @@ class _Printer:
                     yield from self._body(inner, indent + "  ")
                 case ir.Assign(variable, value):
                     yield f"{indent}{self._typed(variable)} <- {self._name(value)}"
-                case ir.Store(writes):
-                    yield indent + "; ".join(
-                        f"{self._element(w.view, w.index)} <- {self._name(w.value)}" for w in writes
+                case ir.Store(writes, condition):
+                    guard = f"where {self._name(condition)}: " if condition else ""
+                    yield (
+                        indent
+                        + guard
+                        + "; ".join(
+                            f"{self._element(w.view, w.index)} <- {self._name(w.value)}"
+                            for w in writes
+                        )
                     )
                 case ir.Index(axis=axis) if axis.whole:
                     yield f"{indent}axis {self._range(axis)}"
@@ -111,6 +117,12 @@ class _Printer:
                 return self._name(variable)
             case ir.Reduce(name=name, axis=axis):
                 return f"reduce {name}({operands}) over {self._name(axis)}"
+            case ir.Scan(name=name, axis=axis):
+                return f"scan {name}({operands}) over {self._name(axis)}"
+            case ir.Edge(axis=axis, is_last=is_last):
+                return f"{'last' if is_last else 'first'}({operands}) over {self._name(axis)}"
+            case ir.Checked(size=size):
+                return f"checked({operands} below {size})"
             case ir.BlockReduce(name=name, axis=axis, group=group):
                 return f"reduce {name}({operands}) over blocks of {group} in {self._name(axis)}"
             case ir.Dot(axis=axis):

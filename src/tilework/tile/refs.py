@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 from tilework.dtypes import DType, ElementType
 from tilework.errors import ShapeError, TraceError
-from tilework.ir import Shape, element_count
+from tilework.ir import Shape, element_count, plain_dtype
 from tilework.tile import ir
-from tilework.tile.tracer import Operand, Tile, astype, current
+from tilework.tile.tracer import Operand, Tile, astype, current, emit
 
 Position: TypeAlias = tuple[Tile, ...]
 Key: TypeAlias = "Operand | tuple[Operand, ...]"
@@ -69,6 +69,10 @@ class Ref:
         leading = tuple(astype(0, ir.INDEX) if size == 1 else i for i, size in own)
         return _MappedRef(self, self.shape[-2:], lambda at: (*leading, *at))
 
+    def checked(self) -> "Ref":
+        """This, for indices that nothing vouches for. A view would pass some strays on as valid."""
+        return _CheckedRef(self)
+
     def as_bytes(self) -> "Ref":
         raise TraceError("This tensor is not in memory, so it has no bytes.")
 
@@ -92,6 +96,25 @@ class _MappedRef(Ref):
 
     def store(self, position: Position, value: Operand) -> None:
         self._source.store(self._locate(position), value)
+
+
+class _CheckedRef(Ref):
+    def __init__(self, source: Ref) -> None:
+        super().__init__(source.shape, source.dtype)
+        self._source = source
+
+    def load(self, position: Position) -> Tile:
+        return self._checked(self._source.load(position), position)
+
+    def store(self, position: Position, value: Operand) -> None:
+        tile = astype(value, plain_dtype(self.dtype))
+        self._source.store(position, self._checked(tile, position))
+
+    def _checked(self, value: Tile, position: Position) -> Tile:
+        for index, size in zip(position, self.shape, strict=True):
+            current().require(size)
+            value = emit(ir.Checked, value.dtype, [value, index], size)
+        return value
 
 
 class ComputedRef(Ref):
@@ -146,9 +169,29 @@ def _ravel(digits: list[tuple[Tile, Any]]) -> Tile:
     return flat
 
 
+class _Quotient(Tile):
+    """What is left of an index once its last digit is split off."""
+
+    def __init__(self, whole: Tile, radix: Any) -> None:
+        super().__init__((whole // radix).node)
+        self.whole, self.radix, self.digit = whole, radix, whole % radix
+
+
 def _unravel(flat: Tile, sizes: list[Any]) -> list[Tile]:
     digits = []
     for size in reversed(sizes[1:]):
-        digits.append(flat % size)
-        flat = flat // size
+        flat = _Quotient(flat, size)
+        digits.append(flat.digit)
     return [flat, *reversed(digits)]
+
+
+def join_digits(position: Position, shape: Shape) -> tuple[Position, Shape]:
+    """The same element of a row-major tensor, with each index that a reshape split made whole."""
+    joined: list[tuple[Tile, Any]] = []
+    for index, size in zip(position, shape, strict=True):
+        match joined[-1:]:
+            case [(_Quotient() as last, outer)] if last.digit is index and last.radix == size:
+                joined[-1] = last.whole, outer * size
+            case _:
+                joined.append((index, size))
+    return tuple(index for index, _ in joined), tuple(size for _, size in joined)

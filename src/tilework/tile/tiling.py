@@ -1,17 +1,20 @@
 """The default schedule: tile sizes from each axis' role, with no search."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tilework.ir import Dim, is_nonnegative, round_up
 from tilework.tile import ir
+from tilework.tile.access import contiguous_axes
 from tilework.tile.bounds import Bounds
 from tilework.tile.dot_tiling import dot_sizes
 from tilework.tile.targets import Blocking, Schedule
 
 # Tiles of a last axis come in multiples of this, so that they hold whole vectors and blocks.
 _ALIGNMENT = 64
+_MOST_RUNS = 8
 # Up to this many rows, a product is bound by reading its weights. A group then takes a few columns
 # of one row, at their whole depth.
 _FEW_ROWS, _THIN_COLUMNS, _ANY_DEPTH = 4, 4, 1 << 30
@@ -39,7 +42,7 @@ def choose_tilings(
 ) -> list[Tiling]:
     """Schedules of which exactly one serves each run. A group takes few rows another way."""
     bounds, dots = Bounds(kernel), [s for s in kernel.statements() if isinstance(s, ir.Dot)]
-    sizes = _sizes(kernel, bounds, blocking, dot_sizes(dots, bounds, blocking))
+    sizes = _sizes(kernel, bounds, blocking, dot_sizes(kernel, bounds, blocking))
     threads = blocking.group, blocking.subgroup
     wide = Tiling(
         blocking.grid, sizes, *threads, blocking.stages, uses_matrix_unit=uses_matrix_unit
@@ -64,10 +67,19 @@ def _sizes(
     axes = kernel.axes()
     alignment = math.lcm(_ALIGNMENT, *kernel.block_groups())
     sizes: dict[ir.Axis, int] = {}
+    votes = Counter(() if wanted else contiguous_axes(kernel.statements()))
+    # The axes that run through memory, the busiest first.
+    runs = [axis for axis, _ in votes.most_common() if axis and bounds.length(axis) != 1]
+    # A loop across runs takes only as many at once as a prefetcher follows.
+    longest_loop = _MOST_RUNS if runs and runs[0] in kernel.grid else blocking.elements
     # What is left of a tile's elements goes to inner axes first. Sibling axes share one budget.
-    inner = [bounds.length(axis) for axis in axes if axis not in kernel.grid]
-    budget = blocking.elements // max((n or blocking.elements for n in inner), default=1)
-    for axis in reversed(axes):
+    inner = [
+        min(bounds.length(axis) or math.inf, math.inf if axis.whole else axis.size or longest_loop)
+        for axis in axes
+        if axis not in kernel.grid
+    ]
+    budget = int(blocking.elements // max(inner, default=1))
+    for axis in dict.fromkeys([*runs, *reversed(axes)]):
         length = bounds.length(axis)
         if axis.whole:
             size = length
@@ -76,10 +88,17 @@ def _sizes(
         elif axis in wanted:
             size = round_up(wanted[axis], alignment if _holds_blocks(kernel, axis) else 1)
         elif axis not in kernel.grid:
-            size = blocking.elements
+            size = longest_loop
         else:
-            is_innermost = axis is axes[-1] or _holds_blocks(kernel, axis)
-            size = round_up(max(budget, 1), alignment if is_innermost else 1)
+            share = budget
+            if axis in [each for each in runs if each in kernel.grid][:-1]:
+                # The tile of a transpose is about square.
+                share = math.isqrt(budget) // _ALIGNMENT * _ALIGNMENT
+            elif length is None and runs == [axis] and len(kernel.grid) > 1 and not inner:
+                # The rows may turn out to be short, so a tile takes several.
+                share = budget // 8
+            is_aligned = axis is axes[-1] or axis in runs or _holds_blocks(kernel, axis)
+            size = round_up(max(share, 1), alignment if is_aligned else 1)
             budget //= max(min(size, length or size), 1)
         if size is not None:
             # An empty axis keeps its aligned size, which code for packed types relies on.

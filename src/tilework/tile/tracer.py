@@ -38,6 +38,11 @@ class Trace:
         yield
         self.scopes.pop()
 
+    def require(self, *sizes: Dim) -> None:
+        """Give the kernel the symbols in these sizes."""
+        for symbol in sorted({symbol for size in sizes for symbol in symbols(size)}):
+            self.size(symbol)
+
     def size(self, symbol: str) -> "Tile":
         if symbol not in self._sizes:
             self._sizes[symbol] = Tile(ir.Size(ir.INDEX, (), (), symbol))

@@ -6,7 +6,7 @@ from tilework.tile import ir
 
 Visible = set[ir.Value | ir.Axis | ir.Variable]
 
-_UNARY = ir.FLOAT_OPERATIONS - {"divide", "pow"} | {"negative", "abs", "not"}
+_UNARY = ir.FLOAT_OPERATIONS - ir.BINARY_FUNCTIONS - {"divide"} | {"negative", "abs", "not"}
 
 
 def verify(kernel: ir.Kernel) -> None:
@@ -50,7 +50,12 @@ def _verify_body(body: list[ir.Statement], visible: Visible) -> None:
                     "a value has an axis that its variable lacks; reduce it first",
                 )
                 visible.add(variable)
-            case ir.Store(writes):
+            case ir.Store(writes, condition):
+                _require(not condition or condition.dtype is DType.BOOL, "a condition must be BOOL")
+                _require(
+                    not condition or not any(write.view.dtype.is_packed for write in writes),
+                    "4-bit elements share bytes, so they cannot be stored under a condition",
+                )
                 for write in writes:
                     _verify_write(write)
             case _:
@@ -77,12 +82,15 @@ def _verify_value(value: ir.Value, visible: Visible) -> None:
             _require(not any(bound.axes for bound in bounds), "an axis' bounds must be scalars")
         case ir.Read(variable=variable):
             _require(variable in visible, "a variable is read outside the loop that made it")
-        case ir.Reduce(name=name, axis=axis) | ir.BlockReduce(name=name, axis=axis):
+        case ir.Reduce() | ir.Scan() | ir.BlockReduce():
+            name, axis = value.name, value.axis
             _require(
                 name in ir.REDUCTIONS & _operations(value.dtype),
                 f"there is no reduction {name!r} of {value.dtype}",
             )
             _require(axis in visible, "a reduction is outside the loop over its axis")
+        case ir.Edge(axis=axis):
+            _require(axis in visible, "the end of a tile is read outside the loop over its axis")
         case ir.Dot(operands=(lhs, rhs, start), axis=axis):
             _require(
                 len(lhs.axes) == len(rhs.axes) == len(value.axes) == 2

@@ -11,7 +11,7 @@ from tilework.backends.cpu.llvm import Processor
 from tilework.dtypes import DType
 from tilework.lower import expressions as ex
 from tilework.lower import loops
-from tilework.lower.expand import expand
+from tilework.lower.expand import branch_statements, expand
 from tilework.lower.expressions import Constant, Expr, Operation, Ramp
 
 # LLVM's instruction for floats, for signed integers and for unsigned ones.
@@ -19,7 +19,7 @@ _BINARY = {
     "add": ("fadd", "add", "add"),
     "subtract": ("fsub", "sub", "sub"),
     "multiply": ("fmul", "mul", "mul"),
-    "divide": ("fdiv", "", ""),
+    "divide": ("fdiv", "sdiv", "udiv"),
     "quotient": ("", "sdiv", "udiv"),
     "shl": ("", "shl", "shl"),
     "shr": ("", "ashr", "lshr"),
@@ -246,9 +246,8 @@ class Emitter:
                 return f"{type} <{', '.join(f'{scalar} {_literal(x, node.dtype)}' for x in lanes)}>"
             case Constant(value=value):
                 return f"{type} {_literal(value, node.dtype)}"
-            case Ramp(operands=(base,), stride=stride):
-                steps = ex.constant(tuple(stride * lane for lane in range(node.lanes)))
-                return self.value(ex.operation("add", node.dtype, base, steps))
+            case Ramp(operands=(base,)):
+                return self.value(ex.operation("add", node.dtype, base, ex.constant(node.steps)))
         assert isinstance(node, Operation), f"{node} is used outside the scope that defines it"
         if (expansion := expand(node, self._natives)) is not None:
             return self.value(expansion)
@@ -256,6 +255,15 @@ class Emitter:
         match node.name:
             case "bitcast":
                 return self.instruction(type, f"bitcast {operands[0]} to {type}")
+            case "branch":
+                condition = node.operands[0]
+                name = f"llvm.vector.reduce.or.{_suffix(condition)}"
+                any_lane = Operation(DType.BOOL, 1, (condition,), "intrinsic", name)
+                body, result = branch_statements(
+                    node, any_lane if condition.lanes > 1 else condition
+                )
+                self.body(body)
+                return self.values[result]
             case "intrinsic":
                 arguments = [*map(self._as_float, node.operands, operands)]
                 return self._call(type, node.attribute, arguments)

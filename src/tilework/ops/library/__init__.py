@@ -5,12 +5,20 @@ from dataclasses import replace
 from tilework.ops.implementation import Implementation, Kernel
 from tilework.ops.library import (
     attention,
+    convolution,
     elementwise,
     indexing,
+    layers,
     matmul,
     norms,
+    pooling,
+    quantization,
     reductions,
+    resampling,
     sampling,
+    scans,
+    sorting,
+    updates,
 )
 from tilework.ops.registry import Factory, OperationRegistry, Precision
 from tilework.runtime import ExecutionContext
@@ -21,10 +29,31 @@ MATRIX_VARIANT = "matrix"
 
 
 def register(registry: OperationRegistry) -> None:
-    for module in (elementwise, indexing, reductions, norms, attention, sampling):
+    for module in (
+        elementwise,
+        indexing,
+        updates,
+        quantization,
+        reductions,
+        scans,
+        sorting,
+        norms,
+        layers,
+        convolution,
+        pooling,
+        resampling,
+        attention,
+        sampling,
+    ):
         for name, implementation in module.IMPLEMENTATIONS.items():
             registry.register(name, _always(implementation))
-    for name, factory in (indexing.FACTORIES | matmul.FACTORIES | attention.FACTORIES).items():
+    for name, factory in (
+        reductions.FACTORIES
+        | scans.FACTORIES
+        | updates.FACTORIES
+        | matmul.FACTORIES
+        | attention.FACTORIES
+    ).items():
         registry.register(name, factory)
     for entry in registry.entries():
         if entry.name in ("linear", "gated_linear", "matmul", "attention", "attention_parts"):

@@ -1,13 +1,10 @@
 """Views and gathers: operations that say where each element of the result comes from."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Callable
 
 from tilework import tile
-from tilework.ir import Node, Shape, TensorType
+from tilework.ir import Dim, Shape, TensorType, plain_dtype
 from tilework.ops.implementation import Element, Implementation, Kernel, Reads
-from tilework.ops.registry import Precision
-from tilework.runtime import ExecutionContext
 from tilework.tile import Position, Ref, Tile, where
 from tilework.tile.ir import INDEX
 
@@ -35,9 +32,14 @@ def _flip(at: Position, result: TensorType, x: Ref, *, axes: Axes) -> Tile:
     return x[tuple(-1 - i + x.shape[a] if a in axes else i for a, i in enumerate(at))]
 
 
-def _slice(at: Position, result: TensorType, x: Ref, *, starts: Shape, steps: Axes) -> Tile:
+def sliced(at: Position, starts: Shape, steps: Axes) -> Position:
+    """Where in the whole tensor an element of a slice is."""
     moved = (i if step == 1 else i * step for i, step in zip(at, steps, strict=True))
-    return x[tuple(i if start == 0 else i + start for i, start in zip(moved, starts, strict=True))]
+    return tuple(i if start == 0 else i + start for i, start in zip(moved, starts, strict=True))
+
+
+def _slice(at: Position, result: TensorType, x: Ref, *, starts: Shape, steps: Axes) -> Tile:
+    return x[sliced(at, starts, steps)]
 
 
 def _tile(at: Position, result: TensorType, x: Ref) -> Tile:
@@ -48,44 +50,24 @@ def _unfold(at: Position, result: TensorType, x: Ref, *, axis: int, step: int) -
     return x[_replace(at[:-1], axis, at[axis] * step + at[-1])]
 
 
-def _from_either_end(index: Tile, x: Ref, axis: int) -> Tile:
+def from_either_end(index: Tile, x: Ref, axis: int) -> Tile:
     wide = tile.astype(index, INDEX)
     return where(wide < 0, wide + x.shape[axis], wide) if index.dtype.is_signed else wide
 
 
 def _take(at: Position, result: TensorType, x: Ref, indices: Ref, *, axis: int) -> Tile:
     rank = len(indices.shape)
-    return x[_replace(at, axis, _from_either_end(indices[at[axis : axis + rank]], x, axis), rank)]
+    index = from_either_end(indices[at[axis : axis + rank]], x, axis)
+    return x.checked()[_replace(at, axis, index, rank)]
 
 
 def _take_along_axis(at: Position, result: TensorType, x: Ref, indices: Ref, *, axis: int) -> Tile:
     kept = tuple(i * 0 if size == 1 else i for i, size in zip(at, x.shape, strict=True))
-    return x[_replace(kept, axis, _from_either_end(indices.broadcast(at), x, axis))]
+    return x.checked()[_replace(kept, axis, from_either_end(indices.broadcast(at), x, axis))]
 
 
 def _embedding(at: Position, result: TensorType, table: Ref, ids: Ref) -> Tile:
-    return table[ids[at[:-1]], at[-1]]
-
-
-@tile.kernel
-def concat(out: Ref, *parts: Ref, axis: int) -> None:
-    for outer in tile.grid(*out.shape[:axis]):
-        start = tile.astype(0, INDEX)
-        for part in parts:
-            i, *inner = (tile.axis(size) for size in part.shape[axis:])
-            out[(*outer, start + i, *inner)] = part[(*outer, i, *inner)]
-            start = start + part.shape[axis]
-
-
-def _in_batches(most: int, *parts: Node, axis: int) -> Sequence[Node]:
-    while len(parts) > most:
-        batches = (parts[start : start + most] for start in range(0, len(parts), most))
-        parts = tuple(batch[0].apply("concat", *batch, axis=axis) for batch in batches)
-    return parts
-
-
-def _concat(context: ExecutionContext, precision: Precision) -> Kernel:
-    return Kernel(concat, prepare=partial(_in_batches, context.device.target.blocking.most_inputs))
+    return table.checked()[ids[at[:-1]], at[-1]]
 
 
 @tile.kernel
@@ -93,6 +75,10 @@ def copy(out: Ref, x: Ref) -> None:
     target, source = out.as_bytes(), x.as_bytes()
     for (i,) in tile.grid(*target.shape):
         target[i] = source[i]
+
+
+def _size(at: Position, result: TensorType, *, size: Dim) -> Tile:
+    return tile.astype(size, plain_dtype(result.dtype))
 
 
 def _view(compute: Callable[..., Tile]) -> Element:
@@ -103,6 +89,7 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
     "reshape": Element(_reshape, Reads.SAME_ORDER, is_free=True),
     "broadcast_to": Element(lambda at, result, x: x.broadcast(at), Reads.SAME_PLACE, is_free=True),
     "arange": _view(lambda at, result: at[0]),
+    "size": Element(_size, Reads.SAME_PLACE, is_free=True),
     "permute_dims": _view(_permute_dims),
     "swap_dims": _view(_swap_dims),
     "flip": _view(_flip),
@@ -114,4 +101,3 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
     "embedding": Element(_embedding),
     "copy": Kernel(copy, takes_epilogue=False),
 }
-FACTORIES = {"concat": _concat}

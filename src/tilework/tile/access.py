@@ -1,0 +1,33 @@
+"""Which way a kernel's loads and stores run through memory."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from tilework.tile import ir
+
+
+def contiguous_axis(view: ir.View, index: Sequence[ir.Value]) -> ir.Axis | None:
+    """The axis along which an access is likely to touch neighbours."""
+    for value, stride in zip(reversed(index), reversed(view.layout.strides), strict=True):
+        if value.axes and (stride.step if stride.panel == 1 else stride.step_in_panel) == 1:
+            return _unit_axis(value)
+    return None
+
+
+def contiguous_axes(statements: Iterable[ir.Statement]) -> Iterator[ir.Axis | None]:
+    """A vote for each load, and two for each write, which loses more by being scattered."""
+    for statement in statements:
+        if isinstance(statement, ir.Load):
+            yield contiguous_axis(statement.view, statement.operands)
+        elif isinstance(statement, ir.Store):
+            yield from [contiguous_axis(write.view, write.index) for write in statement.writes] * 2
+
+
+def _unit_axis(index: ir.Value) -> ir.Axis | None:
+    match index:
+        case ir.Index(axes=(axis,)):
+            return axis
+        case ir.Apply(name="add" | "subtract" | "xor", operands=(a, b)):
+            return _unit_axis(b) or _unit_axis(a)
+        case ir.Apply(name="remainder", operands=(a, _)):
+            return _unit_axis(a)
+    return None
