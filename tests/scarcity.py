@@ -6,18 +6,15 @@ from contextlib import contextmanager
 from tilework.runtime.memory import reclaimers
 
 
-class _Ballast:
-    pass
-
-
 @contextmanager
 def only_free(device, nbytes):
     """Count all but `nbytes` of the device's memory as in use."""
-    memory, held = device.device_memory, [_Ballast()]
+    memory = device.device_memory
     for reclaim in (*reclaimers, gc.collect, memory.trim):
         reclaim()
-    memory.lend(held[0], None, memory.capacity - memory.usage.used_bytes - nbytes)
+    ballast = memory.capacity - memory.usage.used_bytes - nbytes
+    memory._used += ballast
     try:
         yield
     finally:
-        held.clear()
+        memory._used -= ballast

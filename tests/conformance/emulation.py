@@ -1,5 +1,6 @@
 """Runs Arm Programs under qemu, with the back end's own walker on two threads."""
 
+import copy
 import os
 import shutil
 import subprocess
@@ -7,6 +8,7 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from conformance import missing
@@ -14,8 +16,9 @@ from tilework.backends.cpu.job import WORD, Job, Launch
 from tilework.backends.cpu.llvm import compile_object
 from tilework.backends.cpu.walker import Queue, State, emit_walker
 from tilework.ir import evaluate
+from tilework.runtime import get_device
 from tilework.runtime.binding import BoundProgram
-from tilework.runtime.memory import ALIGNMENT, HostMemory
+from tilework.runtime.memory import ALIGNMENT
 
 _QEMU, _COMPILER, _LINKER = "qemu-aarch64", "aarch64-linux-gnu-gcc", "aarch64-linux-gnu-ld"
 # Where the harness maps the image, so that the image can hold pointers.
@@ -68,7 +71,7 @@ class _Image(bytearray):
 
 class EmulatedExecutable(BoundProgram):
     def __init__(self, program, processor):
-        super().__init__(program, HostMemory())
+        super().__init__(program, get_device("cpu"))
         self._command, _ = _harness(processor)
         self._folder = tempfile.TemporaryDirectory()
         self._library = Path(self._folder.name, "kernels.so")
@@ -77,6 +80,11 @@ class EmulatedExecutable(BoundProgram):
             path.write_bytes(code)
         if objects:
             _call(_LINKER, "-shared", "--no-undefined", *objects, "-o", self._library)
+
+    def part(self, launches, sizes):
+        part, listed = copy.copy(self), self.program.launches[launches.start : launches.stop]
+        part.program = msgspec.structs.replace(self.program, launches=listed)
+        return lambda: part.launch(sizes)
 
     def launch(self, sizes):
         program, image, path = self.program, _Image(), Path(self._folder.name, "image")

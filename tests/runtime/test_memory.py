@@ -79,7 +79,7 @@ def test_usage_follows_allocation_release_and_trimming(memory):
     buffers = [memory.allocate(100), memory.allocate(MIB)]
     assert memory.usage == MemoryUsage(MIB + 100, MIB + 100, pooled_bytes=0, allocations=2)
     buffers.clear()
-    assert memory.usage == MemoryUsage(0, MIB + 100, pooled_bytes=MIB, allocations=2)
+    assert memory.usage == MemoryUsage(0, MIB + 100, pooled_bytes=MIB + 256, allocations=2)
     memory.trim()
     assert memory.usage.pooled_bytes == 0
 

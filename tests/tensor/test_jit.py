@@ -1,10 +1,14 @@
+import copy
+from collections import OrderedDict, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilework as tw
+from tilework.compiler import compilation_count
 
 RNG = np.random.default_rng(0)
 X = RNG.standard_normal((40, 24), dtype=np.float32)
@@ -69,7 +73,8 @@ def test_donation_changes_no_other_tensor():
     sources = [tw.asarray(X) for _ in range(3)]
     pending = sources[0] * 1
     alias = tw.jit(lambda x: x)(sources[1])
-    capturing = tw.jit(lambda: tw.zeros(1) + sources[2])
+    kept = sources[2].copy()
+    capturing = tw.jit(lambda: tw.zeros(1) + kept)
     capturing()
     for source in sources:
         assert_array_equal(bump(source), X + 1)
@@ -89,3 +94,105 @@ def test_a_saved_graph_runs_with_its_constants_at_any_length():
     loaded = tw.ir.Graph.from_bytes(graph.to_bytes())
     for run in (graph, loaded, tw.jit(loaded)):
         assert_allclose(run(tw.asarray(X[:9])), X[:9] @ WEIGHT.T * 0.5, atol=1e-4)
+
+
+Pair = namedtuple("Pair", "first second")
+
+
+@dataclass(frozen=True)
+class Layer:
+    weight: tw.Tensor
+    label: str = "layer"
+
+
+def test_containers_and_keywords_go_in_and_come_out():
+    @tw.jit(precision=tw.ops.Precision.ACCURACY)
+    def function(tree, *, scale=1, bias=None):
+        total = (tree["pair"].first + tree["layers"][0].weight) * scale
+        total = total if bias is None else total + bias
+        return OrderedDict(pair=Pair(total, None), rest=[Layer(-total, tree["layers"][0].label), 3])
+
+    tree = {"pair": Pair(tw.asarray(1.0), None), "layers": [Layer(tw.asarray(2.0), "a")]}
+    for _ in range(2):
+        result = function(tree, bias=tw.asarray(1.0), scale=2)
+        assert type(result) is OrderedDict and result["pair"].second is None
+        layer, number = result["rest"]
+        assert (result["pair"].first.item(), layer.weight.item()) == (7, -7)
+        assert (layer.label, number) == ("a", 3)
+    assert function(tree=tree)["pair"].first.item() == 3
+
+
+def test_a_changing_number_compiles_nothing_and_the_traces_are_bounded():
+    scale, x = tw.jit(lambda x, factor: x * factor), tw.asarray([1.0])
+    scale(x, 0.5)
+    before = compilation_count()
+    assert [scale(x, n / 4).item() for n in range(200)] == [n / 4 for n in range(200)]
+    assert compilation_count() == before and len(scale.compiled) <= 64
+
+
+def test_numbers_still_decide_branches_shapes_and_types():
+    function = tw.jit(lambda x, n: x[:n] if n > 1 else x * n)
+    x = tw.asarray([1, 2, 3])
+    assert [function(x, n).tolist() for n in (2, 3, 0, 2)] == [[1, 2], [1, 2, 3], [0] * 3, [1, 2]]
+    assert [function(x, n).dtype for n in (1, 1.0)] == [tw.int64, tw.float32]
+    assert [np.signbit(function(x, n).numpy()[0]) for n in (0.0, -0.0)] == [False, True]
+
+
+def test_a_container_is_donated_tensor_by_tensor():
+    step = tw.jit(lambda p, rate: (rate, {k: x - rate for k, x in p.items()}), donate={0: 1})
+    parameters = {"a": tw.asarray([1.0]), "b": tw.asarray([2.0, 3.0])}
+    address = parameters["b"].buffer.address
+    _, updated = step(parameters, 0.5)
+    assert updated["b"].tolist() == [1.5, 2.5] and updated["b"].buffer.address == address
+
+
+def test_writes_to_arguments_reach_the_caller():
+    @tw.jit
+    def update(state, x):
+        state["total"] += x
+        x[0] = 0
+
+    state, x = {"total": tw.zeros(2)}, tw.asarray([1.0, 2.0])
+    old = x.copy()
+    assert update(state, x) is None and update(state, x) is None
+    assert [state["total"].tolist(), x.tolist(), old.tolist()] == [[1, 4], [0, 2], [1, 2]]
+    with pytest.raises(tw.TraceError, match="twice"):
+        update({"total": x}, x)
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "error", "message"),
+    [
+        (
+            lambda p: p.update(w=p["w"] + 1),
+            lambda x: {"w": x},
+            tw.TraceError,
+            "changes a container",
+        ),
+        (lambda x: x, np.asarray, tw.DTypeError, "ndarray.*asarray"),
+        (lambda x: iter([x]), tw.asarray, tw.TraceError, "cannot return"),
+        (lambda x: x[x > 0], tw.asarray, tw.TraceError, "trace"),
+        (lambda x: x if x[0] else -x, tw.asarray, tw.TraceError, "where"),
+    ],
+    ids=["container", "array", "result", "data-dependent shape", "branch"],
+)
+def test_what_a_trace_cannot_do_is_an_error(function, argument, error, message):
+    with pytest.raises(error, match=message):
+        tw.jit(function)(argument(tw.asarray([1.0, -1.0])))
+
+
+def test_a_registry_change_takes_effect():
+    negate, x = tw.jit(lambda x: -x), tw.asarray([2.0])
+    registry, only = tw.ops.OperationRegistry.instance(), tw.ops.TypeID((tw.float32,))
+    assert negate(x).item() == -2
+    registry.register("negative", lambda *_: tw.ops.pointwise(lambda x: x * 5), only)
+    try:
+        assert negate(x).item() == 10
+    finally:
+        registry.unregister("negative", only)
+    assert negate(x).item() == -2
+
+
+def test_a_copy_of_a_jitted_function_works():
+    function, x = tw.jit(lambda x: x + 1, symbolic={0: {0: "n"}}), tw.asarray([1.0])
+    assert function(x).item() == copy.deepcopy(function)(x).item() == 2

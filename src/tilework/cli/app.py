@@ -4,6 +4,7 @@ import typer
 
 from tilework.cli.explain import explain
 from tilework.cli.generate import generate
+from tilework.cli.profile import profile
 from tilework.cli.registries import devices, ops
 
 app = typer.Typer(
@@ -15,3 +16,5 @@ app = typer.Typer(
 )
 for command in (generate, devices, ops, explain):
     app.command()(command)
+# A script's own options pass through.
+app.command(context_settings={"ignore_unknown_options": True})(profile)

@@ -4,7 +4,14 @@ from dataclasses import dataclass, field
 
 from tilework.errors import CompileError
 from tilework.ir import OperationIr
-from tilework.ops import DEFAULT_VARIANT, Entry, Implementation, OperationRegistry, Precision
+from tilework.ops import (
+    DEFAULT_VARIANT,
+    Entry,
+    Implementation,
+    OperationRegistry,
+    PerOperation,
+    Precision,
+)
 from tilework.runtime import Device
 from tilework.tile import TileTarget, TileTargetRegistry
 
@@ -36,6 +43,7 @@ class Context:
 
     def implementation(self, op: OperationIr) -> Implementation:
         dtypes = [x.dtype for x in op.inputs()]
-        return self.operations.create(
+        made = self.operations.create(
             op.name, dtypes, self.device.context, self.variant, self.precision
         )
+        return made.choose(op) if isinstance(made, PerOperation) else made

@@ -1,16 +1,21 @@
 """A computation as a list of operations in the order in which they run."""
 
+import os
 import textwrap
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import chain, repeat
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Union
 
 import msgspec
 
 from tilework.dtypes import storage_bytes
-from tilework.errors import ArgumentError, FormatError, ShapeError, TileworkError
+from tilework.errors import ArgumentError, FormatError, NotFoundError, ShapeError, TileworkError
 from tilework.ir.operation import Drop, Init, OperationIr, make_operation
 from tilework.ir.rules import check_blocks
+from tilework.ir.table import OPERATIONS
+from tilework.ir.validation import check_attributes, check_sizes
 from tilework.ir.values import (
     Operand,
     Scalar,
@@ -23,6 +28,17 @@ from tilework.ir.values import (
 
 FORMAT_VERSION = 1
 _MAGIC = b"tilework graph\n"
+# The ways in which damage can upset the decoder or an operation's rule.
+_DAMAGE = (
+    TileworkError,
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    MemoryError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
 
 
 class Custom(OperationIr):
@@ -44,7 +60,7 @@ else:
     _Variant = Union[VARIANTS]  # noqa: UP007
 
 
-class Graph(msgspec.Struct, frozen=True):
+class Graph(msgspec.Struct, frozen=True, dict=True):
     """Each tensor is an input or the result of one operation, and is defined before its uses."""
 
     inputs: tuple[TensorIr, ...]
@@ -59,6 +75,11 @@ class Graph(msgspec.Struct, frozen=True):
     def scalars(self) -> tuple[Scalar, ...]:
         """The operands that are bound at run time. Those inside subgraphs are compiled in."""
         return tuple(x for op in self.operations for x in op.operands if isinstance(x, Scalar))
+
+    @cached_property
+    def residents(self) -> dict[Any, Any]:
+        """By device, what calls have left there for the next. It is never saved or compared."""
+        return {}
 
     def relative(self) -> "Graph":
         """The form that Programs are cached on: ids by position, and no scalar values or data."""
@@ -84,6 +105,31 @@ class Graph(msgspec.Struct, frozen=True):
         outputs = arguments[0].call_graph(self, arguments)
         return outputs[0] if len(outputs) == 1 else outputs
 
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Readers of `path` see the whole of the old file or the whole of the new."""
+        target = Path(path).resolve()
+        if not target.parent.is_dir():
+            raise NotFoundError(f"There is no folder {target.parent}. Create it first.")
+        partial = target.with_name(f".{os.urandom(8).hex()}.partial")
+        try:
+            with partial.open("xb") as file:
+                file.write(self.to_bytes())
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    @staticmethod
+    def load(path: str | os.PathLike[str]) -> "Graph":
+        """Read and validate what `save` wrote. No code from the file runs."""
+        if not Path(path).is_file():
+            raise NotFoundError(f"There is no file {path}. Give one that `Graph.save` wrote.")
+        try:
+            return Graph.from_bytes(Path(path).read_bytes())
+        except FormatError as error:
+            raise FormatError(f"{path}: {error}") from error
+
     def to_bytes(self) -> bytes:
         body = msgspec.msgpack.encode(self, enc_hook=encode_hook)
         return _MAGIC + bytes([FORMAT_VERSION]) + body
@@ -92,7 +138,7 @@ class Graph(msgspec.Struct, frozen=True):
     def from_bytes(data: bytes) -> "Graph":
         """Load and validate a graph. No code from `data` runs."""
         if not data.startswith(_MAGIC) or len(data) == len(_MAGIC):
-            raise FormatError("This is not a Tilework graph. Pass the result of `Graph.to_bytes`.")
+            raise FormatError("This is not a Tilework graph. Make one with `save` or `to_bytes`.")
         if (version := data[len(_MAGIC)]) != FORMAT_VERSION:
             raise FormatError(
                 f"The graph has format version {version}, but this Tilework reads version "
@@ -102,13 +148,14 @@ class Graph(msgspec.Struct, frozen=True):
             body = memoryview(data)[len(_MAGIC) + 1 :]
             graph = msgspec.msgpack.decode(body, type=Graph, dec_hook=decode_hook)
             graph.validate()
-        # Attributes are untyped, so a damaged one can upset a rule in any of these ways.
-        except (TileworkError, ArithmeticError, LookupError, TypeError, ValueError) as error:
+        except _DAMAGE as error:
             raise FormatError(f"The graph is damaged; save it again. {error}") from error
         return graph
 
     def validate(self) -> None:
         """Raise unless every tensor is defined before its uses and has the type that it should."""
+        for x in chain(self.inputs, *(op.nodes() for op in self.operations)):
+            check_sizes(x.type)
         live = {x.id: check_type(x.type) for x in self.inputs}
         defined = set(live)
         if len(live) < len(self.inputs):
@@ -170,6 +217,8 @@ def check_donations(graph: Graph) -> None:
 def _check_operation(op: OperationIr) -> None:
     match op:
         case Custom():
+            if op.name in OPERATIONS:
+                raise FormatError(f"`{op.name}` is an operation of the table, not a custom one.")
             for graph in op.subgraphs:
                 graph.validate()
             return
@@ -178,6 +227,7 @@ def _check_operation(op: OperationIr) -> None:
         case Drop():
             expected: OperationIr = Drop.of(op.inputs()[0])
         case _:
+            check_attributes(op)
             ids = chain([x.id for x in op.results], repeat(-1))
             expected = make_operation(op.name, op.operands, op.attributes, ids)
     if op != expected:

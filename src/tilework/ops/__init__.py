@@ -6,6 +6,7 @@ from tilework.ops.implementation import (
     Element,
     Implementation,
     Kernel,
+    PerOperation,
     Reads,
     pointwise,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "Match",
     "OperationRegistry",
     "Pattern",
+    "PerOperation",
     "Precision",
     "Reads",
     "TypeID",

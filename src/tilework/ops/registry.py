@@ -109,7 +109,9 @@ class OperationRegistry:
         variant: str = DEFAULT_VARIANT,
         *,
         replace: bool = False,
+        in_graph_key: bool = False,
     ) -> None:
+        """`in_graph_key` promises that each graph that uses it says which definition it means."""
         key = name, type_id, variant
         with self._lock:
             entry = Entry(*key, factory, next(self._serials), key in self._used_keys)
@@ -119,7 +121,8 @@ class OperationRegistry:
                 )
             self._entries[key] = entry
             self._used_keys.add(key)
-            self._note_change()
+            if not in_graph_key:
+                self._note_change()
 
     def unregister(
         self, name: str, type_id: TypeID = _PORTABLE, variant: str = DEFAULT_VARIANT

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, ClassVar
 
 from tilework import settings
+from tilework.dtypes import DType
 from tilework.errors import DeviceError
 from tilework.runtime.host import usable_memory
 from tilework.runtime.memory import HostMemory, MemoryResource
@@ -83,6 +84,8 @@ class DeviceProperties:
     memory_bytes: int
     compute_units: int
     features: tuple[str, ...] = ()
+    # The types that it can store but not compute in.
+    missing_dtypes: tuple[DType, ...] = ()
 
 
 class ConstructionKey:

@@ -1,11 +1,11 @@
 """Buffers, and the memory resources that they come from."""
 
-import weakref
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -13,12 +13,13 @@ import numpy as np
 from tilework.dtypes import DType, ElementType
 from tilework.errors import ArgumentError, DTypeError, IndexOutOfRangeError, OutOfMemoryError
 from tilework.runtime.host import Bytes, map_anonymous, usable_memory
-from tilework.runtime.locks import ForkSafeLock
 
 # A cache line, and the widest vector.
 ALIGNMENT = 64
 _LARGEST_POOL = 1 << 30
 _SMALLEST_STEP = 4 * ALIGNMENT
+# A smaller block is not worth a system call of its own.
+_MAPPED_FROM = 128 << 10
 
 Block = TypeVar("Block")
 
@@ -28,6 +29,8 @@ reclaimers: list[Callable[[], None]] = []
 
 class Buffer(ABC):
     """A range of bytes on a device. Its memory is freed when nothing refers to it any more."""
+
+    __slots__ = ("__weakref__", "address", "nbytes")
 
     nbytes: int
     address: int
@@ -58,21 +61,27 @@ class Buffer(ABC):
 class HostBuffer(Buffer):
     """A buffer that the host can address. `array` and its views keep the memory alive too."""
 
+    __slots__ = ("_array",)
+
     def __init__(self, array: Bytes) -> None:
-        self.array = array
+        self._array = array
         self.nbytes = array.nbytes
         self.address = array.ctypes.data
 
+    @property
+    def array(self) -> Bytes:
+        return self._array
+
     def write(self, data: Bytes, offset: int = 0) -> None:
-        if not self.array.flags.writeable:
+        if not self._array.flags.writeable:
             raise ArgumentError("This buffer wraps read-only memory. Write to a copy of it.")
         self.check_range(offset, data.nbytes)
-        self.array[offset : offset + data.nbytes] = flat_bytes(data)
+        self._array[offset : offset + data.nbytes] = flat_bytes(data)
 
     def read(self, nbytes: int | None = None) -> Bytes:
         if nbytes is not None:
             self.check_range(0, nbytes)
-        return self.array[:nbytes].copy()
+        return self._array[: self.nbytes if nbytes is None else nbytes].copy()
 
     def view(self, offset: int, nbytes: int) -> "HostBuffer":
         self.check_range(offset, nbytes)
@@ -112,18 +121,17 @@ class MemoryResource(ABC):
 
 
 class PooledMemory(MemoryResource, Generic[Block]):
-    """Keeps freed blocks for the next request of about their size."""
+    """Keeps freed blocks for the next request of about their size.
 
-    # Smaller requests are cheap enough to make afresh.
-    pooled_from = 0
+    It takes no lock: a block changes hands in one list operation, and the counts are only advice.
+    """
+
     # Whether buffers may add up to more than the capacity, since untouched pages cost nothing.
     overcommits = False
 
     def __init__(self, capacity: int | None) -> None:
         self._capacity = capacity
-        # Re-entrant, since the garbage collector may release a buffer in the middle of any call.
-        self._lock = ForkSafeLock()
-        self._pool: dict[int, list[Block]] = {}
+        self._pool = defaultdict[int, list[Block]](list)
         self._used = self._peak = self._pooled = self._allocations = 0
 
     @abstractmethod
@@ -136,70 +144,59 @@ class PooledMemory(MemoryResource, Generic[Block]):
 
     @property
     def usage(self) -> MemoryUsage:
-        with self._lock:
-            return MemoryUsage(self._used, self._peak, self._pooled, self._allocations)
+        return MemoryUsage(self._used, self._peak, max(self._pooled, 0), self._allocations)
 
     def trim(self) -> None:
-        with self._lock:
-            self._pool, self._pooled = {}, 0
+        self._pool, self._pooled = defaultdict(list), 0
 
     def take(self, nbytes: int) -> Block:
-        if nbytes < 0:
-            raise ArgumentError(f"A buffer cannot have {nbytes} bytes.")
-        if nbytes < self.pooled_from:
-            return self.reserve(nbytes)
+        """A block, which counts as in use until it is given to `release`."""
+        size = _size_class(nbytes)
+        try:
+            block = self._pool[size].pop()
+            self._pooled -= size
+        except IndexError:
+            block = self._take_fresh(nbytes)
+        self._allocations += 1
+        self._used += nbytes
+        if self._used > self._peak:
+            self._peak = self._used
+        return block
+
+    def release(self, block: Block, nbytes: int) -> None:
+        self._used -= nbytes
+        size = _size_class(nbytes)
+        if self._pooled + size > self._pool_limit:
+            if size > self._pool_limit:
+                return
+            # A pool that overflows is full of sizes that are no longer asked for.
+            self.trim()
+        self._pooled += size
+        self._pool[size].append(block)
+
+    def _take_fresh(self, nbytes: int) -> Block:
         with suppress(MemoryError):
-            return self._take(nbytes)
+            return self._reserve_within_capacity(nbytes)
         for reclaim in reclaimers:
             reclaim()
         self.trim()
         try:
-            return self._take(nbytes)
+            return self._reserve_within_capacity(nbytes)
         except MemoryError as error:
             raise self._out_of_memory(nbytes) from error
 
-    def _take(self, nbytes: int) -> Block:
-        size = self._block_size(nbytes)
-        with self._lock:
-            if blocks := self._pool.get(size):
-                self._pooled -= size
-                return blocks.pop()
-            # Memory may be backed lazily, so a request that cannot be met would otherwise succeed
-            # here, and fail in a kernel or get the process killed.
-            if nbytes + (0 if self.overcommits else self._used + self._pooled) > self.capacity:
-                raise MemoryError
-            return self.reserve(size)
+    def _reserve_within_capacity(self, nbytes: int) -> Block:
+        # Memory may be backed lazily, so a request that cannot be met would otherwise succeed
+        # here, and fail in a kernel or get the process killed.
+        if nbytes + (0 if self.overcommits else self._used + self._pooled) > self.capacity:
+            raise MemoryError
+        size = _size_class(nbytes)
+        # A block that is too large to pool has nothing to gain from the waste of a size class.
+        return self.reserve(size if size <= self._pool_limit else nbytes + -nbytes % _SMALLEST_STEP)
 
-    @property
+    @cached_property
     def _pool_limit(self) -> int:
         return min(_LARGEST_POOL, self.capacity // 16)
-
-    def _block_size(self, nbytes: int) -> int:
-        """A block that is too large to pool has nothing to gain from the waste of a size class."""
-        size = _size_class(nbytes)
-        return size if size <= self._pool_limit else nbytes + -nbytes % _SMALLEST_STEP
-
-    def lend(self, holder: object, block: Block, nbytes: int) -> None:
-        """Count a block that `take` gave as in use, for as long as `holder` lives."""
-        with self._lock:
-            self._used += nbytes
-            self._peak = max(self._peak, self._used)
-            self._allocations += 1
-        weakref.finalize(holder, self._release, block, nbytes).atexit = False
-
-    def _release(self, block: Block, nbytes: int) -> None:
-        with self._lock:
-            self._used -= nbytes
-            if nbytes < self.pooled_from:
-                return
-            size, bound = _size_class(nbytes), self._pool_limit
-            if size > bound:
-                return
-            # A pool that overflows is full of sizes that are no longer asked for.
-            if self._pooled + size > bound:
-                self.trim()
-            self._pool.setdefault(size, []).append(block)
-            self._pooled += size
 
     def _out_of_memory(self, nbytes: int) -> OutOfMemoryError:
         return OutOfMemoryError(
@@ -212,12 +209,39 @@ class PooledMemory(MemoryResource, Generic[Block]):
         return f"the device's {self.capacity / 1e6:,.0f} MB, which other processes may share"
 
 
-class HostMemory(PooledMemory[memoryview]):
+class _Loan(HostBuffer):
+    """The start of a block, which goes back to its pool when this dies."""
+
+    __slots__ = ("_block", "_memory")
+
+    def __init__(self, memory: "HostMemory", block: HostBuffer, nbytes: int) -> None:
+        self._memory = memory
+        self._block = block
+        self._array = block._array
+        self.nbytes = nbytes
+        self.address = block.address
+
+    def __del__(self) -> None:
+        self._memory.release(self._block, self.nbytes)
+
+    def __reduce__(self) -> tuple[type[HostBuffer], tuple[Bytes]]:
+        """A copy must not give the block back too."""
+        return HostBuffer, (self.array,)
+
+    @property
+    def array(self) -> Bytes:
+        """NumPy makes this buffer the base of the array, and so of every view of that."""
+        return np.asarray(self)
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        data = self.address, False
+        return {"data": data, "shape": (self.nbytes,), "typestr": "|u1", "version": 3}
+
+
+class HostMemory(PooledMemory[HostBuffer]):
     """The host's memory. It holds device-only types only if a device reads it directly."""
 
-    # From this size malloc maps fresh pages for each request, and faulting them in costs more than
-    # most kernels do.
-    pooled_from = 128 << 10
     overcommits = True
 
     def __init__(self, *, device_accessible: bool = False, capacity: int | None = None) -> None:
@@ -225,22 +249,21 @@ class HostMemory(PooledMemory[memoryview]):
         self.device_accessible = device_accessible
 
     def allocate(self, nbytes: int, dtype: ElementType | None = None) -> HostBuffer:
-        if dtype is not None and not self._holds(dtype):
+        if not (self.device_accessible or dtype is None or _is_host_compatible(dtype)):
             raise DTypeError(
                 f"{dtype} is a device-only type, which plain host memory cannot hold. "
                 "Allocate it from the device's `device_memory`."
             )
-        block = self.take(nbytes)
-        # NumPy makes this array the base of every view of it, so it is the last to die.
-        array = np.frombuffer(block, np.uint8, nbytes)
-        self.lend(array, block, nbytes)
-        return HostBuffer(array)
+        return _Loan(self, self.take(nbytes), nbytes)
 
     def wrap(self, data: Bytes) -> HostBuffer:
         return HostBuffer(flat_bytes(data))
 
-    def reserve(self, nbytes: int) -> memoryview:
-        if nbytes < self.pooled_from:
+    def reserve(self, nbytes: int) -> HostBuffer:
+        return HostBuffer(np.frombuffer(self.reserve_bytes(nbytes), np.uint8))
+
+    def reserve_bytes(self, nbytes: int) -> memoryview:
+        if nbytes < _MAPPED_FROM:
             padded = np.empty(nbytes + ALIGNMENT, np.uint8)
             return padded.data[-padded.ctypes.data % ALIGNMENT :]
         try:
@@ -251,12 +274,16 @@ class HostMemory(PooledMemory[memoryview]):
     def _describe_capacity(self) -> str:
         return f"the {self.capacity / 1e6:,.0f} MB that this process may use"
 
-    def _holds(self, dtype: ElementType) -> bool:
-        return self.device_accessible or (isinstance(dtype, DType) and dtype.is_host_compatible)
+
+def _is_host_compatible(dtype: ElementType) -> bool:
+    return isinstance(dtype, DType) and dtype.is_host_compatible
 
 
+@lru_cache(maxsize=1024)
 def _size_class(nbytes: int) -> int:
     """Round up to one of eight sizes between powers of two, so that near sizes share blocks."""
+    if nbytes < 0:
+        raise ArgumentError(f"A buffer cannot have {nbytes} bytes.")
     step = max(1 << nbytes.bit_length() >> 4, _SMALLEST_STEP)
     return max(-(-nbytes // step), 1) * step
 

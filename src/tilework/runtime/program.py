@@ -6,7 +6,7 @@ from typing import Protocol
 import msgspec
 
 from tilework.dtypes import DType, ElementType
-from tilework.ir import Dim, Scalar, Shape, decode_hook, encode_hook
+from tilework.ir import Dim, Scalar, Shape, decode_hook, encode_hook, evaluate
 from tilework.runtime.memory import Buffer
 from tilework.tile.layout import Packing
 
@@ -41,6 +41,23 @@ class Launch(msgspec.Struct, frozen=True):
     waits: bool
 
 
+class Cost(msgspec.Struct, frozen=True):
+    """The work of one kernel, which is a run of launches whose guards let one through."""
+
+    name: str
+    launches: int
+    operations: Dim
+    # For each tensor, its size in bytes and the bytes accessed. The smaller is what has to move.
+    traffic: tuple[tuple[Dim, Dim], ...]
+    # False if a loop's length comes from data. Such a loop is counted as one turn.
+    is_complete: bool
+    # What its dots multiply, which decides the rate that the device could reach.
+    factors: DType = DType.FP32
+
+    def nbytes(self, sizes: Mapping[str, int]) -> int:
+        return sum(min(evaluate(a, sizes), evaluate(b, sizes)) for a, b in self.traffic)
+
+
 class Program(msgspec.Struct, frozen=True):
     """Launches name their arguments by slot: buffers, temporaries, symbols, then scalars."""
 
@@ -57,6 +74,8 @@ class Program(msgspec.Struct, frozen=True):
     launches: tuple[Launch, ...]
     # The values of the last scalars, which the compiler chose and a caller does not bind.
     literals: tuple[Scalar, ...] = ()
+    # In the order of the launches, if the compiler counted them.
+    costs: tuple[Cost, ...] = ()
 
     def to_bytes(self) -> bytes:
         return msgspec.msgpack.encode(self, enc_hook=encode_hook)
@@ -87,3 +106,8 @@ class Executable(Protocol):
 
         Raises `IndexOutOfRangeError` if a kernel met an index outside its tensor.
         """
+
+    def call(
+        self, buffers: Sequence[Buffer], scalars: Sequence[Scalar], sizes: Mapping[str, int]
+    ) -> None:
+        """Bind everything, run, and let go of the buffers. The caller vouches for their sizes."""

@@ -13,6 +13,8 @@ from tilework.ir import symbol as symbol
 from tilework.tensor.creation import *
 from tilework.tensor.data_types import *
 from tilework.tensor.elementwise import *
+from tilework.tensor.exchange import *
+from tilework.tensor.files import *
 from tilework.tensor.grids import *
 from tilework.tensor.indexing import *
 from tilework.tensor.inspection import *
@@ -27,7 +29,9 @@ from tilework.tensor.subscripts import *
 from tilework.tensor.tensor import Tensor as Tensor
 from tilework.tensor.tensor import TensorSpec as TensorSpec
 from tilework.tensor.tensor import evaluate as evaluate
-from tilework.tensor.tracing import jit as jit
+from tilework.tensor.custom import custom_op as custom_op
+from tilework.tensor.jitted import jit as jit
+from tilework.tensor.profiling import profile as profile
 from tilework.tensor.tracing import trace as trace
 
 if not TYPE_CHECKING:

@@ -3,9 +3,11 @@
 import weakref
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from tilework.ir import Graph, Scalar, evaluate
+from msgspec.structs import replace
+
+from tilework.ir import Custom, Graph, Scalar, evaluate
 from tilework.runtime import Buffer, BufferSpec, Device, Executable, Program
 from tilework.runtime.memory import reclaimers
 
@@ -44,7 +46,17 @@ def compile_program(
     from tilework.ops import DEFAULT_VARIANT, Precision
 
     precision, variant = precision or Precision.ACCURACY, variant or DEFAULT_VARIANT
+    graph = _with_definitions(graph)
     return compile_graph(graph, device, precision=precision, variant=variant, constants=constants)
+
+
+def _with_definitions(graph: Graph) -> Graph:
+    """Mark each of a user's operations with its definition, so that Programs are keyed on that."""
+    if not any(isinstance(op, Custom) for op in graph.operations):
+        return graph
+    from tilework.ops.custom import stamp
+
+    return replace(graph, operations=tuple(map(stamp, graph.operations)))
 
 
 def pack_constant(buffer: Buffer, spec: BufferSpec, device: Device) -> Buffer:
@@ -65,9 +77,10 @@ def run_program(
 
     Without `idle`, executables are shared with other callers, and kept only for recent Programs.
     """
-    buffers = list(inputs)
-    for spec in program.buffers[len(inputs) :]:
-        buffers.append(device.device_memory.allocate(evaluate(spec.nbytes, sizes), spec.dtype))
+    buffers = [*inputs]
+    for spec in program.buffers[len(buffers) :]:
+        nbytes: Any = evaluate(spec.nbytes, sizes) if sizes else spec.nbytes
+        buffers.append(device.device_memory.allocate(nbytes, spec.dtype))
 
     idle = _recent_executables(program, device) if idle is None else idle
     try:
@@ -75,13 +88,8 @@ def run_program(
     except IndexError:
         executable = device.load(program)
     try:
-        for position, buffer in enumerate(buffers):
-            executable.bind(position, buffer)
-        executable.bind_scalars(scalars)
-        executable.run(sizes)
+        executable.call(buffers, scalars, sizes)
     finally:
-        for position in range(len(buffers)):
-            executable.bind(position, None)
         idle.append(executable)
     return [buffers[position] for position in program.outputs]
 

@@ -142,3 +142,14 @@ def test_ctrl_c_ends_a_run_of_hours_and_the_next_run_works(threads, presses):
         assert not presses and outer_sum(small, small).tolist() == [3] * 3
     """
     run_script(source, threads)
+
+
+def test_a_small_program_starts_no_thread_and_a_large_one_does():
+    source = """
+        import threading
+
+        double = tw.jit(lambda x: x + x, symbolic={0: {0: "n"}})
+        assert double(tw.ones(100)).numpy().sum() == 200 and threading.active_count() == 1
+        assert double(tw.ones(2**20)).numpy().sum() == 2**21 and threading.active_count() == 2
+    """
+    run_script(source, threads=2)

@@ -73,4 +73,4 @@ class CpuDevice(Device):
         return {"llvm": text, "assembly": llvm.compile_assembly(text, self.processor)}
 
     def load(self, program: Program, threads: int | None = None) -> Executable:
-        return CpuExecutable(program, self.device_memory, threads or settings.threads())
+        return CpuExecutable(program, self, threads)

@@ -1,52 +1,101 @@
 """A Program loaded into this process."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tilework import settings
 from tilework.backends.cpu.job import WORD, Job, Launch
 from tilework.backends.cpu.llvm import Library
-from tilework.backends.cpu.team import team_of
-from tilework.runtime import MemoryResource, Program
+from tilework.backends.cpu.team import lone_walker, team_of
+from tilework.ir import evaluate
+from tilework.runtime import Device, Program
 from tilework.runtime.binding import BoundProgram
+from tilework.runtime.program import Cost
+
+# In bytes and operations, a few microseconds of work: about what sharing it out would cost.
+_SHARED_FROM = 1 << 17
+_SCRATCH, _OUT_OF_RANGE = Job.SCRATCH // WORD, Job.OUT_OF_RANGE // WORD
 
 
 class CpuExecutable(BoundProgram):
-    def __init__(self, program: Program, memory: MemoryResource, threads: int) -> None:
-        super().__init__(program, memory)
-        self._threads = threads
-        self._library = Library(kernel.code for kernel in program.kernels)
+    def __init__(self, program: Program, device: Device, threads: int | None) -> None:
+        super().__init__(program, device)
+        self._threads = threads or 0
+        self._is_small = False
+        library = self._library = Library(kernel.code for kernel in program.kernels)
+        self.entries = [library.address(kernel.name) for kernel in program.kernels]
+        self.scratch_per_thread = max((x.scratch_bytes for x in program.kernels), default=0)
+        self._jobs: dict[range, _Job] = {}
+        self._whole = self._job(range(len(program.launches)))
 
-        per_thread = max((kernel.scratch_bytes for kernel in program.kernels), default=0)
-        self._scratch = memory.allocate(per_thread * threads)
-        self._job = np.zeros(Job.SIZE // WORD, np.int64)
-        self._job_address = _address(self._job)
-        self._arguments = [np.array(launch.slots, np.int64) * WORD for launch in program.launches]
-        self._launches = self._list_launches()
-        self._job[Job.LAUNCHES // WORD] = _address(self._launches)
-        self._job[Job.SLOTS // WORD] = _address(self.slots)
-        self._job[Job.SCRATCH // WORD] = self._scratch.address
-        self._job[Job.SCRATCH_PER_THREAD // WORD] = per_thread
+    def resize(self, sizes: Mapping[str, int]) -> None:
+        self._is_small = _is_small(self.program.costs, sizes)
+        if not self._is_small:
+            # Counting the cores is slow, and a process that runs only small Programs never has to.
+            self._threads = self._threads or settings.threads()
+        super().resize(sizes)
 
-    def _list_launches(self) -> NDArray[np.int64]:
-        kernels = [self._library.address(kernel.name) for kernel in self.program.kernels]
-        table = np.zeros((len(self._arguments), Launch.SIZE // WORD), np.int64)
-        phase_end = table.nbytes
-        for index, launch in reversed(list(enumerate(self.program.launches))):
-            table[index, Launch.KERNEL // WORD] = kernels[launch.kernel]
-            table[index, Launch.JOB // WORD] = self._job_address
-            table[index, Launch.ARGUMENTS // WORD] = _address(self._arguments[index])
+    def launch(self, sizes: Mapping[str, int]) -> bool:
+        return self._run(self._whole)
+
+    def part(self, launches: range, sizes: Mapping[str, int]) -> Callable[[], bool]:
+        job = self._job(launches)
+        # Whatever runs it is set up before the clock starts.
+        lone_walker() if self._is_small else team_of(self._threads)
+        return partial(self._run, job)
+
+    def _job(self, launches: range) -> "_Job":
+        if launches not in self._jobs:
+            self._jobs[launches] = _Job(self, launches)
+        return self._jobs[launches]
+
+    def _run(self, job: "_Job") -> bool:
+        if self.scratch_per_thread:
+            # Borrowed for each run, so that idle Programs hold none and all meet the same pages.
+            threads = 1 if self._is_small else self._threads
+            scratch = self.device.device_memory.allocate(self.scratch_per_thread * threads)
+            job.words[_SCRATCH] = scratch.address
+        if self._is_small:
+            return lone_walker()(job.address, job.list_end) != 0
+        job.words[_OUT_OF_RANGE] = 0
+        team_of(self._threads).run(self, job.address, job.list_end)
+        return job.words[_OUT_OF_RANGE] != 0
+
+
+class _Job:
+    """Some launches in the form that `job` describes: the header, the list, then the arguments."""
+
+    def __init__(self, executable: CpuExecutable, indices: range) -> None:
+        launches = [executable.program.launches[index] for index in indices]
+        self.list_end = len(launches) * Launch.SIZE
+        first_argument = (Job.SIZE + self.list_end) // WORD
+        arguments = [slot * WORD for launch in launches for slot in launch.slots]
+        memory = np.array([0] * first_argument + arguments, np.int64)
+        self.address, self.words = memory.ctypes.data, memory.data
+        memory[Job.LAUNCHES // WORD] = self.address + Job.SIZE
+        memory[Job.SLOTS // WORD] = executable.slots.ctypes.data
+        memory[Job.SCRATCH_PER_THREAD // WORD] = executable.scratch_per_thread
+
+        table = memory[Job.SIZE // WORD : first_argument].reshape(-1, Launch.SIZE // WORD)
+        phase_end, next_arguments = self.list_end, self.address + memory.nbytes
+        for index, launch in reversed(list(enumerate(launches))):
+            next_arguments -= len(launch.slots) * WORD
+            table[index, Launch.KERNEL // WORD] = executable.entries[launch.kernel]
+            table[index, Launch.JOB // WORD] = self.address
+            table[index, Launch.ARGUMENTS // WORD] = next_arguments
             table[index, Launch.PHASE_END // WORD] = phase_end
             if launch.waits:
                 phase_end = index * Launch.SIZE
-        return table
-
-    def launch(self, sizes: Mapping[str, int]) -> bool:
-        self._job[Job.OUT_OF_RANGE // WORD] = 0
-        team_of(self._threads).run(self, self._job_address, self._launches.nbytes)
-        return bool(self._job[Job.OUT_OF_RANGE // WORD])
 
 
-def _address(array: NDArray[np.integer]) -> int:
-    return array.ctypes.data
+def _is_small(costs: Sequence[Cost], sizes: Mapping[str, int]) -> bool:
+    if not costs or not all(cost.is_complete for cost in costs):
+        return False
+    work = 0
+    for cost in costs:
+        work += cost.nbytes(sizes) + evaluate(cost.operations, sizes)
+        if work >= _SHARED_FROM:
+            return False
+    return True

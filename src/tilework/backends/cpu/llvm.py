@@ -46,15 +46,19 @@ def _initialize() -> None:
     llvm.initialize_all_asmprinters()
 
 
-def _machine(processor: Processor) -> llvm.TargetMachine:
-    _initialize()
+@cache
+def _feature_flags(processor: Processor) -> str:
     # A virtual machine may hide features that the processor's name implies.
     is_host = processor == host_processor()
     absent = [name for name, is_on in llvm.get_host_cpu_features().items() if not is_on]
     flags = [f"-{name}" for name in absent if is_host]
-    flags += [f"+{name}" for name in sorted(processor.features)]
+    return ",".join(flags + [f"+{name}" for name in sorted(processor.features)])
+
+
+def _machine(processor: Processor) -> llvm.TargetMachine:
+    _initialize()
     return llvm.Target.from_triple(processor.triple).create_target_machine(
-        processor.name, ",".join(flags), opt=2, reloc="pic", codemodel="small", jit=True
+        processor.name, _feature_flags(processor), opt=2, reloc="pic", codemodel="small", jit=True
     )
 
 

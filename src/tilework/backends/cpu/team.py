@@ -4,40 +4,51 @@ import ctypes
 import os
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
-import numpy as np
-
 from tilework.backends.cpu.job import WORD
-from tilework.backends.cpu.llvm import VERSION, Library, compile_object, host_processor
-from tilework.backends.cpu.walker import SYMBOL, Queue, State, emit_walker
+from tilework.backends.cpu.llvm import VERSION, Library, Processor, compile_object, host_processor
+from tilework.backends.cpu.walker import SYMBOL, Queue, State, emit_lone_walker, emit_walker
 from tilework.runtime import DiskCache, HostMemory, source_fingerprint
+from tilework.runtime.host import usable_cores
 
 _Walk = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+_WalkAlone = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
+_JOB, _LIST_END, _IS_RUNNING = (x // WORD for x in (State.JOB, State.LIST_END, State.IS_RUNNING))
 # Long enough for a thread that holds work, but has lost its core, to get one.
 _NAP_SECONDS = 50e-6
 
 
 @cache
-def _walker() -> Library:
+def _library(emit: Callable[[Processor], str]) -> Library:
     host = host_processor()
-    key = DiskCache.key("walker", source_fingerprint(), VERSION, host)
-    return Library(
-        [DiskCache.instance().get_or_build(key, lambda: compile_object(emit_walker(host), host))]
-    )
+    key = DiskCache.key(emit.__name__, source_fingerprint(), VERSION, host)
+    code = DiskCache.instance().get_or_build(key, lambda: compile_object(emit(host), host))
+    return _libraries.setdefault(key, Library([code]))
+
+
+# Of two threads that load one at once, both must use the one that stays loaded.
+_libraries: dict[str, Library] = {}
+
+
+@cache
+def lone_walker() -> Callable[[int, int], int]:
+    """Runs a job on the caller's thread, and so neither wakes a team nor waits its turn at one."""
+    return _WalkAlone(_library(emit_lone_walker).address(SYMBOL))
 
 
 class Team:
     """The caller's thread and `size - 1` others. Callers take turns."""
 
     def __init__(self, size: int) -> None:
-        self._library = _walker()
-        self._walk = _Walk(self._library.address(SYMBOL))
+        self._walk = _Walk(_library(emit_walker).address(SYMBOL))
         self._buffer = HostMemory().allocate(State.SIZE + size * Queue.SIZE)
-        self._state = self._buffer.array.view(np.int64)
-        self._state[:] = 0
+        self._buffer.array[:] = 0
+        self._state = self._buffer.array.data.cast("q")
         self._state[State.THREADS // WORD] = size
+        self._state[State.IS_CROWDED // WORD] = size > usable_cores()
         self._lock = threading.Lock()
         # Native code may use a job until it ends, even if its caller has gone.
         self._owner: object = None
@@ -49,10 +60,11 @@ class Team:
     def run(self, owner: object, job: int, list_end: int) -> None:
         """Run the job at that address, which `owner` keeps alive."""
         with self._lock:
-            self._abandon()
+            if self._owner is not None:
+                self._abandon()
             self._owner = owner
-            self._state[State.JOB // WORD] = job
-            self._state[State.LIST_END // WORD] = list_end
+            self._state[_JOB] = job
+            self._state[_LIST_END] = list_end
             for call in self._calls:
                 if not call.is_set():
                     call.set()
@@ -68,18 +80,19 @@ class Team:
 
     def _abandon(self) -> None:
         """End a job that Ctrl-C has cut short, as soon as the tasks in hand allow."""
-        while self._state[State.IS_RUNNING // WORD]:
+        while self._state[_IS_RUNNING]:
             # Leaving at a second Ctrl-C would free the buffers that those tasks are writing.
             with suppress(KeyboardInterrupt):
-                self._state[State.LIST_END // WORD] = 0
+                self._state[_LIST_END] = 0
                 self._finish()
         self._owner = None
 
     def _work(self, index: int, call: threading.Event) -> None:
         while call.wait():
-            call.clear()
             self._walk(self._buffer.address, index, 0)
-            if self._state[State.IS_RUNNING // WORD]:
+            # A caller sets the owner before it looks at `call`, so one of the two sees the other.
+            call.clear()
+            if self._owner is not None:
                 time.sleep(_NAP_SECONDS)
                 call.set()
 

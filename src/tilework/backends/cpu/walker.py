@@ -20,7 +20,7 @@ from tilework.tile.ir import INDEX
 
 SYMBOL = "walk"
 
-# About a millisecond: longer than Python takes between two steps of a model.
+# The caller rests after about a millisecond without work: a thread that holds some may need a core.
 _SPINS = 1 << 15
 # An idle thread looks at the others' queues only this often, since looking slows their owners.
 _SPINS_BETWEEN_SEARCHES = 256
@@ -28,6 +28,9 @@ _SPINS_BETWEEN_SEARCHES = 256
 _MOST_TICKETS = 256
 # About half a second, after which the caller's thread lets Python handle signals.
 _SLICE_TICKS = {"x86_64": 1 << 30, "aarch64": 1 << 24}
+# The others rest after this part of a slice without work, which is some milliseconds. Waking one
+# takes longer than a kernel on a million elements does.
+_SLICES_PER_REST = 64
 
 
 class State(enum.IntEnum):
@@ -42,6 +45,8 @@ class State(enum.IntEnum):
     LIST_END = 4 * WORD
     JOB = 5 * WORD
     THREADS = 6 * WORD
+    # Whether there are more threads than cores, so that one that spins keeps another from working.
+    IS_CROWDED = 7 * WORD
     # Idle threads poll this, so it has cache lines to itself.
     IS_RUNNING = 16 * WORD
     SIZE = 32 * WORD
@@ -69,15 +74,32 @@ def emit_walker(processor: Processor) -> str:
     return emitter.module(SYMBOL, "ptr %state, i64 %thread, i64 %start")
 
 
+def emit_lone_walker(processor: Processor) -> str:
+    """`walk(job, list_end)` runs a whole job on the caller's thread, and gives its range flag."""
+    code, job, list_end = Builder(), Memory("job"), ex.Variable(INDEX, 1, ())
+    launches = code.follow(job, Job.LAUNCHES)
+    code.store(job, Job.OUT_OF_RANGE, 0)
+    with code.loop(0, list_end, Launch.SIZE) as at:
+        tasks = code.call("call_indirect", launches, at, 0, 0, 0)
+        code.call("call_indirect", launches, at, 0, 0, tasks)
+    code.leave(code.load(job, Job.OUT_OF_RANGE))
+    emitter = Emitter(processor, {})
+    emitter.pointers[job], emitter.values[list_end] = "ptr %job", "i64 %list_end"
+    emitter.body(code.body)
+    return emitter.module(SYMBOL, "ptr %job, i64 %list_end")
+
+
 class _Walker:
     def __init__(self) -> None:
         self.code, self.state, self.thread = Builder(), Memory("state"), ex.Variable(INDEX, 1, ())
         self._threads = self.code.load(self.state, State.THREADS)
+        self._is_crowded = self.code.load(self.state, State.IS_CROWDED)
 
     def walk(self, start: Expr, slice_ticks: int) -> None:
         code, state, is_caller = self.code, self.state, ex.equal(self.thread, 0)
         deadline = code.call("ticks") + slice_ticks
         must_open, spins = code.register(start), code.register(0)
+        last_worked, patience = code.register(code.call("ticks")), slice_ticks // _SLICES_PER_REST
         with code.when(start > 0):
             code.store(state, State.PHASE_END, 0)
             code.effect("atomic_store", state, State.IS_RUNNING, 1)
@@ -93,12 +115,15 @@ class _Walker:
                 unfinished = code.call("atomic_add", state, State.UNFINISHED, -finished)
                 code.set(must_open, ex.convert(ex.equal(unfinished, finished), INDEX))
                 code.set(spins, 0)
+                code.set(last_worked, code.call("ticks"))
             with code.when(ex.equal(finished, 0)):
                 with code.when(is_caller & ex.equal(self._read(State.IS_RUNNING), 0)):
                     code.leave(1)
                 code.set(spins, code.get(spins) + 1)
                 with code.when(code.get(spins) > _SPINS):
-                    code.leave(0)
+                    is_bored = code.call("ticks") - code.get(last_worked) > patience
+                    with code.when(is_caller | is_bored | ex.differ(self._is_crowded, 0)):
+                        code.leave(0)
                 code.effect("pause")
 
     def _read(self, offset: ex.Operand) -> Expr:

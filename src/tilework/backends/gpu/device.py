@@ -12,7 +12,7 @@ from tilework.dtypes import DType
 from tilework.errors import UnsupportedError
 from tilework.ir import evaluate
 from tilework.lower import Function
-from tilework.runtime import Binary, ConstructionKey, Device, DeviceId, Executable, Program
+from tilework.runtime import Binary, ConstructionKey, Device, DeviceId, Executable, Launch, Program
 from tilework.runtime.binding import BoundProgram
 from tilework.tile import GpuTarget, TileTarget
 
@@ -77,10 +77,11 @@ class GpuDevice(Device, Generic[Handle]):
 
 
 class GpuExecutable(BoundProgram):
+    device: GpuDevice[Any]
+
     def __init__(self, program: Program, device: GpuDevice[Any]) -> None:
         device.check_process()
-        super().__init__(program, device.device_memory)
-        self._device = device
+        super().__init__(program, device)
         self._handles = [device.load_kernel(binary) for binary in program.kernels]
         self._flag: Any = device.device_memory.wrap(_NO_FAULT)
         self._may_be_raised = False
@@ -88,10 +89,18 @@ class GpuExecutable(BoundProgram):
         self._recorded: dict[bytes, Callable[[], None]] = {}
 
     def launch(self, sizes: Mapping[str, int]) -> bool:
-        self._device.check_process()
+        self.device.check_process()
         slots = self.slots.tobytes()
-        replay = self._recorded.pop(slots, None) or self._device.record(self._dispatches(sizes))
+        replay = self._recorded.pop(slots, None) or self._record(self.program.launches, sizes)
         self._recorded = dict([*self._recorded.items(), (slots, replay)][-_MOST_RECORDED:])
+        return self._finish(replay)
+
+    def part(self, launches: range, sizes: Mapping[str, int]) -> Callable[[], bool]:
+        self.device.check_process()
+        replay = self._record([self.program.launches[index] for index in launches], sizes)
+        return lambda: self._finish(replay)
+
+    def _finish(self, replay: Callable[[], None]) -> bool:
         if self._may_be_raised:
             self._flag.write(_NO_FAULT)
         # It stays so if Ctrl-C comes before the flag is read. Reading waits for the queue.
@@ -100,20 +109,21 @@ class GpuExecutable(BoundProgram):
         self._may_be_raised = bool(self._flag.read().any())
         return self._may_be_raised
 
-    def _dispatches(self, sizes: Mapping[str, int]) -> list[Dispatch[Any]]:
+    def _record(self, launches: Sequence[Launch], sizes: Mapping[str, int]) -> Callable[[], None]:
         kernels = self.program.kernels
         groups = [
             min(evaluate(binary.tasks, sizes), _MOST_GROUPS) * (evaluate(binary.guard, sizes) >= 0)
             for binary in kernels
         ]
         arguments: list[Any] = [*self.buffers, *self.slots[len(self.buffers) :].tolist()]
-        return [
+        dispatches = [
             Dispatch(
                 self._handles[launch.kernel],
                 kernels[launch.kernel],
                 groups[launch.kernel],
                 [self._flag, *(arguments[slot] for slot in launch.slots)],
             )
-            for launch in self.program.launches
+            for launch in launches
             if groups[launch.kernel] > 0
         ]
+        return self.device.record(dispatches)

@@ -128,13 +128,11 @@ class Stream(ExecutionContext):
 class PinnedMemory(HostMemory):
     """Pages that stay where they are, so that the device can copy them on its own."""
 
-    pooled_from = 0
-
     def __init__(self, driver: Driver) -> None:
         super().__init__(device_accessible=True)
         self._driver = driver
 
-    def reserve(self, nbytes: int) -> memoryview:
+    def reserve_bytes(self, nbytes: int) -> memoryview:
         pages = self._driver.create("allocate_pinned", nbytes, 0, undo="free_pinned")
         array: Any = (ctypes.c_uint8 * nbytes).from_address(pages.value)
         array.owner = pages

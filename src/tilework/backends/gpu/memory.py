@@ -99,5 +99,5 @@ class DeviceMemory(PooledMemory[Block]):
         self.check_process()
         block = self.take(nbytes)
         buffer = DeviceBuffer(self, block, 0, nbytes)
-        self.lend(buffer, block, nbytes)
+        weakref.finalize(buffer, self.release, block, nbytes).atexit = False
         return buffer

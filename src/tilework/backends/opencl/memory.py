@@ -44,13 +44,11 @@ def _committed_buffer(queue: cl.CommandQueue, flags: int, nbytes: int) -> cl.Buf
 class PinnedMemory(HostMemory):
     """OpenCL's way to pages that stay where they are is to map a buffer allocated on the host."""
 
-    pooled_from = 0
-
     def __init__(self, queue: cl.CommandQueue) -> None:
         super().__init__(device_accessible=True)
         self._queue = queue
 
-    def reserve(self, nbytes: int) -> memoryview:
+    def reserve_bytes(self, nbytes: int) -> memoryview:
         size, access = nbytes + ALIGNMENT, cl.map_flags.READ | cl.map_flags.WRITE
         # pyopencl's declaration leaves out the event that comes with the array.
         map_buffer: Any = cl.enqueue_map_buffer

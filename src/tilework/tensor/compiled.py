@@ -1,0 +1,173 @@
+"""A graph's Program with its constants in place, called on tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
+
+from tilework.errors import OutOfMemoryError, ShapeError
+from tilework.ir import (
+    Dim,
+    Graph,
+    TensorType,
+    bind_sizes,
+    evaluate,
+    is_nonnegative,
+    slice_margins,
+)
+from tilework.runtime import Buffer, BufferSpec, Device, Program
+from tilework.tensor import stream
+from tilework.tensor.execution import Idle, compile_program, pack_constant, run_program
+from tilework.tensor.stream import Value, leaf
+from tilework.tensor.tensor import Tensor, copy_buffer
+
+if TYPE_CHECKING:
+    from tilework.ops import Precision
+
+_MOST_SHAPES = 256
+
+
+@dataclass
+class Constant:
+    buffer: Buffer
+    # Holding the value that owns the buffer keeps a later write from overwriting it.
+    owner: Value | None
+
+
+class Shared:
+    """What the traces of one function have in common, for as long as any of them needs it."""
+
+    def __init__(self) -> None:
+        self._idle = WeakValueDictionary[tuple[int, Device], Idle]()
+        self._constants = WeakValueDictionary[object, Constant]()
+
+    def idle(self, program: Program, device: Device) -> Idle:
+        """The caller must hold `program` for as long as it holds this."""
+        return self._idle.setdefault((id(program), device), Idle())
+
+    def constant(self, value: Value, spec: BufferSpec, device: Device) -> Constant:
+        key = _origin(value), spec, device
+        constant = self._constants.get(key)
+        if constant is None:
+            own = stream.buffer_of(value)
+            buffer = own if value.device is device else copy_buffer(own, device)
+            buffer = pack_constant(buffer, spec, device)
+            constant = self._constants[key] = Constant(buffer, value if buffer is own else None)
+        return constant
+
+
+def _origin(value: Value) -> object:
+    """Equal for values that come by the same steps from the same data, as `w.T` in each trace."""
+    if value.buffer is not None:
+        return value
+    recording = stream.gather([value], value.device)
+    return recording.to_graph(recording.leaves, [value]), *recording.leaves
+
+
+@dataclass(frozen=True)
+class Options:
+    precision: "Precision | None" = None
+    variant: str | None = None
+    shared: Shared = field(default_factory=Shared)
+
+
+class Compiled:
+    """The graph's last inputs are `constants`. Several threads may run it at once."""
+
+    def __init__(
+        self, graph: Graph, constants: Sequence[Value], device: Device, options: Options
+    ) -> None:
+        self.graph, self.device = graph, device
+        count = len(graph.inputs) - len(constants)
+        packable = frozenset(range(count, len(graph.inputs)))
+        self.program = compile_program(graph, device, options.precision, options.variant, packable)
+        self._idle = options.shared.idle(self.program, device)
+        self._constants = [
+            options.shared.constant(value, spec, device)
+            for value, spec in zip(constants, self.program.buffers[count:], strict=False)
+        ]
+        self._buffers = [constant.buffer for constant in self._constants]
+        self._scalars = graph.scalars
+        self._types = [x.type for x in graph.inputs[:count]]
+        self._conditions = _size_conditions(graph)
+        self._shapes: dict[tuple[TensorType, ...], tuple[dict[str, int], list[TensorType]]] = {}
+        is_symbolic = any(not isinstance(n, int) for x in self._types for n in x.shape)
+        self._fixed = None if is_symbolic else self.fit(tuple(self._types))
+
+    def fit(self, types: tuple[TensorType, ...]) -> tuple[dict[str, int], list[TensorType]]:
+        """The symbols' values and the outputs' types for these arguments, if it can take them."""
+        if known := self._shapes.get(types):
+            return known
+        sizes: dict[str, Any] = bind_sizes(self._types, types)
+        for condition in self._conditions:
+            if evaluate(condition, sizes) < 0:
+                raise ShapeError(f"The function needs {condition} >= 0, but was given {sizes}.")
+        outputs = [
+            TensorType(tuple([evaluate(size, sizes) for size in x.shape]), x.dtype)
+            for x in self.graph.outputs
+        ]
+        if len(self._shapes) >= _MOST_SHAPES:
+            self._shapes.clear()
+        self._shapes[types] = sizes, outputs
+        return sizes, outputs
+
+    def run(self, arguments: Sequence[Tensor], inputs: list[Buffer]) -> list[Tensor]:
+        """`inputs` are the arguments' buffers. The caller has checked their fixed sizes."""
+        sizes, types = self._fixed or self.fit(tuple([x.type for x in arguments]))
+        inputs += self._buffers
+        device = self.device
+        if self.graph.donations:
+            buffers = self._run_in_place(arguments, inputs, sizes)
+        else:
+            buffers = run_program(self.program, device, inputs, self._scalars, sizes, self._idle)
+        outputs: list[Tensor] = []
+        for buffer in buffers:
+            outputs.append(Tensor(leaf(types[len(outputs)], device, buffer, True)))
+        return outputs
+
+    def _run_in_place(
+        self, arguments: Sequence[Tensor], inputs: list[Buffer], sizes: dict[str, int]
+    ) -> list[Buffer]:
+        donated, ended = dict(self.graph.donations), []
+        # A tensor that is passed twice and donated once must be copied, as it is while this holds.
+        held = [x.value for position, x in enumerate(arguments) if position not in donated]
+        try:
+            for position in donated:
+                inputs[position] = arguments[position].surrender()
+                ended.append(position)
+            return run_program(self.program, self.device, inputs, self._scalars, sizes, self._idle)
+        except OutOfMemoryError:
+            # Memory is allocated before any kernel runs, so the state is as it was.
+            for position in ended:
+                x = arguments[position]
+                x.restore(leaf(x.type, self.device, inputs[position], True))
+            raise
+        finally:
+            del held
+
+
+def buffers_of(tensors: Sequence[Tensor]) -> tuple[Device | None, list[Buffer]]:
+    """The device that they share, if there are any, and their bytes, computed now if need be."""
+    device, buffers = None, []
+    for x in tensors:
+        value = x._value
+        if value is None or value.buffer is None or (buffers and value.device is not device):
+            values = [x.value for x in tensors]
+            device = stream.common_device(values)
+            stream.flush(values)
+            return device, [stream.buffer_of(value) for value in values]
+        device = value.device
+        buffers.append(value.buffer)
+    return device, buffers
+
+
+def _size_conditions(graph: Graph) -> set[Dim]:
+    """What must not be negative for every size to be possible and every slice to lie inside."""
+    conditions: set[Dim] = set()
+    for op in graph.operations:
+        conditions.update(size for x in op.results for size in x.shape)
+        if op.name in ("slice", "slice_assign"):
+            whole, part = op.nodes()[:2]
+            starts, steps = op.attribute("starts"), op.attribute("steps")
+            conditions.update(slice_margins(whole.shape, starts, steps, part.shape))
+    return {condition for condition in conditions if not is_nonnegative(condition)}

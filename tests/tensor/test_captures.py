@@ -1,0 +1,204 @@
+import contextvars
+import functools
+import gc
+import types
+import weakref
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import tilework as tw
+from tilework.compiler import compilation_count
+
+GLOBAL = None
+HIDDEN = contextvars.ContextVar("hidden")
+
+
+def read_global():
+    return GLOBAL
+
+
+@dataclass(slots=True)
+class Slotted:
+    w: object = None
+
+    @property
+    def weight(self):
+        return self.w
+
+
+def in_global():
+    return lambda: read_global(), lambda w: globals().update(GLOBAL=w)
+
+
+def in_cell():
+    w = None
+
+    def put(new):
+        nonlocal w
+        w = new
+
+    return lambda: w, put
+
+
+def in_attribute():
+    outer = types.SimpleNamespace()
+    return lambda: outer.inner.w, lambda w: setattr(outer, "inner", types.SimpleNamespace(w=w))
+
+
+def in_slot():
+    holder = Slotted()
+    return lambda: holder.weight, functools.partial(setattr, holder, "w")
+
+
+def in_class():
+    class Holder:
+        def __call__(self):
+            return self.w
+
+    return Holder(), functools.partial(setattr, Holder, "w")
+
+
+def in_module():
+    module = types.ModuleType("settings")
+    return lambda: module.w, functools.partial(setattr, module, "w")
+
+
+def in_list():
+    items = []
+    return lambda: items[-1], items.append
+
+
+def in_dict():
+    nested = ({},)
+    return functools.partial(nested[0].get, "w"), lambda w: nested[0].update(w=w)
+
+
+def by_reflection():
+    holder, name = types.SimpleNamespace(), "".join(["w", "1"])
+    return lambda: getattr(holder, name), functools.partial(setattr, holder, name)
+
+
+def out_of_sight():
+    return HIDDEN.get, HIDDEN.set
+
+
+PLACES = [
+    *(in_global, in_cell, in_attribute, in_slot, in_class, in_module, in_list, in_dict),
+    by_reflection,
+]
+
+
+@pytest.mark.parametrize("place", [*PLACES, out_of_sight])
+def test_a_captured_tensor_that_is_rebound_or_written_is_seen(place):
+    get, put = place()
+    function, x = tw.jit(lambda x: x + get() * 2), tw.asarray([1.0])
+    for value in (1.0, 2.0):
+        put(tw.asarray([value]))
+        assert function(x).item() == function(x).item() == 1 + 2 * value
+    get()[0] = 7
+    assert function(x).item() == 15
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_captured_number_is_seen_and_only_a_change_traces_again(place):
+    get, put = place()
+    traces = []
+    function, x = tw.jit(lambda x: traces.append(1) or x + get()), tw.asarray([1.0])
+    for value in (1.0, 2.0):
+        put(value)
+        assert function(x).item() == function(x).item() == 1 + value
+    assert len(traces) == 2
+
+
+def test_a_small_numpy_array_is_watched():
+    table = np.ones(2, np.float32)
+    function, x = tw.jit(lambda x: x + tw.asarray(table)), tw.zeros(2)
+    function(x)
+    table[1] = 5
+    assert function(x).tolist() == [1, 5]
+
+
+def test_new_weights_are_repacked_but_not_compiled_for_and_the_old_are_freed():
+    rng = np.random.default_rng(0)
+    x, first, second = rng.standard_normal((3, 32, 32), dtype=np.float32)
+    layer = tw.nn.Linear(32, 32, bias=False)
+    layer.load_parameters({"weight": tw.asarray(first)})
+    function = tw.jit(layer)
+    assert_allclose(function(tw.asarray(x)), x @ first.T, atol=1e-4)
+    before, old = compilation_count(), weakref.ref(layer.weight.buffer)
+    layer.load_parameters({"weight": tw.asarray(second)})
+    assert_allclose(function(tw.asarray(x)), x @ second.T, atol=1e-4)
+    gc.collect()
+    assert compilation_count() == before and old() is None
+
+
+def test_what_is_derived_from_a_capture_is_computed_once_for_all_traces():
+    weight = tw.asarray(np.eye(4, dtype=np.float32))
+    function = tw.jit(lambda x, scale: x @ tw.exp(weight) * scale)
+    x = tw.ones((1, 4))
+    function(x, 1.0)
+    with tw.profile() as profile:
+        function(x, 2.0)
+    assert not any("exp" in run.cost.name for run in profile.runs)
+
+
+@dataclass
+class Optimizer:
+    w: tw.Tensor
+    total: tw.Tensor
+    steps: int = 0
+
+    def step(self, gradient):
+        self.steps += 1
+        self.total += gradient
+        self.w = self.w - gradient / self.steps
+        return self.w * 2
+
+    fast_step = tw.jit(step)
+
+
+def test_a_method_that_changes_its_object_behaves_as_without_jit():
+    plain, fast, other = (Optimizer(tw.ones(2), tw.zeros(2)) for _ in range(3))
+    for value in (1.0, 2.0, 4.0):
+        gradient = tw.asarray([value, -value])
+        assert fast.fast_step(gradient).tolist() == plain.step(gradient).tolist()
+        other.fast_step(gradient * 3)
+    assert (fast.w.tolist(), fast.total.tolist()) == (plain.w.tolist(), [7, -7])
+    assert fast.steps == 3
+
+
+def test_a_count_of_traces_causes_none_but_a_count_that_is_used_does():
+    traces = steps = 0
+
+    @tw.jit
+    def counted(x):
+        nonlocal traces
+        traces += 1
+        return x + 1
+
+    @tw.jit
+    def stepped(x):
+        nonlocal steps
+        steps += 1
+        return x + steps
+
+    x = tw.asarray(0.0)
+    assert [stepped(counted(x)).item() for _ in range(3)] == [2, 3, 4]
+    assert traces == 1
+
+
+def test_a_failed_trace_leaves_captured_tensors_as_they_were():
+    total = tw.asarray([1.0])
+
+    def add(x):
+        total[:] = total + x
+        return total
+
+    with pytest.raises(tw.ShapeError):
+        tw.jit(lambda x: add(x).reshape(5))(tw.ones(1))
+    with pytest.raises(tw.TraceError, match="captures"):
+        tw.trace(add, tw.ones(1))
+    assert total.item() == 1
