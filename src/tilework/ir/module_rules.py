@@ -1,26 +1,20 @@
-"""Shape and type rules of the neural-network operations. Images are [batch, channels, *space]."""
+"""Shape and type rules of the neural-network operations, other than those on images."""
 
 from tilework.dtypes import DType
 from tilework.errors import DTypeError, ShapeError
-from tilework.ir.dims import Dim, Shape, exact_div
+from tilework.ir.dims import Dim, exact_div
 from tilework.ir.rules import (
     broadcast_shapes,
     create,
     expect_broadcast,
-    expect_choice,
     expect_dtype,
     expect_floats,
     expect_integers,
     expect_rank,
     expect_shape,
     plain_dtype,
-    window_count,
-    with_indices,
 )
 from tilework.ir.values import TensorType
-
-# One number for each spatial axis.
-Steps = tuple[int, ...]
 
 
 def linear(x: TensorType, weight: TensorType, *, dtype: DType | None = None) -> TensorType:
@@ -191,132 +185,3 @@ def sample(
         expect_dtype(name, x, dtype)
         expect_shape(name, x, logits.shape[:1])
     return TensorType(logits.shape[:1], DType.INT32)
-
-
-# Convolution, pooling and resampling
-
-
-def conv(
-    x: TensorType,
-    weight: TensorType,
-    *,
-    stride: Steps,
-    padding: Steps,
-    dilation: Steps,
-    groups: int = 1,
-) -> TensorType:
-    """The weight is [output channels, input channels / groups, *window]."""
-    expect_rank("the weight", weight, len(x.shape))
-    channels = weight.shape[0]
-    if weight.shape[1] * groups != x.shape[1] or exact_div(channels, groups) is None:
-        raise ShapeError(
-            f"the weight must be [a multiple of {groups}, {x.shape[1]} / {groups}, ...]."
-        )
-    space = _windows(x, weight.shape[2:], stride, padding, dilation)
-    return TensorType((x.shape[0], channels, *space), x.dtype)
-
-
-def conv_transpose(
-    x: TensorType,
-    weight: TensorType,
-    *,
-    stride: Steps,
-    padding: Steps,
-    output_padding: Steps,
-    dilation: Steps,
-    groups: int = 1,
-) -> TensorType:
-    """The weight is [input channels, output channels / groups, *window]."""
-    expect_rank("the weight", weight, len(x.shape))
-    if weight.shape[0] != x.shape[1] or exact_div(x.shape[1], groups) is None:
-        raise ShapeError(f"the weight must be [{x.shape[1]}, ...], a multiple of {groups} groups.")
-    _expect_spatial(x, stride, padding, output_padding, dilation)
-    space = (
-        (size - 1) * step - 2 * pad + gap * (window - 1) + extra + 1
-        for size, window, step, pad, extra, gap in zip(
-            x.shape[2:], weight.shape[2:], stride, padding, output_padding, dilation, strict=True
-        )
-    )
-    return TensorType((x.shape[0], weight.shape[1] * groups, *space), x.dtype)
-
-
-def deform_conv(
-    x: TensorType,
-    weight: TensorType,
-    offsets: TensorType,
-    mask: TensorType | None = None,
-    *,
-    stride: Steps,
-    padding: Steps,
-    dilation: Steps,
-    groups: int = 1,
-    offset_groups: int = 1,
-) -> TensorType:
-    """A convolution in which each tap is moved by `offsets` and weighted by `mask`."""
-    result = conv(x, weight, stride=stride, padding=padding, dilation=dilation, groups=groups)
-    taps = offset_groups * weight.shape[2] * weight.shape[3]
-    expect_shape("the offsets", offsets, (x.shape[0], 2 * taps, *result.shape[2:]))
-    if mask is not None:
-        expect_shape("the mask", mask, (x.shape[0], taps, *result.shape[2:]))
-    return result
-
-
-def avg_pool(
-    x: TensorType, *, window: Steps, stride: Steps, padding: Steps, count_padding: bool = True
-) -> TensorType:
-    return max_pool(x, window=window, stride=stride, padding=padding, dilation=(1,) * len(window))
-
-
-def max_pool(
-    x: TensorType, *, window: Steps, stride: Steps, padding: Steps, dilation: Steps
-) -> TensorType:
-    return resize(x, size=_windows(x, window, stride, padding, dilation))
-
-
-def max_pool_with_indices(
-    x: TensorType, *, window: Steps, stride: Steps, padding: Steps, dilation: Steps
-) -> list[TensorType]:
-    return with_indices(resize(x, size=_windows(x, window, stride, padding, dilation)))
-
-
-def resize(x: TensorType, *, size: Shape) -> TensorType:
-    _expect_spatial(x, size)
-    return TensorType((*x.shape[:2], *size), x.dtype)
-
-
-def interpolate(
-    x: TensorType, *, size: Shape, mode: str = "nearest", align_corners: bool = False
-) -> TensorType:
-    expect_choice("mode", mode, ("nearest", "linear", "cubic"))
-    return resize(x, size=size)
-
-
-def grid_sample(
-    x: TensorType,
-    grid: TensorType,
-    *,
-    mode: str = "linear",
-    padding: str = "zeros",
-    align_corners: bool = False,
-) -> TensorType:
-    """Read x[N, C, H, W] at the points grid[N, rows, columns, 2]."""
-    expect_choice("padding", padding, ("zeros", "border", "reflection"))
-    expect_rank("the grid", grid, 4)
-    expect_shape("the grid", grid, (x.shape[0], *grid.shape[1:3], 2))
-    return interpolate(x, size=grid.shape[1:3], mode=mode)
-
-
-def _windows(x: TensorType, window: Shape, stride: Steps, padding: Steps, dilation: Steps) -> Shape:
-    _expect_spatial(x, window, stride, padding, dilation)
-    return tuple(
-        window_count(size + 2 * pad, gap * (taps - 1) + 1, step)
-        for size, taps, step, pad, gap in zip(
-            x.shape[2:], window, stride, padding, dilation, strict=True
-        )
-    )
-
-
-def _expect_spatial(x: TensorType, *settings: Shape) -> None:
-    for setting in settings:
-        if len(setting) != len(x.shape) - 2:
-            raise ShapeError(f"{list(setting)} must have one number for each spatial axis of x.")

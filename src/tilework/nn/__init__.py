@@ -1,14 +1,23 @@
 """Neural-network functions and modules."""
 
+from tilework.nn.convolution import (
+    conv1d,
+    conv2d,
+    conv3d,
+    conv_transpose1d,
+    conv_transpose2d,
+    conv_transpose3d,
+    deform_conv2d,
+)
 from tilework.nn.functions import (
     attention,
+    cross,
     embedding,
     gelu,
-    layer_norm,
     linear,
+    log_softmax,
     paged_attention,
     relu,
-    rms_norm,
     rope,
     sample,
     sigmoid,
@@ -16,6 +25,7 @@ from tilework.nn.functions import (
     softmax,
     write_pages,
 )
+from tilework.nn.losses import cross_entropy
 from tilework.nn.module import (
     Embedding,
     LayerNorm,
@@ -26,6 +36,19 @@ from tilework.nn.module import (
     loaded,
     parameter,
 )
+from tilework.nn.norms import batch_norm, layer_norm, rms_norm
+from tilework.nn.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    avg_pool1d,
+    avg_pool2d,
+    avg_pool3d,
+    max_pool1d,
+    max_pool2d,
+    max_pool3d,
+)
+from tilework.nn.resampling import grid_sample, interpolate
 
 __all__ = [
     "Embedding",
@@ -34,12 +57,34 @@ __all__ = [
     "Module",
     "Parameter",
     "RMSNorm",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
     "attention",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "batch_norm",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "conv_transpose3d",
+    "cross",
+    "cross_entropy",
+    "deform_conv2d",
     "embedding",
     "gelu",
+    "grid_sample",
+    "interpolate",
     "layer_norm",
     "linear",
     "loaded",
+    "log_softmax",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
     "paged_attention",
     "parameter",
     "relu",

@@ -21,16 +21,17 @@ def embedding(table: Tensor, ids: Tensor, *, dtype: DType | None = None) -> Tens
     return apply("embedding", table, ids, dtype=dtype)
 
 
-def rms_norm(x: Tensor, weight: Tensor, *, eps: float = 1e-5) -> Tensor:
-    return apply("rms_norm", x, weight, eps=float(eps))
-
-
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, *, eps: float = 1e-5) -> Tensor:
-    return apply("layer_norm", x, weight, bias, eps=float(eps))
-
-
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
     return apply("softmax", x, axis=axis)
+
+
+def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    return apply("log_softmax", x, axis=axis)
+
+
+def cross(a: Tensor, b: Tensor, axis: int = -1) -> Tensor:
+    """The cross product of the vectors of three elements along `axis`. Other axes broadcast."""
+    return apply("cross", a, b, axis=axis)
 
 
 def sigmoid(x: Tensor) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, TypeAlias
 
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, ShapeError
-from tilework.nn import functions
+from tilework.nn import functions, norms
 from tilework.tensor import Tensor, TensorSpec
 
 # It is only a spec until it is loaded, so building a large model allocates nothing.
@@ -88,7 +88,7 @@ class RMSNorm(Module):
         self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functions.rms_norm(x, loaded(self.weight), eps=self.eps)
+        return norms.rms_norm(x, loaded(self.weight), eps=self.eps)
 
 
 class LayerNorm(Module):
@@ -98,4 +98,4 @@ class LayerNorm(Module):
         self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
-        return functions.layer_norm(x, loaded(self.weight), loaded(self.bias), eps=self.eps)
+        return norms.layer_norm(x, loaded(self.weight), loaded(self.bias), eps=self.eps)

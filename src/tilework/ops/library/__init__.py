@@ -13,6 +13,7 @@ from tilework.ops.library import (
     norms,
     pooling,
     quantization,
+    random,
     reductions,
     resampling,
     sampling,
@@ -44,6 +45,7 @@ def register(registry: OperationRegistry) -> None:
         resampling,
         attention,
         sampling,
+        random,
     ):
         for name, implementation in module.IMPLEMENTATIONS.items():
             registry.register(name, _always(implementation))

@@ -1,0 +1,66 @@
+"""Normalization. A missing weight is all ones, and a missing bias all zeros."""
+
+from tilework.dtypes import DType
+from tilework.errors import ArgumentError, ShapeError
+from tilework.ir import plain_dtype
+from tilework.ir.rules import expect_rank, expect_shape
+from tilework.tensor.tensor import Tensor, apply, expect_tensor
+
+
+def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:
+    return apply("rms_norm", x, _or_filled(weight, "ones", x, -1), eps=float(eps))
+
+
+def layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5
+) -> Tensor:
+    affine = _or_filled(weight, "ones", x, -1), _or_filled(bias, "zeros", x, -1)
+    return apply("layer_norm", x, *affine, eps=float(eps))
+
+
+def batch_norm(
+    x: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize each channel of x[batch, channels, ...] by the running statistics.
+
+    In `training` it uses the batch's own, and moves the running ones towards them, in place.
+    """
+    expect_rank("x", expect_tensor(x).type, 2, or_more=True)
+    mean, variance = _moments(x) if training else (running_mean, running_var)
+    if mean is None or variance is None:
+        raise ArgumentError("batch_norm has no running statistics. Give both, or set `training`.")
+    affine = _or_filled(weight, "ones", x, 1), _or_filled(bias, "zeros", x, 1)
+    y = apply("batch_norm", x, *affine, mean, variance, eps=float(eps))
+    if training and x.size != 0:
+        ones = apply("ones", shape=(x.shape[0], *x.shape[2:]), dtype=mean.dtype, device=x.device)
+        count = apply("sum", ones, axes=tuple(range(ones.ndim)))
+        for running, seen in ((running_mean, mean), (running_var, variance * count / (count - 1))):
+            if running is not None:
+                expect_shape("A running statistic", expect_tensor(running).type, seen.shape)
+                moved = running.astype(plain_dtype(seen.dtype)) * (1 - momentum) + seen * momentum
+                running[...] = moved.astype(plain_dtype(running.dtype))
+    return y
+
+
+def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the variance of each channel."""
+    if x.size == x.shape[1] != 0:
+        raise ShapeError(f"{x.type} has one value in each channel. Train on a larger batch.")
+    wide, axes = x.astype(plain_dtype(x.dtype).compute), (0, *range(2, x.ndim))
+    mean = apply("mean", wide, axes=axes, keepdims=True)
+    return mean.reshape(x.shape[1]), apply("mean", (wide - mean) ** 2, axes=axes)
+
+
+def _or_filled(given: Tensor | None, fill: str, x: Tensor, axis: int) -> Tensor:
+    """`given`, or else "ones" or "zeros" for each place along an axis of `x`."""
+    if given is not None:
+        return given
+    shape = expect_tensor(x).shape[axis:][:1]
+    return apply(fill, shape=shape, dtype=DType.FP32, device=x.device)

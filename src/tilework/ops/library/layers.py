@@ -1,0 +1,52 @@
+"""Log-probabilities, batch normalization and the cross product."""
+
+from tilework import tile
+from tilework.ir import Node, plain_dtype
+from tilework.ops.implementation import Decomposition, Implementation, Kernel
+from tilework.tile import Ref, Tile, widen
+
+
+def _log_probability(score: Tile, row: Tile, over: Tile) -> Tile:
+    largest = tile.max(row, over)
+    return (score - largest) - tile.log(tile.sum(tile.exp(row - largest), over))
+
+
+@tile.kernel
+def log_softmax(out: Ref, x: Ref, *, axis: int) -> None:
+    for others in tile.grid(*x.shape[:axis], *x.shape[axis + 1 :]):
+        n = tile.axis(x.shape[axis])
+        at = (*others[:axis], n, *others[axis:])
+        row = widen(x[at])
+        out[at] = _log_probability(row, row, n)
+
+
+@tile.kernel
+def cross_entropy(out: Ref, logits: Ref, targets: Ref) -> None:
+    for at in tile.grid(*out.shape):
+        n = tile.axis(logits.shape[-1])
+        score = widen(logits.checked()[(*at, targets[at])])
+        out[at] = -_log_probability(score, widen(logits[(*at, n)]), n)
+
+
+def _batch_norm(x: Node, *vectors: Node, eps: float) -> Node:
+    dtype, shape = plain_dtype(x.dtype), (x.shape[1], *[1] * (x.ndim - 2))
+    weight, bias, mean, variance = (each.astype(dtype.compute).reshape(shape) for each in vectors)
+    scale = weight / x.apply("sqrt", variance + eps)
+    return ((x.astype(dtype.compute) - mean) * scale + bias).astype(dtype)
+
+
+@tile.kernel
+def cross(out: Ref, a: Ref, b: Ref, *, axis: int) -> None:
+    for others in tile.grid(*out.shape[:axis], *out.shape[axis + 1 :]):
+        places = [(*others[:axis], tile.astype(i, tile.ir.INDEX), *others[axis:]) for i in range(3)]
+        u, v = ([widen(x.broadcast(at)) for at in places] for x in (a, b))
+        for i, at in enumerate(places):
+            out[at] = u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2]
+
+
+IMPLEMENTATIONS: dict[str, Implementation] = {
+    "log_softmax": Kernel(log_softmax),
+    "cross_entropy": Kernel(cross_entropy),
+    "batch_norm": Decomposition(_batch_norm),
+    "cross": Kernel(cross),
+}

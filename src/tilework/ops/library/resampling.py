@@ -1,0 +1,177 @@
+"""Reading an image between its elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilework import tile
+from tilework.dtypes import DType
+from tilework.ir import Dim, Node, Shape, TensorType, element_count, is_nonnegative, plain_dtype
+from tilework.ir.rules import replace_axis
+from tilework.ops.implementation import Decomposition, Element, Implementation, Kernel
+from tilework.tile import Position, Ref, Tile, where, widen
+
+# PyTorch's and OpenCV's: the slope of the cubic filter at a distance of 1.
+_CUBIC_SLOPE = -0.75
+# Further out than any image reaches, and yet safe to step from in 32 bits.
+_FAR = 2.0**30
+
+
+def _floor(x: Tile) -> Tile:
+    return tile.apply("floor", x)
+
+
+def _index(x: Tile) -> Tile:
+    return tile.astype(tile.minimum(tile.maximum(x, -_FAR), _FAR), DType.INT32)
+
+
+def neighbours(place: Tile, mode: str, slope: float = _CUBIC_SLOPE) -> list[tuple[Tile, Tile]]:
+    """The indices around a fractional place, and the weight of each."""
+    if mode == "nearest":
+        return [(_index(tile.round(place)), tile.astype(1, place.dtype))]
+    below, t = _index(_floor(place)), place - _floor(place)
+    if mode == "linear":
+        return [(below, 1 - t), (below + 1, t)]
+
+    def near(d: Tile) -> Tile:
+        return ((slope + 2) * d - (slope + 3)) * d * d + 1
+
+    def far(d: Tile) -> Tile:
+        return slope * (d - 1) * (d - 2) * (d - 2)
+
+    weights = far(1 + t), near(t), near(1 - t), far(2 - t)
+    return [(below + step, weight) for step, weight in enumerate(weights, start=-1)]
+
+
+def _is_inside(x: Ref, i: Tile, j: Tile) -> Tile:
+    return (i >= 0) & (i < x.shape[2]) & (j >= 0) & (j < x.shape[3])
+
+
+def read_or_zero(x: Ref, n: Tile, channel: Tile, i: Tile, j: Tile) -> Tile:
+    element = x[n, channel, tile.clamp(i, x.shape[2]), tile.clamp(j, x.shape[3])]
+    return where(_is_inside(x, i, j), widen(element), 0.0)
+
+
+def _sum(terms: Sequence[Tile]) -> Tile:
+    return sum(terms[1:], start=terms[0])
+
+
+def _ratio(a: Dim, b: Dim, dtype: DType) -> Tile:
+    """a / b, or 0 if b is. Constants are divided here, as some GPUs' division is not exact."""
+    if isinstance(a, int) and isinstance(b, int):
+        return tile.astype(a / b if b else 0.0, dtype)
+    divisor = tile.astype(b, dtype)
+    return where(divisor == 0, 0.0, tile.astype(a, dtype) / divisor)
+
+
+def _source_places(
+    at: Position, result: TensorType, *, length: Dim, coordinates: str, scale: float | None
+) -> Tile:
+    dtype, (size,) = plain_dtype(result.dtype), result.shape
+    i = tile.astype(at[0], dtype)
+    if coordinates == "align_corners":
+        return i * _ratio(length - 1, size - 1, dtype)
+    step = _ratio(length, size, dtype) if scale is None else 1 / scale
+    return i * step if coordinates == "asymmetric" else (i + 0.5) * step - 0.5
+
+
+@tile.kernel
+def resample(
+    out: Ref, x: Ref, places: Ref, *, axis: int, mode: str, rounding: str, cubic_slope: float
+) -> None:
+    """Read one axis at `places`. Beyond its ends lie its end elements."""
+    for at in tile.grid(*out.shape):
+        place = places[at[axis]]
+        if mode == "nearest":
+            sign = 1 if rounding in ("floor", "half_up") else -1
+            place = sign * _floor(sign * place + (0.5 if rounding.startswith("half") else 0.0))
+        elif mode == "linear":
+            place = tile.maximum(place, 0.0)
+        terms = []
+        for index, weight in neighbours(place, mode, cubic_slope):
+            kept = tile.var((at[axis],), index).value, tile.var((at[axis],), weight).value
+            element = x[(*at[:axis], tile.clamp(kept[0], x.shape[axis]), *at[axis + 1 :])]
+            terms.append(element if mode == "nearest" else widen(element) * kept[1])
+        out[at] = _sum(terms)
+
+
+def _interpolate(
+    x: Node, *, size: Shape, scale: tuple[float, ...] | None, coordinates: str, **settings: Any
+) -> Node:
+    """One axis at a time. The last needs gathers, so its turn is when the tensor is smallest."""
+    dtype, axes = plain_dtype(x.dtype), range(2, x.ndim)
+    grows = is_nonnegative(element_count(size[:-1]) - element_count(x.shape[2:-1]))
+    # PyTorch finds nearest elements in FP32, whatever the type.
+    exact, between = (DType.FP32, dtype) if settings["mode"] == "nearest" else (dtype.compute,) * 2
+    for axis in reversed(axes) if grows else axes:
+        length, count, factor = x.shape[axis], size[axis - 2], scale and scale[axis - 2]
+        if length != count or factor not in (None, 1):
+            mapping = {"length": length, "coordinates": coordinates, "scale": factor}
+            (places,) = x.builder.custom(
+                "source_places", [], [TensorType((count,), exact)], mapping
+            )
+            result = TensorType(replace_axis(x.shape, axis, count), between)
+            (x,) = x.builder.custom("resample", [x, places], [result], {**settings, "axis": axis})
+    return x.astype(dtype)
+
+
+def _folded(place: Tile, size: Dim, padding: str, align_corners: bool) -> Tile:
+    """Bring a place into the image, unless zeros surround that."""
+    if padding == "zeros":
+        return place
+    last = tile.astype(size - 1, place.dtype)
+    if padding == "reflection":
+        mirror, width = (0.0, last) if align_corners else (-0.5, last + 1)
+        distance = abs(place - mirror)
+        within = distance - _floor(distance / (2 * width)) * (2 * width)
+        place = where(width == 0, 0.0, tile.minimum(within, 2 * width - within) + mirror)
+    return where(place > 0, tile.minimum(place, last), 0.0)
+
+
+def _grid_neighbours(
+    coordinate: Tile, size: Dim, mode: str, padding: str, align_corners: bool
+) -> list[tuple[Tile, Tile]]:
+    extent = tile.astype(size, coordinate.dtype)
+    place = (coordinate + 1) * ((extent - 1 if align_corners else extent) / 2)
+    place = place if align_corners else place - 0.5
+    if mode != "cubic":
+        return neighbours(_folded(place, size, padding, align_corners), mode)
+    return [
+        (_index(_folded(tile.astype(i, place.dtype), size, padding, align_corners)), weight)
+        for i, weight in neighbours(place, mode)
+    ]
+
+
+@tile.kernel
+def grid_sample(
+    out: Ref, x: Ref, grid: Ref, *, mode: str, padding: str, align_corners: bool
+) -> None:
+    batch, channels, height, width = x.shape
+    flat = x.reshape((batch, channels, height * width))
+    for n, *at in tile.grid(batch, *out.shape[2:], scalars=2):
+        columns, rows = (
+            _grid_neighbours(widen(grid[(n, *at, axis)]), size, mode, padding, align_corners)
+            for axis, size in enumerate((width, height))
+        )
+        # Variables, so that all channels share the work. A negative number stands for a zero.
+        taps = [
+            (
+                tile.var((*at,), where(_is_inside(x, i, j), i * width + j, -1)),
+                tile.var((*at,), a * b),
+            )
+            for i, a in rows
+            for j, b in columns
+        ]
+        for channel in tile.loop(channels, size=1):
+            terms = []
+            for number, weight in taps:
+                element = widen(flat[n, channel, tile.clamp(number.value, height * width)])
+                terms.append(where(number.value < 0, 0.0, element) * weight.value)
+            out[(n, channel, *at)] = _sum(terms)
+
+
+IMPLEMENTATIONS: dict[str, Implementation] = {
+    "interpolate": Decomposition(_interpolate),
+    "source_places": Element(_source_places),
+    "resample": Kernel(resample),
+    "grid_sample": Kernel(grid_sample),
+}

@@ -1,0 +1,68 @@
+"""Sliding windows of any rank: what convolution and pooling share."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from itertools import product
+from typing import TypeAlias
+
+from tilework import tile
+from tilework.dtypes import DType
+from tilework.ir import Dim, Node, Shape, element_count
+from tilework.ir.image_rules import Steps
+from tilework.tile import Position, Tile
+from tilework.tile.ir import identity
+
+# A place in a window.
+Tap: TypeAlias = Sequence[Tile | int]
+
+# Up to this many taps are written out, so that their running total stays in a register.
+_MOST_UNROLLED = 64
+# At a larger stride, neighbouring taps are closer in memory than neighbouring windows.
+_DENSE_STRIDE = 4
+
+
+def padded(x: Node, padding: Sequence[tuple[Dim, Dim]], value: float = 0.0) -> Node:
+    """`x` with widths added before and after each of its last axes."""
+    if not any(width != 0 for widths in padding for width in widths):
+        return x
+    before, after = zip(*[(0, 0)] * (x.ndim - len(padding)), *padding, strict=True)
+    fill = x.apply("full", value, shape=(), dtype=x.dtype)
+    return x.apply("pad", x, fill, before=before, after=after)
+
+
+def cropped(x: Node, sizes: Shape, starts: Shape | None = None) -> Node:
+    """A part of the last axes of `x`."""
+    leading = x.shape[: x.ndim - len(sizes)]
+    if (*leading, *sizes) == x.shape:
+        return x
+    starts = (0,) * len(leading) + (starts or (0,) * len(sizes))
+    return x.apply("slice", x, starts=starts, steps=(1,) * x.ndim, shape=(*leading, *sizes))
+
+
+def digits(number: Tile, sizes: Shape) -> list[Tile]:
+    """The position of the element with this row-major number."""
+    return [number // element_count(sizes[i + 1 :]) % size for i, size in enumerate(sizes)]
+
+
+def under_tap(at: Sequence[Tile], tap: Tap, stride: Steps, dilation: Steps) -> Position:
+    """Where in the padded image a tap of the window number `at` lies."""
+    return tuple(
+        i * step + t * gap for i, t, step, gap in zip(at, tap, stride, dilation, strict=True)
+    )
+
+
+def fold_window(
+    name: str, term: Callable[[Tap], Tile], at: Position, window: Steps, stride: Steps, dtype: DType
+) -> Tile:
+    """Reduce `term` over the taps of each window of the tile `at`."""
+    is_sparse = min(stride[-1], window[-1]) > _DENSE_STRIDE
+    if math.prod(window) <= _MOST_UNROLLED and not is_sparse:
+        return reduce(partial(tile.apply, name), map(term, product(*map(range, window))))
+    total = tile.var(at, tile.astype(identity(name, dtype), dtype))
+    for line in tile.loop(math.prod(window[:-1]), size=1):
+        for last in tile.loop(window[-1], size=None if is_sparse else 1):
+            part = term((*digits(line, window[:-1]), last))
+            part = tile.reduce(name, part, last) if is_sparse else part
+            total.value = tile.apply(name, total.value, part)
+    return total.value
