@@ -4,12 +4,13 @@
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdint.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 // In words, as in walker.py and job.py.
-enum { STATE_JOB = 5, JOB_LAUNCHES = 0, LAUNCH_KERNEL = 0, LAUNCH_SIZE = 5 };
+enum { STATE_JOB = 5, STATE_YIELD = 7, JOB_LAUNCHES = 0, LAUNCH_KERNEL = 0, LAUNCH_SIZE = 5 };
 
 int64_t walk(void *state, int64_t thread, int64_t start);
 
@@ -28,6 +29,7 @@ int main(int argc, char **argv) {
     for (int i = 3; i < argc; i++, launch += LAUNCH_SIZE)
         launch[LAUNCH_KERNEL] = dlsym(library, argv[i]);
 
+    state[STATE_YIELD] = sched_yield;
     pthread_t worker;
     pthread_create(&worker, 0, work, state);
     for (int64_t start = 1; !walk(state, 0, start); start = 0) {}

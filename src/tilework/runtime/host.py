@@ -27,11 +27,6 @@ def usable_memory(root: Path = Path("/")) -> int:
     return min(limits)
 
 
-def usable_cores() -> int:
-    """The logical cores that this process may be scheduled on."""
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
 def _limit_files(root: Path) -> Iterator[Path]:
     """The memory limits of this process's control groups (v1 and v2) and of those above them."""
     with suppress(OSError):

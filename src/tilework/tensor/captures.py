@@ -37,7 +37,7 @@ _LOWER_LAYERS = tuple(
     f"tilework.{name}" for name in ("dtypes", "ir", "tile", "runtime", "ops", "backends", "tensor")
 )
 # Code that mentions one of these may read an attribute that it does not name.
-_REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple", "replace"}
+_REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 # The special methods that run only if the code names them or their class. Syntax calls the others.
 _EXPLICIT = {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__del__"}
 # A NumPy array up to this size is watched for writes as well.

@@ -231,20 +231,19 @@ class _Entry:
 class _Receiver:
     """The `self` of a method, which counts as captured whatever its class is."""
 
-    __slots__ = ("instance",)
-
     def __init__(self, instance: object) -> None:
-        self.instance = instance
+        # By this name, the search for captures looks inside.
+        self.__wrapped__ = instance
 
     def __hash__(self) -> int:
-        return id(self.instance)
+        return id(self.__wrapped__)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Receiver) and other.instance is self.instance
+        return isinstance(other, _Receiver) and other.__wrapped__ is self.__wrapped__
 
     @staticmethod
     def unwrap(x: object) -> object:
-        return x.instance if isinstance(x, _Receiver) else x
+        return x.__wrapped__ if isinstance(x, _Receiver) else x
 
 
 def _rebuild(function: Any, symbolic: Symbolic, donate: Any, *options: Any) -> Jitted[Any]:

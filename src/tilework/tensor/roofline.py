@@ -18,7 +18,7 @@ from tilework.tensor.tensor import evaluate as compute
 measuring = ContextVar("measuring", default=False)
 
 # Bandwidth depends on the cache that the data fits in, so it is measured for several amounts.
-_AMOUNTS = (1 << 20, 1 << 23, 1 << 26, 1 << 28)
+_AMOUNTS = tuple(1 << power for power in range(20, 29))
 _MOST_RUNS, _ENOUGH_SECONDS = 20, 0.1
 _DOUBLE = struct.Struct("<d")
 

@@ -62,6 +62,10 @@ def _machine(processor: Processor) -> llvm.TargetMachine:
     )
 
 
+# An engine takes its machine with it, but compilations can share one.
+_compiler = cache(_machine)
+
+
 def _optimize(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
@@ -76,12 +80,12 @@ def _optimize(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
 
 
 def compile_object(text: str, processor: Processor) -> bytes:
-    machine = _machine(processor)
+    machine = _compiler(processor)
     return bytes(machine.emit_object(_optimize(text, machine)))
 
 
 def compile_assembly(text: str, processor: Processor) -> str:
-    machine = _machine(processor)
+    machine = _compiler(processor)
     return str(machine.emit_assembly(_optimize(text, machine)))
 
 

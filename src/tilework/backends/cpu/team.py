@@ -12,7 +12,6 @@ from tilework.backends.cpu.job import WORD
 from tilework.backends.cpu.llvm import VERSION, Library, Processor, compile_object, host_processor
 from tilework.backends.cpu.walker import SYMBOL, Queue, State, emit_lone_walker, emit_walker
 from tilework.runtime import DiskCache, HostMemory, source_fingerprint
-from tilework.runtime.host import usable_cores
 
 _Walk = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _WalkAlone = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
@@ -48,7 +47,8 @@ class Team:
         self._buffer.array[:] = 0
         self._state = self._buffer.array.data.cast("q")
         self._state[State.THREADS // WORD] = size
-        self._state[State.IS_CROWDED // WORD] = size > usable_cores()
+        sched_yield = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p)
+        self._state[State.YIELD // WORD] = sched_yield.value or 0
         self._lock = threading.Lock()
         # Native code may use a job until it ends, even if its caller has gone.
         self._owner: object = None

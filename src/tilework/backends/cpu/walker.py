@@ -22,6 +22,8 @@ SYMBOL = "walk"
 
 # The caller rests after about a millisecond without work: a thread that holds some may need a core.
 _SPINS = 1 << 15
+# After some tens of microseconds, the others offer their cores to any thread that wants one.
+_EAGER_SPINS = 1 << 11
 # An idle thread looks at the others' queues only this often, since looking slows their owners.
 _SPINS_BETWEEN_SEARCHES = 256
 # Bounds the time between two looks at the clock.
@@ -45,8 +47,8 @@ class State(enum.IntEnum):
     LIST_END = 4 * WORD
     JOB = 5 * WORD
     THREADS = 6 * WORD
-    # Whether there are more threads than cores, so that one that spins keeps another from working.
-    IS_CROWDED = 7 * WORD
+    # The address of `sched_yield`.
+    YIELD = 7 * WORD
     # Idle threads poll this, so it has cache lines to itself.
     IS_RUNNING = 16 * WORD
     SIZE = 32 * WORD
@@ -93,7 +95,6 @@ class _Walker:
     def __init__(self) -> None:
         self.code, self.state, self.thread = Builder(), Memory("state"), ex.Variable(INDEX, 1, ())
         self._threads = self.code.load(self.state, State.THREADS)
-        self._is_crowded = self.code.load(self.state, State.IS_CROWDED)
 
     def walk(self, start: Expr, slice_ticks: int) -> None:
         code, state, is_caller = self.code, self.state, ex.equal(self.thread, 0)
@@ -120,10 +121,12 @@ class _Walker:
                 with code.when(is_caller & ex.equal(self._read(State.IS_RUNNING), 0)):
                     code.leave(1)
                 code.set(spins, code.get(spins) + 1)
-                with code.when(code.get(spins) > _SPINS):
-                    is_bored = code.call("ticks") - code.get(last_worked) > patience
-                    with code.when(is_caller | is_bored | ex.differ(self._is_crowded, 0)):
+                with code.when(is_caller & (code.get(spins) > _SPINS)):
+                    code.leave(0)
+                with code.when(~is_caller & is_searching & (code.get(spins) > _EAGER_SPINS)):
+                    with code.when(code.call("ticks") - code.get(last_worked) > patience):
                         code.leave(0)
+                    code.call("call_indirect", state, State.YIELD, 0, 0, 0)
                 code.effect("pause")
 
     def _read(self, offset: ex.Operand) -> Expr:
