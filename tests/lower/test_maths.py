@@ -1,68 +1,180 @@
+import re
+from functools import cache
+from pathlib import Path
+
+import mpmath
 import numpy as np
 import pytest
 import torch
 from conformance import assert_same, run
 
 import tilework as tw
+from tilework.runtime import DeviceType
+from tilework.tile.ir import BINARY_FUNCTIONS, MATHS_FUNCTIONS
 
-SPECIALS = [0.0, -0.0, np.inf, -np.inf, np.nan]
-# In units in the last place.
+MANUAL = (Path(__file__).parents[2] / "docs" / "numerics.md").read_text()
+# The manual's table is the only place that holds the bounds, in ULPs.
 BOUNDS = {
-    "exp": 1.5,
-    "log": 1,
-    "log1p": 2.5,
-    "tanh": 1.5,
-    "erf": 1.5,
-    "sin": 0.501,
-    "cos": 0.501,
-    "rsqrt": 1.5,
+    name: {np.float32: float(single), np.float64: float(double)}
+    for names, single, double in re.findall(r"^\| (`.*`) \| ([\d.]+) \| ([\d.]+) \|$", MANUAL, re.M)
+    for name in re.findall(r"`(\w+)`", names)
+}
+SPECIALS = [0.0, -0.0, np.inf, -np.inf, np.nan, 1, -1, 0.5, -0.5, 2, -2, 3, -3]
+COUNTS = {np.float32: 3000, np.float64: 80}
+
+
+def in_fp64(name, *operands):
+    x = torch.from_numpy(operands[0].astype(float))
+    if name in ("gelu", "silu"):
+        share = torch.erfc(-x / 2**0.5) / 2 if name == "gelu" else torch.sigmoid(x)
+        return (x.clamp(min=-1e4) * share).numpy()
+    if hasattr(np, name):
+        return getattr(np, name)(*(each.astype(float) for each in operands))
+    return getattr(torch, name)(x).numpy()
+
+
+IN_MPMATH = {
+    "log2": lambda x: mpmath.log(x, 2),
+    "pow": mpmath.power,
+    "logaddexp": lambda a, b: max(a, b) + mpmath.log1p(mpmath.exp(-abs(a - b))),
+    "rsqrt": lambda x: 1 / mpmath.sqrt(x),
+    "gelu": lambda x: x * mpmath.ncdf(x),
+    "silu": lambda x: x * mpmath.sigmoid(x),
 }
 
 
-def reference(name, x):
-    return getattr(torch, name)(torch.from_numpy(x).double()).numpy()
+def sample(dtype, count, seed):
+    """Any bits at all, usual sizes, and the places where functions vanish or overflow."""
+    random, info = np.random.default_rng(seed), np.finfo(dtype)
+    anywhere = np.frombuffer(random.bytes(2 * count * info.bits // 8), dtype)
+    reaches = [info.smallest_normal * 2, 0.01, 1, 1, 3, 10, 40, 1.2 * np.log(info.max), 1e4, 1e7]
+    usual = random.uniform(-1, 1, (len(reaches), count)) * np.array(reaches)[:, None]
+    small = np.exp(random.uniform(np.log(info.eps) - 3, 0, count)) * random.choice([-1, 1], count)
+    ends = np.log([info.max, info.smallest_normal, info.smallest_subnormal], dtype=float)
+    edges = random.choice([*ends, -np.sqrt(-2 * ends[2])], count) + random.uniform(-5, 1, count)
+    right_angles = random.integers(1, 2 ** random.integers(1, 24, count)) * np.pi / 2
+    # The number of each type that is nearest to a multiple of pi / 2.
+    nearest = {np.float32: 16367173 * 2.0**72, np.float64: 6381956970095103 * 2.0**797}[dtype]
+    hard = [nearest, info.max, -info.max, info.smallest_subnormal, -info.smallest_subnormal]
+    rest = np.array([*usual.flat, *small, *(1 + small), *edges, *right_angles, *hard], dtype)
+    return np.concatenate([anywhere, rest])
 
 
-def assert_within(bound, actual, exact):
-    with np.errstate(all="ignore"):
-        rounded = exact.astype(actual.dtype)
-        is_special = ~np.isfinite(rounded) | (exact == 0)
-        errors = np.abs(actual - exact) / np.spacing(np.abs(rounded))
-    assert_same(actual[is_special], rounded[is_special])
-    assert errors[~is_special].max() <= bound
+@cache
+@np.errstate(all="ignore")
+def operands(dtype, count):
+    """Pairs of like size, of any sizes, with powers anywhere in range, and of special values."""
+    x, alike = sample(dtype, count, seed=0), sample(dtype, count, seed=1)
+    random = np.random.default_rng(2)
+    in_range = random.uniform(-1.2, 1, len(x)) * np.log(np.finfo(dtype).max) / np.log(abs(x))
+    kinds = [alike, random.permutation(alike), in_range, np.round(in_range)]
+    y = np.choose(random.integers(0, len(kinds), len(x)), kinds)
+    edges = [*SPECIALS, 2**24 - 1, *x[-4:]]
+    return np.concatenate([[x, y], np.reshape(np.meshgrid(edges, edges), (2, -1))], 1).astype(dtype)
 
 
-@pytest.mark.parametrize("name", BOUNDS)
-def test_a_function_is_accurate_over_all_of_fp32(device, name):
-    random = np.random.default_rng(0)
-    anywhere = random.integers(0, 2**32, 40_000, np.uint32).view(np.float32)
-    usual = random.uniform(-1, 1, (3, 20_000)) * [[1], [5], [105]]
-    # The last is the FP32 number nearest to a multiple of pi / 2.
-    hard = [1, -1, 1e-45, 3.4e38, *np.arange(1, 500) * np.pi / 2, 16367173 * 2.0**72]
-    x = np.concatenate([anywhere, np.array([*usual.flat, *hard, *SPECIALS], np.float32)])
-    assert_within(BOUNDS[name], run(device, getattr(tw, name), x), reference(name, x))
+@cache
+@np.errstate(all="ignore")
+def reference(name, dtype, count):
+    """The result in FP64, and what that lacks, in ULPs."""
+    inputs = operands(dtype, count)[: 1 + (name in BINARY_FUNCTIONS)]
+    rounded, lacking = in_fp64(name, *inputs), np.zeros(inputs.shape[1])
+    if dtype is np.float64:
+        function = IN_MPMATH.get(name) or getattr(mpmath, name)
+        is_ordinary = np.isfinite([rounded, *inputs]).all(0) & inputs.all(0)
+        # Far enough out, an exponential is exactly its limit, and mpmath would take for ever.
+        if name in ("exp", "expm1", "erf", "gelu", "silu", "sigmoid", "tanh"):
+            is_ordinary &= abs(inputs[0]) < 1e4
+        with mpmath.workprec(100):
+            for i in np.flatnonzero(is_ordinary):
+                exact = function(*map(mpmath.mpf, inputs[:, i]))
+                rounded[i] = float(exact) or rounded[i] * 0
+                lacking[i] = (exact - rounded[i]) / ulp(rounded[i])
+    return rounded, lacking
 
 
-@pytest.mark.parametrize("name", ["exp", "log"])
-def test_exp_and_log_are_accurate_in_fp64(device, name):
-    random = np.random.default_rng(0)
-    anywhere = random.integers(0, 2**64, 5000, np.uint64).view(np.float64)
-    usual = random.uniform(-1, 1, (2, 5000)) * [[2], [750]]
-    x = np.concatenate([anywhere, usual.flat, [5e-324, *SPECIALS]])
-    # The reference is itself rounded, which costs up to one more unit.
-    assert_within(2, run(device, getattr(tw, name), x), reference(name, x))
+def ulp(x):
+    return np.spacing(np.minimum(abs(x), np.finfo(x.dtype).max * 0.75))
 
 
-def test_pow_is_accurate_and_has_the_special_cases_of_c(device):
-    edges = [*SPECIALS, 1, -1, 0.5, -0.5, 2, -2, 3, -3, 2**24 - 1, 1e30, -1e30]
-    random = np.random.default_rng(0)
-    usual = np.exp(random.uniform(-5, 5, 5000)), random.uniform(-20, 20, 5000)
-    x, y = np.concatenate([np.reshape(np.meshgrid(edges, edges), (2, -1)), usual], 1, dtype="f4")
-    with np.errstate(all="ignore"):
-        exact = np.pow(x.astype(float), y.astype(float))
-    assert_within(0.501, run(device, tw.pow, x, y), exact)
+@np.errstate(all="ignore")
+def errors(name, actual, count):
+    """In ULPs. A wrong infinity, NaN or sign counts as infinitely many."""
+    dtype = actual.dtype.type
+    exact, lacking = reference(name, dtype, count)
+    rounded = size = exact.astype(dtype)
+    if name == "logaddexp":
+        size = np.maximum(abs(rounded), abs(operands(dtype, count).max(0)))
+    error = abs((actual - exact) / ulp(size) - lacking)
+    error[(actual == rounded) & np.isinf(actual) | np.isnan(actual) & np.isnan(exact)] = 0
+    error[np.isnan(error) | (exact == 0) & (np.signbit(actual) != np.signbit(exact))] = np.inf
+    return error
 
 
-def test_a_function_without_an_fp64_form_says_so():
-    with pytest.raises(tw.UnsupportedError, match="Cast its input to FP32"):
-        tw.tanh(tw.ones(1, dtype=tw.float64)).numpy()
+def evaluate(device, names, x, y):
+    def program(*inputs):
+        functions = (getattr(tw, name, None) or getattr(tw.nn, name) for name in names)
+        arities = (1 + (name in BINARY_FUNCTIONS or name not in BOUNDS) for name in names)
+        return [function(*inputs[:n]) for function, n in zip(functions, arities, strict=True)]
+
+    return dict(zip(names, run(device, program, x, y), strict=True))
+
+
+def is_promised(device, *values):
+    """WGSL lets arithmetic flush subnormals, and the manual says which functions that touches."""
+    may_flush = device.id.type in (DeviceType.WEBGPU, DeviceType.METAL)
+    info = np.finfo(values[0].dtype)
+    with np.errstate(invalid="ignore"):
+        is_tiny = [(x != 0) & (abs(x) < info.smallest_normal / info.eps) for x in values]
+    return ~(np.any(is_tiny, axis=0) & may_flush)
+
+
+def test_the_manual_bounds_every_function():
+    assert BOUNDS.keys() >= MATHS_FUNCTIONS
+
+
+@pytest.mark.parametrize("dtype", COUNTS)
+def test_each_function_is_within_its_stated_bound(device, dtype):
+    x, y = operands(dtype, COUNTS[dtype])
+    faults = []
+    for name, actual in evaluate(device, list(BOUNDS), x, y).items():
+        error = errors(name, actual, COUNTS[dtype])
+        if name in {*BINARY_FUNCTIONS, "sigmoid", "silu", "gelu"}:
+            error[~is_promised(device, x, y, reference(name, dtype, COUNTS[dtype])[0])] = 0
+        if error[worst := error.argmax()] > BOUNDS[name][dtype]:
+            faults.append((name, x[worst], y[worst], actual[worst], error[worst]))
+    assert faults == []
+
+
+@pytest.mark.parametrize("dtype", COUNTS)
+@np.errstate(all="ignore")
+def test_division_is_numpys_for_any_ratio(device, dtype):
+    x, y = operands(dtype, 500)
+    results = evaluate(device, ["remainder", "floor_divide"], x, y)
+    # With an infinite operand the Array API takes the quotient itself, unlike NumPy.
+    quotient = np.where(np.isinf(x) | np.isinf(y), x / y, x // y)
+    promised = is_promised(device, x, y, x % y)
+    assert_same(results["remainder"][promised], (x % y)[promised])
+    assert_same(results["floor_divide"][promised], quotient[promised])
+
+
+def test_a_result_does_not_depend_on_its_neighbours(device):
+    x, y = np.random.default_rng(0).uniform(0, 9, (2, 256)).astype(np.float32)
+    y[1::4], y[2::4] = 2, 0.5
+    names = ["sin", "pow", "remainder"]
+    alone = evaluate(device, names, x, y)
+    x[::4] = 1e30
+    for name, among_huge in evaluate(device, names, x, y).items():
+        assert_same(among_huge[x < 9], alone[name][x < 9])
+
+
+@pytest.mark.parametrize("dtype", COUNTS)
+def test_powers_that_a_float_can_hold_are_exact(dtype):
+    base, exponent = np.meshgrid(np.arange(-10, 11), np.arange(8))
+    assert_same(
+        run("cpu", tw.pow, base.astype(dtype), exponent.astype(dtype)),
+        (base**exponent).astype(dtype),
+    )
+    n = np.arange(11, dtype=dtype)
+    assert_same(run("cpu", tw.log10, (10 ** np.arange(11)).astype(dtype)), n)
+    assert_same(run("cpu", tw.log2, 2**n), n)

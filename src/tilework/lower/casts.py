@@ -2,15 +2,15 @@
 
 from collections.abc import Container
 
-from tilework.dtypes import DType
+from tilework.dtypes import DType, promote
 from tilework.lower.expressions import (
     Expr,
     bitcast,
     cast,
-    constant,
     convert,
     differ,
     equal,
+    maximum,
     minimum,
     operation,
     unsigned,
@@ -24,8 +24,10 @@ def expand_cast(x: Expr, dtype: DType, natives: Container[str]) -> Expr:
     """A target's natives `widen_FP16`, `round_FP16` and so on convert to and from FP32."""
     source = x.dtype
     if source.compute is not source:
-        name = f"widen_{source}"
-        return cast(operation(name, _FP32, x) if name in natives else _widen(x), dtype)
+        wide = _widen(x, natives)
+        if dtype is DType.BF16 and promote(source, dtype) is dtype:
+            return _upper_half(bitcast(cast(wide, _FP32), _BITS))
+        return cast(wide, dtype)
     if dtype is DType.BOOL:
         return differ(x, 0)
     if dtype.is_float and dtype.compute is not dtype:
@@ -39,11 +41,15 @@ def expand_cast(x: Expr, dtype: DType, natives: Container[str]) -> Expr:
     return bitcast(wide & 15, dtype) if dtype.is_packed else wide
 
 
-def _widen(x: Expr) -> Expr:
+def _widen(x: Expr, natives: Container[str]) -> Expr:
+    if f"widen_{x.dtype}" in natives:
+        return operation(f"widen_{x.dtype}", _FP32, x)
     if x.dtype.is_integer:
         nibble = bitcast(x, x.dtype.compute)
         return (nibble ^ 8) - 8 if x.dtype.is_signed else nibble
     format, width = x.dtype.float_format, x.dtype.bits
+    if width < 16 and "widen_FP16" in natives:
+        return _widen_through_half(x)
     code = convert(bitcast(x, unsigned(x.dtype)), _BITS)
     shift = 23 - format.mantissa_bits
     if format.bias == 127:
@@ -57,18 +63,35 @@ def _widen(x: Expr) -> Expr:
     return bitcast(bits | code >> width - 1 << 31, _FP32)
 
 
+def _widen_through_half(x: Expr) -> Expr:
+    """With its fields moved to their places in FP16, a number lacks only the right bias."""
+    format, code = x.dtype.float_format, convert(bitcast(x, DType.UINT8), DType.INT16)
+    spare = 5 - format.exponent_bits
+    bits = code << 16 - x.dtype.bits >> spare & (-0x8000 | 0x7FFF >> spare)
+    if format.has_nan and not format.has_infinity:
+        bits = where(equal(code & 0x7F, 0x7F), bits | 0x7E00, bits)
+    return cast(bitcast(bits, DType.FP16), _FP32) * 2.0 ** (15 - format.bias)
+
+
+def _upper_half(bits: Expr) -> Expr:
+    return bitcast(convert(bits >> 16, DType.UINT16), DType.BF16)
+
+
 def _round(x: Expr, dtype: DType) -> Expr:
+    bits = bitcast(x, _BITS)
+    if dtype is DType.BF16:
+        return _upper_half(where(equal(x, x), bits + 0x7FFF + (bits >> 16 & 1), bits | 0x7FFF0000))
     format, sign_bit = dtype.float_format, 1 << dtype.bits - 1
-    shift = 23 - format.mantissa_bits
-    rebiased = bitcast(abs(x), _BITS) - (127 - format.bias << 23)
-    code = rebiased + ((1 << shift - 1) - 1) + (rebiased >> shift & 1) >> shift
-    if format.bias != 127:
-        # Adding a number whose last place is the smallest subnormal lets the hardware round.
-        anchor = constant(format.smallest * 2.0**23, _FP32)
-        subnormal = bitcast(abs(x) + anchor, _BITS) - bitcast(anchor, _BITS)
-        code = where(abs(x) < 2.0 ** (1 - format.bias), subnormal, code)
-        code = minimum(code, format.largest_code + format.has_infinity)
-    sign = bitcast(x, _BITS) >> 32 - dtype.bits & sign_bit
+    shift, least_normal = 23 - format.mantissa_bits, 128 - format.bias << 23
+    # The magnitudes of floats are in the order of their bits.
+    limit = least_normal - (1 << 23) + (format.largest_code + format.has_infinity << shift)
+    size = minimum(bits & 0x7FFFFFFF, limit)
+    # The hardware rounds a sum with a number whose last place is the result's. Its low bits start
+    # as the code of the power of two below `x`, less the leading 1, so they end as the code of `x`.
+    power = maximum(size & 0x7F800000, least_normal)
+    anchor = power + (power >> shift) + ((shift << 23) - (least_normal >> shift))
+    code = bitcast(bitcast(size, _FP32) + bitcast(anchor, _FP32), _BITS)
+    sign = bits >> 32 - dtype.bits & sign_bit
     code = where(equal(x, x), code | sign, sign | sign_bit - 1 if format.has_nan else 0)
     return bitcast(convert(code, unsigned(dtype)), dtype)
 

@@ -1,7 +1,7 @@
 """Rewrites, for any emitter, the operations that hardware lacks or defines otherwise.
 
-An emitter is left with arithmetic, comparisons, bit operations, `where`, `branch`, `fma`, `convert`,
-`bitcast`, lane moves, and C's `quotient`, `shl` and `shr`, whose operands are always in range.
+An emitter is left with arithmetic, comparisons, bit operations, `where`, `branch`, `fma`,
+`convert`, `bitcast`, lane moves, and C's `quotient`, `shl` and `shr`, whose operands are in range.
 """
 
 import math
@@ -64,7 +64,7 @@ def expand(node: Operation, natives: Mapping[str, Callable[..., Expr | None]]) -
 
 
 def branch_statements(node: Operation, is_taken: Expr) -> tuple[list[Statement], Expr]:
-    """What computes a `branch`, given whether any lane takes it, and the variable with its result."""
+    """The statements for a `branch`, given whether any lane takes it, and their result."""
     code, (condition, otherwise) = Builder(), node.operands
     result = code.register(otherwise, node.lanes)
     with code.when(is_taken):

@@ -10,7 +10,9 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tilework.ir import symbol as symbol
+from tilework.tensor import random as random
 from tilework.tensor.creation import *
+from tilework.tensor.custom import custom_op as custom_op
 from tilework.tensor.data_types import *
 from tilework.tensor.elementwise import *
 from tilework.tensor.exchange import *
@@ -18,10 +20,12 @@ from tilework.tensor.files import *
 from tilework.tensor.grids import *
 from tilework.tensor.indexing import *
 from tilework.tensor.inspection import *
+from tilework.tensor.jitted import jit as jit
 from tilework.tensor.manipulation import *
 from tilework.tensor.manipulation import tile
 from tilework.tensor.padding import *
 from tilework.tensor.products import *
+from tilework.tensor.profiling import profile as profile
 from tilework.tensor.quantization import *
 from tilework.tensor.reductions import *
 from tilework.tensor.sorting import *
@@ -29,9 +33,6 @@ from tilework.tensor.subscripts import *
 from tilework.tensor.tensor import Tensor as Tensor
 from tilework.tensor.tensor import TensorSpec as TensorSpec
 from tilework.tensor.tensor import evaluate as evaluate
-from tilework.tensor.custom import custom_op as custom_op
-from tilework.tensor.jitted import jit as jit
-from tilework.tensor.profiling import profile as profile
 from tilework.tensor.tracing import trace as trace
 
 if not TYPE_CHECKING:

@@ -33,7 +33,7 @@ def test_casts_to_and_from_fp64_keep_subnormals(gpu):
 
 def test_arithmetic_is_not_simplified_as_if_it_were_exact(gpu):
     def formulas(x):
-        return [x - x, x * 0.0, x + 0.0, x / x, x * 1.0, (x + 1e8) - 1e8, 0.0 - x]
+        return [x - x, x * 0.0, x + 0.0, x / x, x * 1.0, (x + 1e8) - 1e8, x - (x + 1e8), 0.0 - x]
 
     x = np.array([0, -0.0, 1.5, -1.5, np.inf, np.nan], np.float32)
     with np.errstate(invalid="ignore"):

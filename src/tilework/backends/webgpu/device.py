@@ -90,7 +90,11 @@ class WebGpuDevice(GpuDevice[Shader]):
     def properties(self) -> DeviceProperties:
         features = self._info["backend_type"], *self._features
         return DeviceProperties(
-            self._info["device"], self.device_memory.capacity, _COMPUTE_UNITS, features
+            self._info["device"],
+            self.device_memory.capacity,
+            _COMPUTE_UNITS,
+            features,
+            missing_dtypes=tuple(self._lacking),
         )
 
     @property

@@ -106,9 +106,9 @@ def _ldexp(x: Expr, exponent: Expr) -> Expr:
     return where(is_tiny, _from_units(units, x.dtype), ldexp(x, exponent))
 
 
-def _linear_near_zero(name: str, slope: float, x: Expr) -> Expr:
-    function = maths.FUNCTIONS[name]
-    return where(_is_subnormal(x), _from_units(_to_units(x) * slope, x.dtype), function(x))
+def _erf(x: Expr) -> Expr:
+    linear = _from_units(_to_units(x) * (2 / math.sqrt(math.pi)), x.dtype)
+    return where(_is_subnormal(x), linear, maths.FUNCTIONS["erf"](x))
 
 
 def _for_floats(native: Callable[..., Expr], *operands: Expr) -> Expr | None:
@@ -126,8 +126,6 @@ _ON_BITS: dict[str, Callable[..., Expr]] = {
     "floor": partial(_whole, "floor"),
     "ceil": partial(_whole, "ceil"),
     "ldexp": _ldexp,
-    "erf": partial(_linear_near_zero, "erf", 2 / math.sqrt(math.pi)),
-    "gelu": partial(_linear_near_zero, "gelu", 0.5),
-    "silu": partial(_linear_near_zero, "silu", 0.5),
+    "erf": _erf,
 }
 ON_BITS = {name: partial(_for_floats, native) for name, native in _ON_BITS.items()}

@@ -89,8 +89,9 @@ class WgslWriter(SourceWriter):
             case "shl" | "shr":
                 operands[1] = f"u32({operands[1]})"
             case "subtract" | "divide" if dtype in _FLOATS:
-                # Otherwise `x - x` is taken for 0 and `x / x` for 1, whatever `x` is.
-                operands[1] = _rounded(dtype, operands[1])
+                # Otherwise `x - x` is taken for 0 and `x / x` for 1, whatever `x` is. A second `^`
+                # would cancel the one that hides a result.
+                operands[1] = _hidden(dtype, f"bitcast<u{dtype.bits}>({operands[1]})", "|")
             case _ if name not in INFIX:
                 return f"{name}({', '.join(operands)})"
         if source is DType.BOOL and name not in ("and", "or"):
@@ -171,9 +172,9 @@ def _wrapped(dtype: DType, text: str) -> str:
     return f"extractBits({text}, 0u, {8 * dtype.alignment}u)"
 
 
-def _hidden(dtype: DType, bits: str) -> str:
+def _hidden(dtype: DType, bits: str, sign: str = "^") -> str:
     """A float of which the compiler can know nothing, since `zero` is given at run time."""
-    return f"bitcast<f{dtype.bits}>({bits} ^ u{dtype.bits}(zero))"
+    return f"bitcast<f{dtype.bits}>({bits} {sign} u{dtype.bits}(zero))"
 
 
 def _rounded(dtype: DType, text: str) -> str:

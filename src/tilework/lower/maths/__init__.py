@@ -21,8 +21,8 @@ from tilework.lower.maths.logarithms import (
     log2,
     log10,
     logaddexp,
-    pow,
 )
+from tilework.lower.maths.powers import pow
 from tilework.lower.maths.trigonometry import acos, asin, atan, atan2, cos, hypot, sin, tan
 
 FUNCTIONS: dict[str, Callable[..., Expr]] = {

@@ -29,7 +29,7 @@ def underflow(x: Expr) -> float:
 
 
 def _overflow(x: Expr) -> float:
-    """`exp` overflows here, and yet `_reduce` gives no greater exponent than just before it does."""
+    """`exp` overflows here, but has the same power of two as just before it does."""
     return math.log(x.dtype.float_format.largest) + 0.25
 
 
@@ -52,15 +52,15 @@ def _tail(rest: Expr, bits: float) -> Expr:
     return approximate(_exp_tail, rest, -_REACH, _REACH, bits)
 
 
-def exp_parts(x: Expr, low: Expr | None = None, bits: int | None = None) -> tuple[Expr, Expr]:
+def exp_parts(x: Expr, low: Expr | None = None) -> tuple[Expr, Expr]:
     """`exp(x + low)` as a number near 1 and a power of two, for `x` within range."""
     exponent, rest = _split(x, low)
-    tail = _tail(rest, (bits or digits(x)) - 0.5)
+    tail = _tail(rest, digits(x) - 0.5)
     return fma(fma(tail, rest, 1.0), rest, 1.0), exponent
 
 
-def exp(x: Expr, bits: int | None = None) -> Expr:
-    return apply("ldexp", *exp_parts(at_most(at_least(x, underflow(x)), _overflow(x)), bits=bits))
+def exp(x: Expr) -> Expr:
+    return apply("ldexp", *exp_parts(at_most(at_least(x, underflow(x)), _overflow(x))))
 
 
 def exp_of_pair(x: Pair) -> Expr:

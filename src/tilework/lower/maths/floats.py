@@ -103,7 +103,7 @@ def product_error(a: Expr, b: Expr, product: Expr) -> Expr:
 
     error = -product
     for first, second in itertools.product(halves(a), halves(b)):
-        error = fma(first, second, error)
+        error = error + first * second
     return error
 
 

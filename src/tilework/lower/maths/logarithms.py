@@ -3,19 +3,14 @@
 import math
 from decimal import Decimal
 
-from tilework.dtypes import DType
 from tilework.lower.expressions import (
     Expr,
     apply,
-    branch,
-    constant,
-    convert,
-    differ,
     equal,
     fma,
     where,
 )
-from tilework.lower.maths.exponentials import LN2, exp, exp_of_pair
+from tilework.lower.maths.exponentials import LN2, exp_of_pair
 from tilework.lower.maths.floats import (
     Pair,
     decompose,
@@ -28,40 +23,36 @@ from tilework.lower.maths.floats import (
 )
 from tilework.lower.maths.polynomials import PRECISE, approximate, series
 
-# For a mantissa 1 + f within a factor of sqrt(2) from 1, the square of s = f / (2 + f) is below this.
-_REACH = 0.02944
+# A bound on the square of s = f / (2 + f), for a mantissa 1 + f within a factor of sqrt(2) from 1.
+REACH = 0.02944
 
 
-def _atanh_tail(square: Decimal) -> Decimal:
+def atanh_tail(square: Decimal) -> Decimal:
     return series(square, (Decimal(2) / (2 * n + 3) for n in range(24)))
 
 
-def _atanh_far_tail(square: Decimal) -> Decimal:
-    return (_atanh_tail(square) - Decimal(2) / 3) / square
-
-
-def _log_parts(x: Expr, bits: int | None = None) -> tuple[Expr, Expr, Expr, Expr]:
+def _log_parts(x: Expr) -> tuple[Expr, Expr, Expr, Expr]:
     """`power`, `f`, `s` and `t`, such that log(x) = power * log(2) + f + s * t."""
     mantissa, power = decompose(x, math.sqrt(0.5))
     # log(1 + f) = 2 atanh(s) = f - s * (f - tail), which keeps the leading term exact.
     f = mantissa - 1.0
     s = f / (f + 2.0)
-    tail = approximate(_atanh_tail, s * s, 0, _REACH, (bits or digits(x)) - 2.5)
+    tail = approximate(atanh_tail, s * s, 0, REACH, digits(x) - 2.5)
     return power, f, s, fma(s * s, tail, -f)
 
 
-def _within_domain(x: Expr, result: Expr) -> Expr:
+def within_domain(x: Expr, result: Expr) -> Expr:
     special = where(equal(x, 0.0), -math.inf, where(x < 0.0, math.nan, x))
     return where((x > 0.0) & (x < math.inf), result, special)
 
 
-def _plus_octaves(power: Expr, rest: Expr, octave: list[float] = LN2) -> Expr:
-    return fma(power, octave[0], fma(power, octave[1], rest))
+def _plus_octaves(power: Expr, rest: Expr) -> Expr:
+    return fma(power, LN2[0], fma(power, LN2[1], rest))
 
 
-def log(x: Expr, bits: int | None = None) -> Expr:
-    power, f, s, t = _log_parts(x, bits)
-    return _within_domain(x, _plus_octaves(power, fma(s, t, f)))
+def log(x: Expr) -> Expr:
+    power, f, s, t = _log_parts(x)
+    return within_domain(x, _plus_octaves(power, fma(s, t, f)))
 
 
 def _log_in_base(x: Expr, base: int) -> Expr:
@@ -71,7 +62,7 @@ def _log_in_base(x: Expr, base: int) -> Expr:
     octave = pieces(PRECISE.divide(PRECISE.ln(2), PRECISE.ln(base)), 15)
     head = ordered_sum(power * octave[0], product.high)
     small = fma(s * t, factor.high, fma(power, octave[1], product.low))
-    return _within_domain(x, head.high + (head.low + small))
+    return within_domain(x, head.high + (head.low + small))
 
 
 def log2(x: Expr) -> Expr:
@@ -88,7 +79,7 @@ def _log1p(x: Expr, doubled: Expr | None = None) -> Expr:
     power, f, s, t = _log_parts(total)
     power = power if doubled is None else where(doubled, power + 1.0, power)
     lost = (x - (total - 1.0)) / total
-    return _within_domain(total, _plus_octaves(power, f + fma(s, t, lost)))
+    return within_domain(total, _plus_octaves(power, f + fma(s, t, lost)))
 
 
 def log1p(x: Expr) -> Expr:
@@ -123,35 +114,3 @@ def logaddexp(a: Expr, b: Expr) -> Expr:
     # Equal infinities have no difference.
     share = where(equal(a, b), 1.0, exp_of_pair(exact_sum(smaller, -larger)))
     return larger + log1p(share)
-
-
-def _precise_log(x: Expr) -> Pair:
-    """Ten digits more than `x` has, which is what a power near overflow multiplies away."""
-    mantissa, power = decompose(x, math.sqrt(0.5))
-    s = Pair(mantissa - 1.0, constant(0.0, x.dtype)) / ordered_sum(1.0, mantissa)
-    square = s * s
-    far = approximate(_atanh_far_tail, square.high, 0, _REACH, digits(x) + 2)
-    tail = Pair.of(PRECISE.divide(2, 3), x) + square.rounded * far
-    total = Pair(s.high + s.high, s.low + s.low) + square * s * tail
-    # The low piece of log(2) is too large to be rounded when multiplied.
-    first, second, third = pieces(PRECISE.ln(2), *[min(digits(x) - 8, 40)] * 2)
-    total = total + ordered_sum(power * first, power * second)
-    total = ordered_sum(total.high, fma(power, third, total.low))
-    return Pair(_within_domain(x, total.high), total.low)
-
-
-def pow(x: Expr, y: Expr, wide: DType = DType.FP64) -> Expr:
-    if x.dtype is wide:
-        size = exp_of_pair(_precise_log(abs(x)) * y)
-    else:
-        logarithm = log(convert(abs(x), wide), digits(x) + 18)
-        size = convert(exp(logarithm * convert(y, wide), digits(x) + 11), x.dtype)
-    size = where(equal(y, 0.0) | equal(abs(x), 1.0) & (equal(y, y) | (x > 0.0)), 1.0, size)
-    is_whole = equal(apply("floor", y), y)
-    is_odd = is_whole & differ(apply("floor", y * 0.5), y * 0.5)
-    has_no_value = (x < 0.0) & (x > -math.inf) & ~is_whole
-    general = where(has_no_value, math.nan, where(is_odd, with_sign(size, x), size))
-    # The commonest exponents are given at run time like any other, and cost far less.
-    is_root = equal(y, 0.5) & (x >= 0.0)
-    result = branch(differ(y, 2.0) & ~is_root, general, x * x)
-    return branch(is_root, apply("sqrt", abs(x)), result)

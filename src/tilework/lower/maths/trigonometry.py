@@ -108,51 +108,59 @@ def _alternating(first: int, square: Decimal) -> Decimal:
 _SINE_TAIL, _COSINE_TAIL = partial(_alternating, 3), partial(_alternating, 4)
 
 
-def _sine_and_cosine(angle: Pair, bits: int) -> tuple[Pair, Pair]:
+def _periodic(x: Expr, evaluate: Callable[[Expr, Pair], Expr]) -> Expr:
+    """`evaluate` gets the count of right angles in |x|, and the angle that is left."""
+    count, angle, is_hard = _reduce(abs(x))
+    return branch(is_hard, evaluate(*_reduce_exactly(abs(x), x.dtype)), evaluate(count, angle))
+
+
+def _sine(count: Expr, angle: Pair) -> Expr:
     x, square = angle.high, angle.high * angle.high
-    odd, even = (approximate(tail, square, 0, 0.62, bits) for tail in (_SINE_TAIL, _COSINE_TAIL))
+    odd, even = (approximate(f, square, 0, 0.62, digits(x) + 3) for f in (_SINE_TAIL, _COSINE_TAIL))
     parabola = ordered_sum(1.0, square * -0.5)
-    return (
-        Pair(x, fma(x * square, odd, angle.low * parabola.high)),
-        Pair(parabola.high, fma(square * square, even, fma(-x, angle.low, parabola.low))),
-    )
+    sine = x + fma(x * square, odd, angle.low * parabola.high)
+    cosine = parabola.high + fma(square * square, even, fma(-x, angle.low, parabola.low))
+    return with_sign(where(equal(count & 1, 0), sine, cosine), count << count.dtype.bits - 2)
 
 
-def _periodic(x: Expr, wide: DType, combine: Callable[[Expr, Pair, Pair], Expr]) -> Expr:
-    """`combine` gets the right angles in |x|, and the sine and cosine of what is left."""
-
-    def evaluate(count: Expr, angle: Pair) -> Expr:
-        bits = digits(x) + (3 if x.dtype is wide else 11)
-        return convert(combine(count, *_sine_and_cosine(angle, bits)), x.dtype)
-
-    count, angle, is_hard = _reduce(convert(abs(x), wide))
-    return branch(is_hard, evaluate(*_reduce_exactly(abs(x), wide)), evaluate(count, angle))
-
-
-def _sine(count: Expr, sine: Pair, cosine: Pair) -> Expr:
-    size = where(equal(count & 1, 0), sine.rounded, cosine.rounded)
-    return with_sign(size, count << count.dtype.bits - 2)
-
-
-def _tangent(count: Expr, sine: Pair, cosine: Pair) -> Expr:
-    def choose(even: Pair, odd: Pair) -> Pair:
-        is_even = equal(count & 1, 0)
-        return ordered_sum(where(is_even, even.high, odd.high), where(is_even, even.low, odd.low))
-
-    size = (choose(sine, cosine) / choose(cosine, sine)).rounded
-    return with_sign(size, count << count.dtype.bits - 1)
+def _shifted_sine(x: Expr, quarters: int, wide: DType) -> Expr:
+    """sin(|x| + quarters * pi / 2). In a wider type, one polynomial over half a turn will do."""
+    if x.dtype is wide:
+        return _periodic(x, lambda count, angle: _sine(count + quarters, angle))
+    a, (first, second) = convert(abs(x), wide), pieces(_HALF_PI, digits(x) + 9)
+    halves = apply("round", fma(a, 1 / math.pi, quarters / 2))
+    count = fma(halves, 2.0, -quarters)
+    rest = fma(count, -second, fma(count, -first, a))
+    tail = approximate(_SINE_TAIL, rest * rest, 0, 2.47, digits(x) + 12)
+    usual = with_sign(fma(rest * (rest * rest), tail, rest), low_bits(halves) << wide.bits - 1)
+    count, angle = _reduce_exactly(abs(x), wide)
+    huge = _sine(count + quarters, angle)
+    return branch(abs(x) >= 2.0**20, convert(huge, x.dtype), convert(usual, x.dtype))
 
 
 def sin(x: Expr, wide: DType = DType.FP64) -> Expr:
-    return unless_tiny(x, with_sign(_periodic(x, wide, _sine), x))
+    return unless_tiny(x, with_sign(_shifted_sine(x, 0, wide), x))
 
 
 def cos(x: Expr, wide: DType = DType.FP64) -> Expr:
-    return _periodic(x, wide, lambda count, sine, cosine: _sine(count + 1, sine, cosine))
+    return _shifted_sine(x, 1, wide)
+
+
+def _tangent_tail(square: Decimal) -> Decimal:
+    return ((1 + square * _SINE_TAIL(square)) / _alternating(0, square) - 1) / square
+
+
+def _tangent(count: Expr, angle: Pair) -> Expr:
+    x, square = angle.high, angle.high * angle.high
+    tail = approximate(_tangent_tail, square, 0, 0.62, digits(x) + 2)
+    tangent = ordered_sum(x, fma(x * square, tail, fma(square, angle.low, angle.low)))
+    inverse = -1.0 / tangent.high
+    # A right angle on, it is -1 / tangent, whose low part needs only the first order.
+    return where(equal(count & 1, 0), tangent.high, fma(inverse * tangent.low, inverse, inverse))
 
 
 def tan(x: Expr) -> Expr:
-    return unless_tiny(x, with_sign(_periodic(x, x.dtype, _tangent), x))
+    return unless_tiny(x, with_sign(_periodic(x, _tangent), x))
 
 
 def _angle(eighths: Expr, t: Expr, tail: Expr) -> Expr:

@@ -3,6 +3,7 @@
 from tilework import tile
 from tilework.dtypes import DType
 from tilework.ops.implementation import Implementation, Kernel
+from tilework.ops.library.random import threefry, words
 from tilework.ops.library.reductions import index_if_equal
 from tilework.tile import Ref, Tile, astype, where
 
@@ -51,18 +52,9 @@ def _least_cutoff(gap: Tile, weight: Tile, needed: Tile, token: Tile) -> Tile:
 
 def _gumbel(seed: Tile, position: Tile, token: Tile) -> Tile:
     """Noise that depends on these three alone, so neither on batches nor on threads."""
-    low = _mix(astype(seed, UINT32) + _mix(astype(position, UINT32) + 0x9E3779B9))
-    high = _mix(astype(seed >> 32, UINT32) ^ _mix(low + 1))
-    bits = _mix(_mix(astype(token, UINT32) ^ low) + high)
+    bits, _ = threefry(words(seed), (astype(token, UINT32), astype(position, UINT32)))
     uniform = (astype(astype(bits >> 9, INT32), FP32) + 0.5) * 2.0**-23
     return -tile.log(-tile.log(uniform))
-
-
-def _mix(x: Tile) -> Tile:
-    """A bijection in which each bit of the result depends on every bit of `x`: MurmurHash3's."""
-    x = (x ^ x >> 16) * 0x85EBCA6B
-    x = (x ^ x >> 13) * 0xC2B2AE35
-    return x ^ x >> 16
 
 
 IMPLEMENTATIONS: dict[str, Implementation] = {"sample": Kernel(sample)}

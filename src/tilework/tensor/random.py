@@ -1,0 +1,233 @@
+"""`tw.random`: seeded random numbers in NumPy's manner, which are the same on every device."""
+
+import secrets
+import threading
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilework.dtypes import DType
+from tilework.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from tilework.ir import Dim, as_shape, broadcast_shapes, element_count, normalize_axis
+from tilework.tensor import stream
+from tilework.tensor.arguments import expect_dtype, integer
+from tilework.tensor.creation import Sizes, asarray, beside
+from tilework.tensor.elementwise import Operand, log1p, minimum, nextafter, where
+from tilework.tensor.reductions import cumulative_sum
+from tilework.tensor.sorting import argsort, searchsorted
+from tilework.tensor.tensor import DeviceLike, Tensor, apply
+
+__all__ = [
+    "Generator",
+    "choice",
+    "default_rng",
+    "exponential",
+    "integers",
+    "normal",
+    "permutation",
+    "random",
+    "standard_normal",
+    "uniform",
+]
+
+Seed: TypeAlias = int | Tensor | None
+FP32, INT64 = DType.FP32, DType.INT64
+
+_COUNTING = threading.Lock()
+
+
+class Generator:
+    """A seed and a count of draws. Both are bound at run time, so a new draw compiles nothing.
+
+    Draws are made on `device`, or beside a seed that is a tensor.
+    """
+
+    def __init__(self, seed: Seed = None, *, device: DeviceLike = None) -> None:
+        self._is_traced = stream.tracing.get()
+        if seed is None and self._is_traced:
+            raise _would_repeat("a draw without a seed")
+        self._seed: int | Tensor
+        if isinstance(seed, Tensor):
+            self._seed = asarray(seed, device=device).copy()
+        else:
+            number = secrets.randbits(64) if seed is None else integer(seed, "seed")
+            if not INT64.min <= number <= DType.UINT64.max:
+                raise ArgumentError(f"The seed {number} has more than 64 bits. Use a smaller one.")
+            self._seed = _signed(number)
+        self._device, self._draws = device, 0
+
+    def _draw(self, name: str, size: Sizes | None, *operands: Operand, **attributes: Any) -> Tensor:
+        if stream.tracing.get() and not self._is_traced:
+            raise _would_repeat("a generator that was made outside")
+        with _COUNTING:
+            draw, self._draws = self._draws, self._draws + 1
+        attributes |= {"shape": _shape(size), "device": self._device}
+        return apply(name, self._seed, draw, *operands, **attributes)
+
+    def next_seed(self) -> Tensor:
+        """A fresh seed to pass to a compiled function, which makes its own generator from it."""
+        return self.integers(INT64.min, INT64.max, endpoint=True)
+
+    def random(self, size: Sizes | None = None, dtype: DType = FP32) -> Tensor:
+        """Uniform from 0 up to, and never, 1."""
+        return self._draw("random", size, dtype=expect_dtype(dtype))
+
+    def standard_normal(self, size: Sizes | None = None, dtype: DType = FP32) -> Tensor:
+        return self._draw("random", size, dtype=expect_dtype(dtype), distribution="normal")
+
+    def uniform(
+        self,
+        low: Operand = 0.0,
+        high: Operand = 1.0,
+        size: Sizes | None = None,
+        dtype: DType = FP32,
+    ) -> Tensor:
+        """From `low` up to, and never, `high`."""
+        share = self.random(_shape(size, low, high), _wide(dtype))
+        first, end = (beside(share, x, dtype) for x in (low, high))
+        x = (first + share * (end.astype(share.dtype) - first)).astype(dtype)
+        return where(x == end, nextafter(end, first), x)
+
+    def normal(
+        self,
+        loc: Operand = 0.0,
+        scale: Operand = 1.0,
+        size: Sizes | None = None,
+        dtype: DType = FP32,
+    ) -> Tensor:
+        x = self.standard_normal(_shape(size, loc, scale), _wide(dtype))
+        return (x * _scale(x, scale) + beside(x, loc, x.dtype)).astype(dtype)
+
+    def exponential(
+        self, scale: Operand = 1.0, size: Sizes | None = None, dtype: DType = FP32
+    ) -> Tensor:
+        share = self.random(_shape(size, scale), _wide(dtype))
+        return (-log1p(-share) * _scale(share, scale)).astype(dtype)
+
+    def integers(
+        self,
+        low: int,
+        high: int | None = None,
+        size: Sizes | None = None,
+        dtype: DType = INT64,
+        endpoint: bool = False,
+    ) -> Tensor:
+        """From `low` up to `high`, or from 0 up to `low`. `endpoint` includes the upper end."""
+        least, end = (integer(x, "bound") for x in ((0, low) if high is None else (low, high)))
+        greatest = end if endpoint else end - 1
+        if expect_dtype(dtype).is_float:
+            raise DTypeError(f"`integers` cannot give {dtype}. Use `uniform` for floats.")
+        if not dtype.min <= least <= greatest <= dtype.max:
+            raise ArgumentError(
+                f"The range from {least} to {greatest} is empty or does not fit in {dtype}. "
+                "Raise `high`, or use a wider type."
+            )
+        bounds = _signed(least), _signed(greatest)
+        return self._draw("random_integers", size, *bounds, dtype=INT64).astype(dtype)
+
+    def permutation(self, x: int | Tensor, axis: int = 0) -> Tensor:
+        """`x` shuffled along `axis`, or the numbers below `x` in a random order."""
+        return _pick(x, self._order(_population(x, axis)), axis)
+
+    def _order(self, count: Dim) -> Tensor:
+        return argsort(self.integers(INT64.min, INT64.max, count))
+
+    def shuffle(self, x: Tensor, axis: int = 0) -> None:
+        x[...] = self.permutation(x, axis)
+
+    def choice(
+        self,
+        a: int | Tensor,
+        size: Sizes | None = None,
+        replace: bool = True,
+        p: Tensor | None = None,
+        axis: int = 0,
+    ) -> Tensor:
+        """Slices of `a`, or numbers below it, with chances in proportion to `p`."""
+        count, shape = integer(_population(a, axis), "population"), _shape(size)
+        wanted = integer(element_count(shape), "size")
+        if count < (min(wanted, 1) if replace else wanted):
+            raise ArgumentError(f"Cannot choose {wanted} of {count}. Give a larger population.")
+        if p is None:
+            chosen = self.integers(max(count, 1), size=shape) if replace else self._order(count)
+        else:
+            weights = asarray(p, device=self._device)
+            if weights.shape != (count,):
+                raise ShapeError(f"`p` is {weights.type}. Give one chance for each of {count}.")
+            dtype = DType.FP64 if weights.dtype is DType.FP64 else FP32
+            weights = weights.astype(dtype)
+            if replace:
+                edges = cumulative_sum(weights)
+                points = self.uniform(0.0, edges[-1], shape, dtype)
+                chosen = minimum(searchsorted(edges, points, side="right"), count - 1)
+            else:
+                # The order in which clocks ring, each at the rate of its weight.
+                chosen = argsort(self.exponential(size=count, dtype=dtype) / weights)
+        return _pick(a, chosen if replace else chosen[:wanted].reshape(shape), axis)
+
+
+def default_rng(seed: "Seed | Generator" = None, *, device: DeviceLike = None) -> Generator:
+    """Without a seed, it takes one from the operating system."""
+    return seed if isinstance(seed, Generator) else Generator(seed, device=device)
+
+
+def _first_draw(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def function(
+        *arguments: Any, seed: Seed | Generator = None, device: DeviceLike = None, **options: Any
+    ) -> Tensor:
+        return method(default_rng(seed, device=device), *arguments, **options)
+
+    function.__name__ = function.__qualname__ = method.__name__
+    function.__doc__ = f"`default_rng(seed, device=device).{method.__name__}(...)`."
+    return function
+
+
+random = _first_draw(Generator.random)
+standard_normal = _first_draw(Generator.standard_normal)
+uniform = _first_draw(Generator.uniform)
+normal = _first_draw(Generator.normal)
+exponential = _first_draw(Generator.exponential)
+integers = _first_draw(Generator.integers)
+permutation = _first_draw(Generator.permutation)
+choice = _first_draw(Generator.choice)
+
+
+def _would_repeat(what: str) -> TraceError:
+    return TraceError(
+        f"In a traced function, {what} would give the same numbers on every call. "
+        "Pass it `rng.next_seed()` as an argument, and call `default_rng` on that inside."
+    )
+
+
+def _signed(number: int) -> int:
+    return number - (1 << 64) if number > INT64.max else number
+
+
+def _wide(dtype: DType) -> DType:
+    """The type to compute in, so that a narrow result is rounded once."""
+    return expect_dtype(dtype).compute
+
+
+def _scale(x: Tensor, scale: Operand) -> Tensor:
+    if isinstance(scale, int | float) and scale < 0:
+        raise ArgumentError(f"The scale cannot be {scale}. Give one that is not negative.")
+    return beside(x, scale, x.dtype)
+
+
+def _shape(size: Sizes | None, *parameters: Operand) -> tuple[Dim, ...]:
+    """`size`, or else the shape to which the parameters broadcast."""
+    own = () if size is None else as_shape(size)
+    shape = broadcast_shapes(own, *(np.shape(x) for x in parameters))
+    if size is not None and shape != own:
+        raise ShapeError(f"The parameters do not broadcast to {list(own)}. Leave out `size`.")
+    return shape
+
+
+def _population(x: int | Tensor, axis: int) -> Dim:
+    shape = np.shape(x)
+    return shape[normalize_axis(axis, len(shape))] if shape else integer(x, "population")
+
+
+def _pick(x: int | Tensor, indices: Tensor, axis: int) -> Tensor:
+    return apply("take", beside(indices, x), indices, axis=axis) if np.shape(x) else indices
