@@ -50,8 +50,12 @@ def _deepest(target: TileTarget, lhs: DType, rhs: DType, accumulator: DType) -> 
     return max([_plain(target, accumulator), *usable], key=lambda each: each.depth)
 
 
-def byte_types(target: TileTarget, lhs: DType) -> tuple[DType, DType] | None:
-    """The types in which the target best multiplies any bytes, the left ones being of `lhs`."""
+def byte_types(
+    target: TileTarget, lhs: ElementType, rhs: ElementType
+) -> tuple[DType, DType] | None:
+    """The types in which the target best multiplies these, if they are bytes and it can."""
+    if not {lhs, rhs} <= {DType.INT8, DType.UINT8}:
+        return None
     pairs = [
         (each.lhs, each.rhs)
         for each in target.dot_instructions
@@ -81,6 +85,8 @@ def choose_packing(
 ) -> Packing | None:
     """The layout for a constant weight[N, K] that multiplies `x`, if packing it gains."""
     if target.implementation_type is not ImplementationType.VECTOR or any(map(symbols, shape)):
+        return None
+    if shape[0] == 1:
         return None
     if isinstance(weight, Quantized):
         instruction = _find(target, DType.INT8)

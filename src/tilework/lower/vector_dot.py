@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from itertools import product
 from typing import TYPE_CHECKING, TypeAlias
@@ -15,7 +16,7 @@ from tilework.lower.frame import Point
 from tilework.lower.instructions import has_whole_words, tile_lengths
 from tilework.lower.loops import Memory, Register
 from tilework.lower.placement import Holder
-from tilework.lower.vector_factors import StagedFactor
+from tilework.lower.vector_factors import Factor, StagedFactor
 from tilework.tile import ir
 from tilework.tile.dot_tiling import packed_view
 from tilework.tile.panels import level_bias, read_quad
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 _CACHE_LINE = 64
 # More than this at each step would hold up the loads that the products wait for.
-_MOST_PREFETCHES = 2
+_MOST_PREFETCHES = 3
 # A register block's accumulators, by row and vector.
 Block: TypeAlias = dict[tuple[int, int], Register]
 
@@ -47,20 +48,33 @@ class RegisterBlocking:
         self._staged: dict[int, StagedFactor] = {}
 
     def run(self) -> None:
-        frame, plan, dot = self.frame, self.plan, self.dot
-        with self.code.when(self._guard()):
+        frame, code, plan, dot = self.frame, self.code, self.plan, self.dot
+        with code.when(self._guard()):
             if plan.lhs is None and not self._is_kept_in_words(dot.operands[0]):
                 self._staged[0] = StagedFactor(frame, dot, 0)
-            if plan.rhs is None:
-                self._staged[1] = StagedFactor(frame, dot, 1)
-                # The copy is near at hand, so the rows are read once and pass over all of it.
-                for row, height in self._row_blocks():
-                    for column, vectors in self._column_blocks():
-                        self._block(row, column, height, vectors)
-            else:
+            if plan.rhs is not None:
                 for column, vectors in self._column_blocks():
                     for row, height in self._row_blocks():
                         self._block(row, column, height, vectors)
+                return
+            match [*(tile_lengths(self.rows, frame.tiling, frame.bounds) or ())]:
+                case []:
+                    is_one_row = ex.equal(frame.spans[self.rows].length, 1)
+                    with code.when(is_one_row):
+                        self._stream(1)
+                    with code.when(~is_one_row):
+                        self._stage()
+                case [height] if height <= self.instruction.block[0]:
+                    self._stream(height)
+                case _:
+                    self._stage()
+
+    def _stage(self) -> None:
+        """Copy the right factor near at hand, so that each row is read once and meets all of it."""
+        self._staged[1] = StagedFactor(self.frame, self.dot, 1)
+        for row, height in self._row_blocks():
+            for column, vectors in self._column_blocks():
+                self._block(row, column, height, vectors)
 
     def _is_kept_in_words(self, lhs: ir.Value) -> bool:
         frame, instruction = self.frame, self.instruction
@@ -108,32 +122,53 @@ class RegisterBlocking:
                 tests.append(self.frame.check(view, factor.index[:-1], Point())[0])
         return ex.all_of(test for test in tests if test is not None)
 
-    def _block(self, row: Expr, column: Expr, height: int, vectors: int) -> None:
+    @contextmanager
+    def _accumulators(self, rows: list[Expr], columns: list[Expr]) -> Iterator[Block]:
         frame, code, lanes = self.frame, self.code, self.instruction.lanes
-        rows = [row + i for i in range(height)]
-        columns = [column + j * lanes for j in range(vectors)]
         points = {
-            (i, j): Point({self.rows: rows[i], self.columns: ex.ramp(columns[j], 1, lanes)})
-            for i, j in product(range(height), range(len(columns)))
+            (i, j): Point({self.rows: row, self.columns: ex.ramp(column, 1, lanes)})
+            for (i, row), (j, column) in product(enumerate(rows), enumerate(columns))
         }
         zero = ex.constant(0, self.dot.dtype)
         block = {
             key: code.register(zero if self.from_zero else frame.read(self.result, point), lanes)
             for key, point in points.items()
         }
-        lhs, rhs = self.plan.lhs, self.plan.rhs
+        yield block
+        for key, point in points.items():
+            frame.keep(self.result, point, code.get(block[key]))
+
+    def _block(self, row: Expr, column: Expr, height: int, vectors: int) -> None:
+        lhs, rhs, lanes = self.plan.lhs, self.plan.rhs, self.instruction.lanes
+        rows = [row + i for i in range(height)]
+        columns = [column + j * lanes for j in range(vectors)]
         step = rhs.format.group if isinstance(rhs, ir.Decoded) else self.instruction.depth
-        steps = (frame.spans[self.dot.axis].length + (step - 1)) // step
-        with code.loop(0, steps) as i:
+        steps = (self.frame.spans[self.dot.axis].length + (step - 1)) // step
+        with self._accumulators(rows, columns) as block, self.code.loop(0, steps) as i:
             if height == self.instruction.block[0]:
                 self._prefetch_panel(column, row // height * steps + i)
                 self._prefetch_rows(row, column, i)
             if isinstance(lhs, ir.Decoded) and isinstance(rhs, ir.Decoded):
                 self._add_group(block, rows, columns, i, lhs, rhs)
             else:
-                self._add_word(block, rows, columns, i)
-        for key, point in points.items():
-            frame.keep(self.result, point, code.get(block[key]))
+                self._add_word(block, rows, i, [self._words(1, j, i, lanes) for j in columns])
+
+    def _stream(self, height: int) -> None:
+        """Multiply each word of the right factor as it is computed, as nothing else needs it."""
+        code, lanes, factor = self.code, self.instruction.lanes, Factor(self.frame, self.dot, 1)
+        rows = [ex.lift(row) for row in range(height)]
+        columns, words = factor.count(self.columns), factor.count(self.dot.axis)
+        if factor.grain is self.columns:
+            for column, mask in factor.vectors():
+                with self._accumulators(rows, [column]) as block, code.loop(0, words) as word:
+                    self._add_word(block, rows, word, [factor.words(word, column, mask)])
+            return
+        with code.loop(0, columns, lanes) as column, self._accumulators(rows, [column]) as block:
+            for k, mask in factor.vectors():
+                for i, weights in enumerate(factor.square(column, k, mask)):
+                    word = k // self.instruction.depth + i
+                    with code.when(None if mask is None else word < words):
+                        self._add_word(block, rows, word, [weights])
 
     def _prefetch_panel(self, column: Expr, line: Expr) -> None:
         """While rows go by one panel of weights, fetch the next, a cache line at each step."""
@@ -153,8 +188,7 @@ class RegisterBlocking:
                 ahead = height + ex.minimum(column // width * share + i, height - 1)
                 self.code.effect("prefetch", memory, first + ahead * (second - first))
 
-    def _add_word(self, block: Block, rows: list[Expr], columns: list[Expr], word: Expr) -> None:
-        weights = [self._words(1, column, word, self.instruction.lanes) for column in columns]
+    def _add_word(self, block: Block, rows: list[Expr], word: Expr, weights: list[Expr]) -> None:
         for i, row in enumerate(rows):
             own = self._words(0, row, word, 1)
             for j, weight in enumerate(weights):

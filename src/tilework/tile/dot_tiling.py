@@ -1,6 +1,7 @@
 """The tile sizes that a kernel's dots ask for."""
 
 import math
+from dataclasses import replace
 
 from tilework.ir import ceil_div, round_up
 from tilework.tile import ir
@@ -10,7 +11,7 @@ from tilework.tile.targets import Blocking, ProductBlocking
 # Every register block's height divides the first of these, or nearly, and its width the second.
 _ROWS, _COLUMNS = 12, 64
 # Up to this many rows, a product is bound by reading its right factor, which is not used again.
-_FEW_ROWS = 6
+FEW_ROWS = 6
 # The rows of that factor that are then read side by side, and how far along each.
 _STREAMS, _STREAM_LENGTH = 16, 2048
 # What a length that is not yet known is taken for.
@@ -43,11 +44,17 @@ def _product_sizes(
     )
     lhs, (rhs,) = dot.operands[0], dot.operands[1].operands
     tasks = ceil_div(most.tasks, batches)
-    if rows <= _FEW_ROWS:
+    if rows <= FEW_ROWS:
         if runs_along(rhs, dot.axes[1]):
             across = max(ceil_div(columns, _STREAM_LENGTH), min(tasks, 2))
             return rows, _share(columns, across, _COLUMNS), _STREAMS
-        return rows, _STREAMS, _STREAM_LENGTH
+        return rows, _COLUMNS, _STREAM_LENGTH
+    if bounds.length(dot.axes[0]) is None or bounds.length(dot.axes[1]) is None:
+        # The product may turn out to be small, and must then still be several tasks.
+        most = replace(most, rows=most.rows // 4, columns=most.columns // 2)
+    if runs_along(lhs, dot.axes[0]):
+        # The left factor is staged too, and wider tiles share out the cost of transposing it.
+        most = replace(most, columns=2 * most.columns, depth_bytes=most.depth_bytes // 2)
     # A shallow product is bound by writing its results, which should not leave the cache first.
     down = ceil_div(rows, min(most.rows, max(2 * depth, 4 * _ROWS)))
     across = ceil_div(columns, most.columns)

@@ -24,7 +24,7 @@ class Layout:
     """Strides and an offset, all counted in elements."""
 
     strides: tuple[Stride, ...]
-    offset: int = 0
+    offset: Dim = 0
 
     @classmethod
     def row_major(cls, shape: Shape, step: int = 1) -> Self:

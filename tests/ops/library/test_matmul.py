@@ -92,6 +92,12 @@ def test_linear_of_narrow_floats_accumulates_in_fp32(device, dtype):
     assert_close(y, x.astype(float) @ w.T + bias, scale=np.abs(x.astype(float)) @ np.abs(w).T)
 
 
+def test_linear_of_one_output_is_right(device):
+    x, (weight, w) = normal(9, 70), stored_as(DType.FP32, normal(1, 70, seed=1), device)
+    y = run(device, lambda x: tw.nn.linear(x, weight), x)
+    assert_close(y, x @ w.T, scale=np.abs(x) @ np.abs(w).T)
+
+
 def test_byte_products_do_not_saturate_at_16_bits(device):
     codes = np.repeat(np.array([[127], [-127], [-128]], np.int8), 32, axis=1)
     scales = np.ones((3, 1), np.float16)

@@ -1,9 +1,9 @@
 """What each instruction set offers, as records."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from tilework.backends.cpu.llvm import VERSION
+from tilework.backends.cpu.natives import intrinsic
 from tilework.dtypes import DType
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr
@@ -14,12 +14,8 @@ FP32, BF16, INT8, UINT8 = DType.FP32, DType.BF16, DType.INT8, DType.UINT8
 INT16, INT32 = DType.INT16, DType.INT32
 
 
-def _intrinsic(name: str, dtype: DType, lanes: int, *operands: Expr) -> Expr:
-    return ex.Operation(dtype, lanes, operands, "intrinsic", f"llvm.{name}")
-
-
 def _accumulate(name: str) -> Callable[[Expr, Expr, Expr], Expr]:
-    return lambda total, lhs, rhs: _intrinsic(name, total.dtype, total.lanes, total, lhs, rhs)
+    return lambda total, lhs, rhs: intrinsic(name, total.dtype, total.lanes, total, lhs, rhs)
 
 
 def _vnni(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
@@ -30,15 +26,15 @@ def _vnni(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
 
 
 def _halves(name: str) -> Callable[[Expr, Expr, Expr], Expr]:
-    return lambda total, lhs, rhs: total + _intrinsic(name, INT32, total.lanes, lhs, rhs)
+    return lambda total, lhs, rhs: total + intrinsic(name, INT32, total.lanes, lhs, rhs)
 
 
 def _avx2_bytes(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
     # The sum of two byte products saturates at 16 bits. Moving the weight's sign to the activation,
     # which is never -128, keeps it within 2 * 128 * 127.
-    signed = _intrinsic("x86.avx2.psign.b", INT8, 32, lhs, rhs)
-    pairs = _intrinsic("x86.avx2.pmadd.ub.sw", INT16, 16, abs(rhs), signed)
-    return total + _intrinsic("x86.avx2.pmadd.wd", INT32, 8, pairs, ex.constant((1,) * 16, INT16))
+    signed = intrinsic("x86.avx2.psign.b", INT8, 32, lhs, rhs)
+    pairs = intrinsic("x86.avx2.pmadd.ub.sw", INT16, 16, abs(rhs), signed)
+    return total + intrinsic("x86.avx2.pmadd.wd", INT32, 8, pairs, ex.constant((1,) * 16, INT16))
 
 
 def _neon_bytes(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
@@ -46,8 +42,8 @@ def _neon_bytes(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
         ex.convert(ex.shuffle(lhs, half), INT16) * ex.convert(ex.shuffle(rhs, half), INT16)
         for half in (range(8), range(8, 16))
     )
-    pairs = _intrinsic("aarch64.neon.addp.v8i16", INT16, 8, low, high)
-    return total + _intrinsic("aarch64.neon.saddlp.v4i32.v8i16", INT32, 4, pairs)
+    pairs = intrinsic("aarch64.neon.addp.v8i16", INT16, 8, low, high)
+    return total + intrinsic("aarch64.neon.saddlp.v4i32.v8i16", INT32, 4, pairs)
 
 
 def _portable_bytes(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
@@ -101,48 +97,4 @@ DOT_INSTRUCTIONS = (
     DotInstruction(
         "portable bytes", 4, 4, INT8, INT8, INT32, (2, 2), _portable_bytes, _needs(), False
     ),
-)
-
-
-@dataclass(frozen=True)
-class Native:
-    """An instruction for one of lowering's expansions. It gives `None` for operands it declines."""
-
-    replaces: str
-    requires: str
-    emit: Callable[..., Expr | None]
-
-
-def _byte_shuffle(name: str, width: int, index_bits: int) -> Callable[[Expr, Expr], Expr | None]:
-    def emit(table: Expr, codes: Expr) -> Expr | None:
-        if codes.lanes != width:
-            return None
-        # Repeating the table makes the index's upper bits harmless, if it looks at only six.
-        repeated = ex.shuffle(table, (lane % 16 for lane in range(width)))
-        return _intrinsic(name, UINT8, width, repeated, codes if index_bits == 6 else codes & 15)
-
-    return emit
-
-
-def _scalef(x: Expr, exponent: Expr) -> Expr | None:
-    if x.dtype is not FP32 or x.lanes % 16:
-        return None
-    if x.lanes > 16:
-        halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
-        low, high = (ex.apply("ldexp", ex.shuffle(x, h), ex.shuffle(exponent, h)) for h in halves)
-        return ex.shuffle(low, range(x.lanes), high)
-    every_lane, current_rounding = ex.constant(-1, INT16), ex.constant(4, INT32)
-    name = "x86.avx512.mask.scalef.ps.512"
-    return _intrinsic(name, FP32, 16, x, exponent, x, every_lane, current_rounding)
-
-
-# Best first.
-NATIVES = (
-    Native("lookup_nibbles", "avx512vbmi", _byte_shuffle("x86.avx512.permvar.qi.512", 64, 6)),
-    Native("lookup_nibbles", "avx512bw", _byte_shuffle("x86.avx512.pshuf.b.512", 64, 8)),
-    Native("lookup_nibbles", "avx2", _byte_shuffle("x86.avx2.pshuf.b", 32, 8)),
-    Native("lookup_nibbles", "neon", _byte_shuffle("aarch64.neon.tbl1.v16i8", 16, 8)),
-    Native("ldexp", "avx512f", _scalef),
-    *(Native("widen_FP16", name, lambda x: ex.convert(x, FP32)) for name in ("f16c", "neon")),
-    *(Native("round_FP16", name, lambda x: ex.convert(x, DType.FP16)) for name in ("f16c", "neon")),
 )

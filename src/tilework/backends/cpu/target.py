@@ -4,7 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from tilework.backends.cpu.instructions import DOT_INSTRUCTIONS, NATIVES, Native
+from tilework.backends.cpu.instructions import DOT_INSTRUCTIONS
+from tilework.backends.cpu.natives import NATIVES, Native
 from tilework.lower.expressions import Expr
 from tilework.tile import (
     AxisSchedule,

@@ -10,15 +10,15 @@ from tilework.lower import activation_formats
 from tilework.lower.instructions import byte_types
 from tilework.ops.fused import FusedOpMeta, Pattern
 from tilework.ops.implementation import Kernel
-from tilework.ops.library.elementwise import silu
 from tilework.ops.registry import Factory, Precision
 from tilework.runtime import ExecutionContext
-from tilework.tile import Ref, Tile, TileTarget, widen
+from tilework.tile import Ref, Tile, TileTarget, silu, widen
+from tilework.tile.dot_tiling import FEW_ROWS
 from tilework.tile.refs import ComputedRef
 
-_BYTES = {DType.INT8, DType.UINT8}
 # Matrices of up to this many rows that meet the same matrix are multiplied as one.
 _SHORT_MATRIX = 256
+_SHALLOW = 256
 
 
 def _product(x: Ref, weight: Ref, m: Tile, n: Tile, narrow: bool = False) -> Tile:
@@ -26,6 +26,8 @@ def _product(x: Ref, weight: Ref, m: Tile, n: Tile, narrow: bool = False) -> Til
 
     With `narrow`, quantized weights and `x` are rounded to BF16, as a matrix unit needs.
     """
+    if weight.shape[0] == 1:
+        return _inner_products(x, weight, m)
     total = tile.var((m, n), tile.astype(0, tile.accumulator(x.dtype, weight.dtype)))
     for k in tile.loop(x.shape[1]):
         a, b = x[m, k], weight[n, k]
@@ -54,22 +56,28 @@ def gated_linear(out: Ref, x: Ref, gate: Ref, up: Ref, *, narrow: bool = False) 
 
 @tile.kernel
 def matmul(out: Ref, a: Ref, b: Ref, *, target: TileTarget | None = None) -> None:
-    """`target` is given if its dots run in one thread's vectors, which suit some shapes badly."""
+    """`target` is given if each tile is one thread's, which runs dot instructions on it."""
     if len(b.shape) == 2 and is_nonnegative(_SHORT_MATRIX - a.shape[-2]):
         out, a = out.rows(), a.rows()
+    if out.shape[-1] == 1:
+        # One column makes no dot.
+        target = None
     for *batch, m, n in tile.grid(*out.shape, scalars=len(out.shape) - 2):
-        x, weight = _widened(a.matrix(batch), out), _widened(b.matrix(batch).permute((1, 0)), out)
-        if target and out.shape[-1] == 1:
-            total = _inner_products(x, weight, m)
-        elif (
-            target
-            and {x.dtype, weight.dtype} <= _BYTES
-            and (types := byte_types(target, plain_dtype(x.dtype)))
-        ):
+        x, weight = (_widened(f, out) for f in (a.matrix(batch), b.matrix(batch).permute((1, 0))))
+        if target and (types := byte_types(target, x.dtype, weight.dtype)):
             total = _byte_product(x, weight, m, n, types)
+        elif target and _is_shallow(x):
+            k = tile.axis(x.shape[1])
+            total = tile.dot(x[m, k], weight[n, k], k)
         else:
             total = _product(x, weight, m, n)
         out[(*batch, m, n)] = total
+
+
+def _is_shallow(x: Ref) -> bool:
+    """Whether one dot should take the whole depth, which saves clearing and reading its sums."""
+    rows, depth = x.shape
+    return is_nonnegative(_SHALLOW - depth) and not is_nonnegative(FEW_ROWS - rows)
 
 
 def _widened(x: Ref, out: Ref) -> Ref:
