@@ -7,6 +7,7 @@ from tilework.dtypes.blocks import (
     ElementType,
     Field,
     Namespace,
+    OuterScale,
     Quantized,
     storage_bytes,
 )
@@ -29,6 +30,7 @@ from tilework.dtypes.host import (
     to_storage,
 )
 from tilework.dtypes.reference import NumpyNamespace, dequantize, is_finite, quantize
+from tilework.dtypes.scaled import MXFP4, MXFP8, MXFP8_E5M2, NVFP4, PLAIN_FORMATS
 
 __all__ = [
     "INT4_BLOCKS",
@@ -36,6 +38,11 @@ __all__ = [
     "INT8_ACTIVATIONS",
     "INT8_BLOCKS",
     "INT8_SHIFTED",
+    "MXFP4",
+    "MXFP8",
+    "MXFP8_E5M2",
+    "NVFP4",
+    "PLAIN_FORMATS",
     "Affine",
     "Array",
     "Block",
@@ -46,6 +53,7 @@ __all__ = [
     "FloatFormat",
     "Namespace",
     "NumpyNamespace",
+    "OuterScale",
     "Quantized",
     "cast",
     "dequantize",

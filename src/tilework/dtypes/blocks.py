@@ -60,6 +60,8 @@ class Field:
     name: str
     dtype: DType
     count: int = 1
+    # For an integer field that holds a scale, the code that stands for NaN.
+    nan: int | None = None
 
     @property
     def nbytes(self) -> int:
@@ -73,6 +75,22 @@ class Affine:
     codes: Value
     scale: Value
     offset: Value | None = None
+
+
+@dataclass(frozen=True)
+class OuterScale:
+    """An FP32 factor over many blocks: over all of a tensor's, or all of one channel's."""
+
+    # The magnitude at which the blocks are given the largest element.
+    largest: float
+    per_channel: bool = False
+
+    def scale(self, xp: Any, peak: Value) -> Value:
+        """For elements whose largest magnitude is `peak`. It is finite if they all are."""
+        # The scale may round up, and its product with `largest` must not overflow.
+        top = DType.FP32.max
+        scale = xp.where(peak == top, top - 2.0**104, peak) / self.largest
+        return xp.where(scale == 0.0, 1.0, scale)
 
 
 # Given the namespace, the block, and the element's index in the block.
@@ -89,6 +107,9 @@ class BlockFormat:
     A code's level is `levels[code]`, or the code itself if there is no table. An INT8 code may have
     only its top `code_bits` in use, which lets a packer leave the others out. Files and cache
     entries refer to a format by its name, so no two formats may share one.
+
+    Under an `outer` scale, `decode` and `encode` deal in elements that were divided by it. A block
+    may then be one code alone.
     """
 
     def __init__(
@@ -99,6 +120,7 @@ class BlockFormat:
         *,
         levels: tuple[float, ...] | None = None,
         code_bits: int = 8,
+        outer: OuterScale | None = None,
         decode: Decoder,
         encode: Encoder | None = None,
     ) -> None:
@@ -107,9 +129,12 @@ class BlockFormat:
         self.fields: Final = fields
         self.levels: Final = levels
         self.code_bits: Final = code_bits if levels is None else 4
+        self.outer: Final = outer
         self.decode: Final = decode
         self.encode: Final = encode
         self.block_bytes: Final = sum(field.nbytes for field in fields)
+        # Blocks of a single 4-bit code share bytes.
+        self.block_bits: Final = fields[0].dtype.bits if group == 1 else 8 * self.block_bytes
         if _FORMATS.setdefault(name, self) is not self:
             raise RegistryError(f"There is already a block format {name!r}. Choose another name.")
 
@@ -124,6 +149,13 @@ class BlockFormat:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return BlockFormat.named, (self.name,)
+
+    @property
+    def granularity(self) -> str:
+        """What its finest scale covers."""
+        if self.group > 1 or self.outer is None:
+            return "block"
+        return "channel" if self.outer.per_channel else "tensor"
 
     def field(self, name: str) -> Field:
         for field in self.fields:
@@ -148,10 +180,10 @@ class BlockFormat:
 
 
 class Quantized(msgspec.Struct, frozen=True):
-    """The element type of a tensor whose blocks run along `axis`, which counts from the end.
+    """The element type of a tensor whose blocks, or channels, run along `axis`, from the end.
 
-    The tensor is stored as a row-major array of blocks: its own shape, with that axis divided by
-    the format's group.
+    The tensor is stored as its outer scales, if it has any, and then a row-major array of blocks:
+    its own shape, with that axis divided by the format's group.
     """
 
     format: BlockFormat
@@ -165,7 +197,28 @@ class Quantized(msgspec.Struct, frozen=True):
             )
 
     def __str__(self) -> str:
-        return f"blocks({self.format.name}{'' if self.axis == -1 else f', axis={self.axis}'})"
+        kind = "blocks" if self.format.group > 1 else "scaled"
+        return f"{kind}({self.format.name}{'' if self.axis == -1 else f', axis={self.axis}'})"
+
+    def block_grid(self, shape: Sequence[Size]) -> tuple[Size, ...]:
+        """The shape of the array of blocks."""
+        sizes: list[Any] = list(shape)
+        if self.format.group > 1:
+            sizes[self.axis] //= self.format.group
+        return tuple(sizes)
+
+    def scale_span(self, rank: int) -> tuple[int, ...]:
+        """The axes that one outer scale covers."""
+        per_channel = self.format.outer and self.format.outer.per_channel
+        return tuple(axis for axis in range(rank) if not (per_channel and axis == rank + self.axis))
+
+    def scale_count(self, shape: Sequence[Size]) -> Size | int:
+        """How many outer scales there are."""
+        outer = self.format.outer
+        return 0 if outer is None else shape[self.axis] if outer.per_channel else 1
+
+    def scale_bytes(self, shape: Sequence[Size]) -> Size | int:
+        return DType.FP32.nbytes(self.scale_count(shape))
 
 
 ElementType: TypeAlias = DType | Quantized
@@ -177,7 +230,10 @@ def storage_bytes(element_type: ElementType, shape: Sequence[Size]) -> Size:
     count: Any = math.prod(sizes)
     nbytes: Size
     if isinstance(element_type, Quantized):
-        nbytes = count // element_type.format.group * element_type.format.block_bytes
+        format = element_type.format
+        blocks = count // format.group
+        nbytes = (blocks + 1) // 2 if format.block_bits == 4 else blocks * format.block_bytes
+        nbytes += element_type.scale_bytes(sizes)
     else:
         nbytes = element_type.nbytes(count)
     return nbytes

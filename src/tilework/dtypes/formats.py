@@ -29,7 +29,7 @@ def _decode_scaled(xp: Namespace, block: Block, index: Value) -> Affine:
 def _encode_int4(xp: Namespace, x: Value) -> dict[str, Value]:
     peak = _signed_peak(xp, x)
     # With the peak at 1, no square below can overflow or vanish.
-    unit = _divide(xp, x, peak)
+    unit = divide(xp, x, peak)
 
     best_ratio, best_gain = _fit_levels(xp, unit, _INT4_PEAKS[0])
     for target in _INT4_PEAKS[1:]:
@@ -38,7 +38,7 @@ def _encode_int4(xp: Namespace, x: Value) -> dict[str, Value]:
         best_gain = xp.maximum(gain, best_gain)
 
     scale = xp.astype(best_ratio * peak, DType.FP16)
-    codes = _nearest_level(xp, _divide(xp, x, xp.astype(scale, DType.FP32)), range(len(_LEVELS)))
+    codes = _nearest_level(xp, divide(xp, x, xp.astype(scale, DType.FP32)), range(len(_LEVELS)))
     return {"codes": xp.astype(codes, DType.UINT4), "scale": scale}
 
 
@@ -46,7 +46,7 @@ def _fit_levels(xp: Namespace, unit: Value, target: int) -> tuple[Value, Value]:
     """The least-squares scale with the peak at `target`, and the squared error that it removes."""
     levels = _nearest_level(xp, unit * float(target), _LEVELS)
     overlap = xp.block_sum(levels * unit)
-    ratio = _divide(xp, overlap, xp.block_sum(levels * levels))
+    ratio = divide(xp, overlap, xp.block_sum(levels * levels))
     return ratio, ratio * overlap
 
 
@@ -83,7 +83,7 @@ def _search_uniform(
 
     def codes_for(scale: Value) -> Value:
         # A subnormal FP16 scale can be rounded far down, which pushes codes out of range.
-        steps = xp.round(_divide(xp, x, scale * float(step)))
+        steps = xp.round(divide(xp, x, scale * float(step)))
         return xp.minimum(xp.maximum(steps, float(ends[0])), float(ends[1])) * float(step)
 
     def attempt(target: float) -> tuple[Value, Value]:
@@ -135,7 +135,7 @@ def _signed_peak(xp: Namespace, x: Value) -> Value:
     return xp.where(xp.block_max(x) == magnitude, magnitude, -magnitude)
 
 
-def _divide(xp: Namespace, x: Value, divisor: Value) -> Value:
+def divide(xp: Namespace, x: Value, divisor: Value) -> Value:
     """A zero divisor comes from a block that is all but zero, which may stay as it is."""
     return x / xp.where(divisor == 0.0, 1.0, divisor)
 

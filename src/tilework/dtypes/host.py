@@ -23,6 +23,8 @@ _ML_DTYPES_NAMES = {
     DType.UINT4: "uint4",
 }
 _BY_NUMPY_NAME = {_ML_DTYPES_NAMES.get(dtype, dtype.value): dtype for dtype in DType}
+# So many elements' temporaries stay in a core's cache.
+_CHUNK = 1 << 15
 
 
 @cache
@@ -37,7 +39,12 @@ def to_numpy_dtype(dtype: DType) -> np.dtype[Any]:
 
 
 def from_numpy_dtype(dtype: DTypeLike) -> DType:
-    name = np.dtype(dtype).name
+    return _from_numpy_dtype(np.dtype(dtype))
+
+
+@cache
+def _from_numpy_dtype(dtype: np.dtype[Any]) -> DType:
+    name = dtype.name
     if name not in _BY_NUMPY_NAME:
         raise DTypeError(
             f"Tilework has no type for NumPy's {name}. "
@@ -49,7 +56,7 @@ def from_numpy_dtype(dtype: DTypeLike) -> DType:
 def to_bits(array: Array, dtype: DType) -> Array:
     """Each element's code in `dtype`, as an unsigned integer."""
     if dtype is DType.FP4_E3M0:
-        return _round_to_codes(_to_float64(array), dtype)
+        return _round_to_codes(np.asarray(array), dtype)
     codes = cast(array, dtype).view(_code_type(dtype))
     return np.asarray(codes & 0xF) if dtype.is_packed else codes
 
@@ -100,8 +107,10 @@ def cast(array: Array, dtype: DType) -> Array:
         return array.astype(to_numpy_dtype(dtype), copy=False)
     with np.errstate(over="ignore", invalid="ignore"):
         array = array.astype(to_numpy_dtype(source.compute), copy=False)
-        if dtype.is_float and dtype.bits < 32:
-            return from_bits(_round_to_codes(_to_float64(array), dtype), dtype)
+        if dtype.is_float and dtype.bits <= 8:
+            return from_bits(_round_to_codes(array, dtype), dtype)
+        if dtype.is_float and dtype.bits == 16:
+            return _to_single(array).astype(to_numpy_dtype(dtype))
         if dtype.is_integer and source.is_float:
             array = _truncate(array.astype(np.float64), dtype)
         array = array.astype(to_numpy_dtype(dtype.compute))
@@ -112,16 +121,29 @@ def _code_type(dtype: DType) -> np.dtype[Any]:
     return np.dtype(f"u{dtype.alignment}")
 
 
-def _to_float64(array: Array) -> Array:
-    """Widen so that rounding the result to a narrow float is rounding the original once."""
-    array = np.asarray(array)
+def _to_single(array: Array) -> Array:
+    """To FP32, rounding to odd, so that a second rounding is as good as the only one."""
+    if np.can_cast(array.dtype, np.float32):
+        return array.astype(np.float32, copy=False)
     if array.dtype.kind in "iu" and array.dtype.itemsize == 8:
         # FP64 lacks room for the low 11 bits of a large integer: keep only whether any is set.
         low = array & 0x7FF
         odd = np.where(low == 0, array, (array - low) | 0x800)
         array = np.where(np.abs(array.astype(np.float64)) < 2.0**53, array, odd)
-    with np.errstate(invalid="ignore"):
-        return array.astype(np.float64)
+    nearest = array.astype(np.float32)
+    toward_zero = nearest.view(np.uint32) - (np.abs(nearest) > np.abs(array.astype(np.float64)))
+    return np.asarray(toward_zero | (nearest != array)).view(np.float32)
+
+
+def _round_to_codes(array: Array, dtype: DType) -> Array:
+    """For a float of at most 8 bits, which depends only on an FP32's top half, rounded to odd."""
+    with np.errstate(over="ignore", invalid="ignore"):
+        bits = _to_single(array).view(np.uint32).reshape(-1)
+    table, codes = _codes_by_top_half(dtype), np.empty(bits.size, np.uint8)
+    for start in range(0, bits.size, _CHUNK):
+        part = bits[start : start + _CHUNK]
+        table.take((part | (part & 0xFFFF) + 0xFFFF) >> 16, out=codes[start : start + _CHUNK])
+    return codes.reshape(array.shape)
 
 
 @cache
@@ -133,7 +155,10 @@ def _magnitudes(format: FloatFormat) -> Array:
     return np.asarray(significand * format.smallest * 2.0 ** np.maximum(exponent - 1, 0))
 
 
-def _round_to_codes(values: Array, dtype: DType) -> Array:
+@cache
+def _codes_by_top_half(dtype: DType) -> Array:
+    with np.errstate(invalid="ignore"):
+        values = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32).astype(np.float64)
     magnitudes = _magnitudes(dtype.float_format)
     midpoints = (magnitudes[:-1] + magnitudes[1:]) / 2
     # The two searches differ only at a tie.

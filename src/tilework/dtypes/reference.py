@@ -1,6 +1,7 @@
 """Block formats run in NumPy: what the kernels that quantize and dequantize are tested against."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -43,57 +44,91 @@ class NumpyNamespace:
 
 def quantize(array: Array, format: BlockFormat | Quantized) -> Array:
     """The stored bytes of `array`. A bare format runs along the last axis."""
-    format, axis, grid = _layout(format, array.shape)
+    dtype = _checked(format, array.shape)
+    format, xp = dtype.format, NumpyNamespace()
     if format.encode is None:
         raise UnsupportedError(f"The format {format.name} can only be read. Choose another.")
-    split = cast(array, DType.FP32).reshape(*grid[: axis + 1], format.group, *grid[axis + 1 :])
-    blocks = np.moveaxis(split, axis + 1, -1).reshape(-1, format.group)
+    array, scales = cast(array, DType.FP32), np.empty(0, np.float32)
     with np.errstate(all="ignore"):
-        items = format.encode(NumpyNamespace(), blocks)
-    columns = [
-        to_storage(items[field.name], field.dtype).reshape(len(blocks), field.nbytes)
-        for field in format.fields
-    ]
-    return np.concatenate(columns, axis=1).reshape(-1)
+        if format.outer:
+            peaks = np.abs(array).max(dtype.scale_span(array.ndim), keepdims=True, initial=0)
+            scales = format.outer.scale(xp, peaks)
+            array = array / scales
+        items = format.encode(xp, _as_blocks(array, dtype))
+    return np.concatenate([to_storage(scales, DType.FP32), _join_fields(items, format)])
 
 
 def dequantize(data: Array, format: BlockFormat | Quantized, shape: Sequence[int]) -> Array:
     """The FP32 array that these bytes stand for."""
-    blocked, axis, grid = _layout(format, shape)
-    rows = data.reshape(-1, blocked.block_bytes)
+    dtype = _checked(format, shape)
+    format, grid = dtype.format, dtype.block_grid(shape)
+    scales, blocks = np.split(data, [dtype.scale_bytes(shape)])
 
     def block(name: str, index: Value = 0) -> Value:
-        return _load_field(rows, blocked, name)[:, np.atleast_1d(index)]
+        return _load_field(blocks, format, name, math.prod(grid))[:, np.atleast_1d(index)]
 
     with np.errstate(all="ignore"):
-        values = blocked.value(NumpyNamespace(), block, np.arange(blocked.group, dtype=np.int32))
-    split: Array = np.moveaxis(values.reshape(*grid, blocked.group), -1, axis + 1)
-    return split.reshape(shape)
+        values = format.value(NumpyNamespace(), block, np.arange(format.group, dtype=np.int32))
+        split = values.reshape(*grid, format.group)
+        array: Array = np.moveaxis(split, -1, _item_axis(dtype)).reshape(shape)
+        if format.outer:
+            span = dtype.scale_span(len(shape))
+            sizes = [1 if axis in span else size for axis, size in enumerate(shape)]
+            array = np.asarray(array * from_storage(scales, DType.FP32, sizes))
+    return array
 
 
-def is_finite(data: Array, format: BlockFormat) -> bool:
-    """False if any stored block was made from NaN or infinity, or overflowed its scale."""
-    rows = data.reshape(-1, format.block_bytes)
-    floats = (_load_field(rows, format, f.name) for f in format.fields if f.dtype.is_float)
-    return all(np.isfinite(items).all() for items in floats)
+def is_finite(scales: Array, format: BlockFormat) -> bool:
+    """False if a stored tensor was made from NaN or infinity, or overflowed a scale.
+
+    `scales` are the bytes of its outer scales if it has any, and else of its blocks.
+    """
+    if format.outer:
+        return bool(np.isfinite(scales.view(np.float32)).all())
+    rows = scales.reshape(-1, format.block_bytes)
+    for field in format.fields:
+        if field.count == 1 and (field.dtype.is_float or field.nan is not None):
+            start = format.offset(field.name)
+            codes = rows[:, start : start + field.nbytes].view(f"u{field.nbytes}")
+            if field.nan is None:
+                spoiled = codes << 1 > field.dtype.float_format.largest_code << 1
+            else:
+                spoiled = codes == field.nan
+            if spoiled.any():
+                return False
+    return True
 
 
-def _load_field(rows: Array, format: BlockFormat, name: str) -> Array:
+def _item_axis(dtype: Quantized) -> int:
+    """Where a block's elements lie once its axis is split in two."""
+    return dtype.axis if dtype.format.group > 1 else -1
+
+
+def _as_blocks(array: Array, dtype: Quantized) -> Array:
+    sizes, group = list(dtype.block_grid(array.shape)), dtype.format.group
+    sizes.insert(len(sizes) + 1 + _item_axis(dtype), group)
+    return np.moveaxis(np.reshape(array, sizes), _item_axis(dtype), -1).reshape(-1, group)
+
+
+def _join_fields(items: Mapping[str, Array], format: BlockFormat) -> Array:
+    columns = [to_storage(items[field.name], field.dtype) for field in format.fields]
+    rows = [x.reshape(-1, field.nbytes) for x, field in zip(columns, format.fields, strict=True)]
+    return np.concatenate(rows, axis=1).reshape(-1)
+
+
+def _load_field(data: Array, format: BlockFormat, name: str, blocks: int) -> Array:
     field, start = format.field(name), format.offset(name)
-    per_row = field.nbytes * 8 // field.dtype.bits
-    return from_storage(rows[:, start : start + field.nbytes], field.dtype, (len(rows), per_row))
+    items = data.reshape(-1, format.block_bytes)[:, start : start + field.nbytes]
+    per_block = min(8 * field.nbytes, format.block_bits) // field.dtype.bits
+    return from_storage(items, field.dtype, (blocks, per_block))
 
 
-def _layout(
-    format: BlockFormat | Quantized, shape: Sequence[int]
-) -> tuple[BlockFormat, int, list[int]]:
-    """The format, its axis counted from the front, and the shape of the array of blocks."""
-    quantized = format if isinstance(format, Quantized) else Quantized(format)
-    group, axis, grid = quantized.format.group, len(shape) + quantized.axis, list(shape)
-    if axis < 0 or grid[axis] % group:
+def _checked(format: BlockFormat | Quantized, shape: Sequence[int]) -> Quantized:
+    dtype = format if isinstance(format, Quantized) else Quantized(format)
+    group, axis = dtype.format.group, len(shape) + dtype.axis
+    if dtype.format.granularity != "tensor" and (axis < 0 or shape[axis] % group):
         raise ShapeError(
-            f"{quantized} needs axis {quantized.axis} of {grid} to be a multiple of {group}. "
+            f"{dtype} needs axis {dtype.axis} of {list(shape)} to be a multiple of {group}. "
             "Pad the array."
         )
-    grid[axis] //= group
-    return quantized.format, axis, grid
+    return dtype

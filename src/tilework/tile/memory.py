@@ -1,15 +1,15 @@
 """Tensors that lie in buffers: plain or quantized, row-major or packed."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from tilework.dtypes import Affine, Block, BlockFormat, DType, ElementType, Quantized, storage_bytes
 from tilework.errors import TraceError
-from tilework.ir import Shape, exact_div, round_up, symbols
+from tilework.ir import Dim, Shape, exact_div, round_up
 from tilework.tile import ir, language
 from tilework.tile.layout import Layout, Packing, Stride
 from tilework.tile.panels import panel_format
-from tilework.tile.refs import Position, Ref
+from tilework.tile.refs import ComputedRef, Position, Ref, join_digits
 from tilework.tile.tracer import Operand, Tile, astype, current, emit
 
 
@@ -18,14 +18,8 @@ class _MemoryRef(Ref):
         super().__init__(shape, dtype)
         self._buffer, self._is_packed = view.buffer, view.packing is not None
 
-    def reshape(self, shape: Shape) -> Ref:
-        dtype = self.dtype
-        keeps_blocks = isinstance(dtype, DType) or (
-            dtype.axis == -1 and shape and exact_div(shape[-1], dtype.format.group) is not None
-        )
-        if self._is_packed or not keeps_blocks:
-            return super().reshape(shape)
-        return memory_ref(self._buffer, shape, dtype)
+    def checked(self) -> Ref:
+        return self
 
     def as_bytes(self) -> Ref:
         if self._is_packed:
@@ -38,18 +32,30 @@ class PlainRef(_MemoryRef):
         super().__init__(view, view.shape, view.dtype)
         self.view = view
         # Addresses and bounds checks need every symbol of the shape.
-        for symbol in sorted({symbol for size in view.shape for symbol in symbols(size)}):
-            current().size(symbol)
+        current().require(*view.shape)
+
+    def reshape(self, shape: Shape) -> Ref:
+        if self._is_packed:
+            return super().reshape(shape)
+        return memory_ref(self._buffer, shape, self.dtype)
 
     def load(self, position: Position) -> Tile:
-        return emit(ir.Load, self.view.dtype, position, self.view)
+        view, position = self._simplest(position)
+        return emit(ir.Load, view.dtype, position, view)
+
+    def _simplest(self, position: Position) -> tuple[ir.View, Position]:
+        if self.view.layout != Layout.row_major(self.shape):
+            return self.view, position
+        position, shape = join_digits(position, self.shape)
+        return replace(self.view, shape=shape, layout=Layout.row_major(shape)), position
 
     def store(self, position: Position, value: Operand) -> None:
         current().record(ir.Store((self.write(position, value),)))
 
     def write(self, position: Position, value: Operand) -> ir.Write:
+        view, position = self._simplest(position)
         index = tuple(i.node for i in position)
-        return ir.Write(self.view, index, astype(value, self.view.dtype).node)
+        return ir.Write(view, index, astype(value, self.view.dtype).node)
 
 
 @dataclass(frozen=True)
@@ -88,20 +94,48 @@ class _Namespace:
 
 
 class BlockRef(_MemoryRef):
-    """A quantized tensor. Reading decodes to FP32, and writing encodes."""
+    """A quantized tensor's blocks. Reading decodes to FP32, and writing encodes."""
 
-    def __init__(self, shape: Shape, dtype: Quantized, fields: Mapping[str, PlainRef]) -> None:
-        super().__init__(next(iter(fields.values())).view, shape, dtype)
-        self.format, self._axis = dtype.format, dtype.axis % len(shape)
+    def __init__(
+        self,
+        buffer: ir.Parameter,
+        shape: Shape,
+        dtype: Quantized,
+        packing: Packing | None,
+        start: Dim,
+    ) -> None:
+        """The blocks begin `start` bytes into `buffer`."""
+        format, blocks = dtype.format, dtype.block_grid(shape)
         # Each is indexed by block, and then by item.
-        self.fields = fields
+        self.fields = {
+            field.name: PlainRef(
+                ir.View(
+                    buffer,
+                    field.dtype,
+                    (*blocks, field.count),
+                    _field_layout(format, field.name, blocks, packing, start),
+                    packing,
+                )
+            )
+            for field in format.fields
+        }
+        super().__init__(next(iter(self.fields.values())).view, shape, dtype)
+        self.format, self._axis, self._start = format, len(shape) + dtype.axis, start
+
+    def reshape(self, shape: Shape) -> Ref:
+        group = self.format.group
+        is_last = self._axis == len(self.shape) - 1
+        keeps_blocks = group == 1 or (is_last and shape and exact_div(shape[-1], group) is not None)
+        if self._is_packed or not keeps_blocks:
+            return super().reshape(shape)
+        return BlockRef(self._buffer, shape, Quantized(self.format), None, self._start)
 
     def affine(self, position: Position) -> Affine:
         return self.format.decode(*self._decoding(position))
 
     def load(self, position: Position) -> Tile:
         value = self.format.value(*self._decoding(position))
-        if self._axis != len(self.shape) - 1:
+        if self._axis != len(self.shape) - 1 or self.format.outer:
             return Tile(value.node)
         views = {name: field.view for name, field in self.fields.items()}
         index = tuple(i.node for i in position)
@@ -120,13 +154,49 @@ class BlockRef(_MemoryRef):
         current().record(ir.Store(tuple(writes)))
 
     def _split(self, position: Position) -> tuple[_Namespace, Position, Tile]:
-        along, group = position[self._axis], self.format.group
+        group = self.format.group
+        if group == 1:
+            item = astype(0, ir.INDEX)
+            return _Namespace(group, item), position, item
+        along = position[self._axis]
         block = (*position[: self._axis], along // group, *position[self._axis + 1 :])
         return _Namespace(group, along), block, along % group
 
     def _decoding(self, position: Position) -> tuple[_Namespace, Block, Tile]:
         xp, block, item = self._split(position)
         return xp, lambda name, index=0: self.fields[name][(*block, index)], item
+
+
+class ScaledRef(_MemoryRef):
+    """A quantized tensor with outer scales. Reading decodes to FP32."""
+
+    def __init__(self, buffer: ir.Parameter, shape: Shape, dtype: Quantized) -> None:
+        count = (dtype.scale_count(shape),)
+        self.scales = PlainRef(ir.View(buffer, DType.FP32, count, Layout.row_major(count), None))
+        self.blocks = BlockRef(buffer, shape, dtype, None, dtype.scale_bytes(shape))
+        super().__init__(self.scales.view, shape, dtype)
+        self.format, self.axis = dtype.format, len(shape) + dtype.axis
+        self._span = dtype.scale_span(len(shape))
+
+    def load(self, position: Position) -> Tile:
+        return self.blocks[position] * self.scales[self._channel(position)]
+
+    def store(self, position: Position, value: Operand) -> None:
+        raise TraceError(
+            f"The scales of {self.format.name} depend on many tiles, so a kernel cannot write it. "
+            "Write floats, and quantize them afterwards."
+        )
+
+    def divided(self, x: Ref, scales: Ref) -> Ref:
+        """What the blocks must hold for this tensor to be `x` under `scales`."""
+
+        def element(position: Position) -> Tile:
+            return astype(x[position], DType.FP32) / scales[self._channel(position)]
+
+        return ComputedRef(self.shape, DType.FP32, element)
+
+    def _channel(self, position: Position) -> Operand:
+        return 0 if len(self._span) == len(position) else position[self.axis]
 
 
 def memory_ref(
@@ -136,23 +206,11 @@ def memory_ref(
     if isinstance(dtype, DType):
         layout = Layout.row_major(shape) if packing is None else _panel_layout(shape, packing)
         return PlainRef(ir.View(buffer, dtype, shape, layout, packing))
+    if dtype.format.outer:
+        return ScaledRef(buffer, shape, dtype)
     if packing is not None:
         dtype = Quantized(panel_format(dtype.format, packing))
-    format, axis = dtype.format, dtype.axis % len(shape)
-    blocks = (*shape[:axis], shape[axis] // format.group, *shape[axis + 1 :])
-    fields = {
-        field.name: PlainRef(
-            ir.View(
-                buffer,
-                field.dtype,
-                (*blocks, field.count),
-                _field_layout(format, field.name, blocks, packing),
-                packing,
-            )
-        )
-        for field in format.fields
-    }
-    return BlockRef(shape, dtype, fields)
+    return BlockRef(buffer, shape, dtype, packing, 0)
 
 
 def packed_type(shape: Shape, dtype: ElementType, packing: Packing) -> tuple[ElementType, Shape]:
@@ -167,16 +225,19 @@ def _panel_layout(shape: Shape, packing: Packing) -> Layout:
     return Layout((Stride(panel * shape[1], panel, depth), Stride(panel * depth, depth, 1)))
 
 
-def _field_layout(format: BlockFormat, name: str, blocks: Shape, packing: Packing | None) -> Layout:
+def _field_layout(
+    format: BlockFormat, name: str, blocks: Shape, packing: Packing | None, start: Dim
+) -> Layout:
     panel = 1 if packing is None else packing.panel
     bits = format.field(name).dtype.bits
-    offset, block = (8 * panel * nbytes for nbytes in (format.offset(name), format.block_bytes))
+    offset, block = 8 * panel * format.offset(name), panel * format.block_bits
     if offset % bits or block % bits:
         raise TraceError(
             f"The field {name} of the format {format.name} is not aligned to its type. "
             "Reorder the fields, or declare it as bytes."
         )
-    offset, block = offset // bits, block // bits
+    first: Any = (8 * start + offset) // bits
+    block //= bits
     if packing is None:
-        return Layout((*Layout.row_major(blocks, block).strides, Stride(1)), offset)
-    return Layout((Stride(block * blocks[1], panel, 1), Stride(block), Stride(panel)), offset)
+        return Layout((*Layout.row_major(blocks, block).strides, Stride(1)), first)
+    return Layout((Stride(block * blocks[1], panel, 1), Stride(block), Stride(panel)), first)
