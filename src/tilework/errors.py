@@ -57,5 +57,13 @@ class NotFoundError(TileworkError, FileNotFoundError):
     """A model or one of its files does not exist."""
 
 
+class FileError(TileworkError, OSError):
+    """A file cannot be written."""
+
+
+class ExchangeError(TileworkError, BufferError, ValueError):
+    """Memory cannot be passed to or from another library in the way that was asked for."""
+
+
 class UnsupportedError(TileworkError, NotImplementedError):
     """The input is valid, but Tilework cannot run it."""

@@ -1,1 +1,1 @@
-"""Checkpoints as they are published: hub folders, JSON configs and safetensors files."""
+"""Data as others hold it: hub folders, JSON configs, safetensors files and DLPack capsules."""
