@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tilework import ops as ops
     from tilework import runtime as runtime
     from tilework import tile as tile
-    from tilework.tensor import *  # noqa: F403
+    from tilework.tensor import *  # type: ignore[no-redef]  # noqa: F403
 else:
 
     def __getattr__(name):

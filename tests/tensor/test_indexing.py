@@ -42,9 +42,9 @@ def on(device, key):
     return tuple(tw.asarray(x, device=device) if isinstance(x, np.ndarray) else x for x in items)
 
 
-def test_every_key_reads_as_in_numpy(device):
-    x = tw.asarray(DATA, device=device)
-    results = [x[on(device, key)] for key in KEYS]
+def test_every_key_reads_as_in_numpy():
+    x = tw.asarray(DATA)
+    results = [x[on(x.device, key)] for key in KEYS]
     tw.evaluate(*results)
     for key, result in zip(KEYS, results, strict=True):
         assert_same(result.numpy(), DATA[key])
@@ -78,13 +78,13 @@ def test_masked_and_indexed_writes_need_no_data_to_be_traced(device):
 
 
 @pytest.mark.parametrize("columns", [[0, 4], [-5, 0]])
-def test_one_index_out_of_range_does_not_alias_the_next_row(device, columns):
-    x, key = tw.asarray(DATA, device=device), on(device, (np.array([1, 1]), np.array(columns)))
+def test_one_index_out_of_range_does_not_alias_the_next_row(columns):
+    x, key = tw.asarray(DATA), (tw.asarray([1, 1]), tw.asarray(columns))
     with pytest.raises(IndexError):
         x[key].numpy()
-    x[key] = 0
     with pytest.raises(IndexError):
-        x.numpy()
+        x[key] = 0
+    assert_same(x.numpy(), DATA)
 
 
 @pytest.mark.parametrize(

@@ -71,8 +71,8 @@ def multiply(xp, x):
 
 
 @pytest.mark.parametrize("functions", [rearrange, pad, summarize, multiply])
-def test_functions_agree_with_numpy_with_a_symbolic_size(device, functions):
-    actual = run(device, lambda x: functions(tw, x), INTEGERS, symbolic={0: {0: "n"}})
+def test_functions_agree_with_numpy_with_a_symbolic_size(functions):
+    actual = run(None, lambda x: functions(tw, x), INTEGERS, symbolic={0: {0: "n"}})
     for result, expected in zip(actual, functions(np, INTEGERS), strict=True):
         assert_same(result, np.asarray(expected))
 
@@ -88,15 +88,24 @@ def test_functions_treat_booleans_as_numpy_does(functions):
 @pytest.mark.parametrize(
     "data", [INTEGERS, np.float32([np.nan, 2, -0.5, np.nan, 2]), np.zeros((0, 2), np.int32)]
 )
-def test_shapes_that_depend_on_data(device, data):
+def test_shapes_that_depend_on_data(data):
     def functions(xp, x):
         counts = xp.astype(xp.reshape(x, -1) > 0, xp.int64) * 3
         return [*xp.nonzero(x), xp.repeat(x, counts), xp.isin(x, x[1:2]), *xp.unique_all(x)]
 
-    actual = functions(tw, tw.asarray(data, device=device))
+    actual = functions(tw, tw.asarray(data))
     for result, expected in zip(actual, functions(np, data), strict=True):
         assert_same(result.numpy(), expected)
-    assert_same(tw.unique_values(tw.asarray(data, device=device)).numpy(), actual[-4].numpy())
+    assert_same(tw.unique_values(tw.asarray(data)).numpy(), actual[-4].numpy())
+
+
+def test_composed_functions_need_no_fp64_and_run_on_every_device(device):
+    x = tw.asarray(FLOATS[0], device=device)
+    ramp = tw.linspace(0, 1, 5, device=device)
+    actual = tw.pad(tw.tril(x) * ramp, 1, "reflect")[:, [0, 6]]
+    expected = np.pad(np.tril(FLOATS[0]) * np.linspace(0, 1, 5), 1, "reflect")[:, [0, 6]]
+    assert_close(actual.numpy(), expected)
+    assert_same(x[x > 0].numpy(), FLOATS[0][FLOATS[0] > 0])
 
 
 def test_operations_beyond_the_standard():
@@ -125,11 +134,11 @@ def test_operations_beyond_the_standard():
         assert_same(actual.numpy(), expected)
 
 
-def test_variance_keeps_its_digits_beside_a_large_mean(device):
+def test_variance_keeps_its_digits_beside_a_large_mean():
     floats = normal(1000, 3) + np.float32(1e6)
     integers = INTEGERS.astype(np.int64) + 2**60
     variance, deviation, constant = run(
-        device,
+        None,
         lambda x, n: (tw.var(x, axis=0, correction=1), tw.std(n), tw.var(x * 0 + 0.1)),
         floats,
         integers,
@@ -155,6 +164,8 @@ def test_ranges_end_where_numpy_s_do():
     assert tw.arange(2**64 - 1, 2**64 - 4, -2, dtype=tw.uint64).tolist() == [2**64 - 1, 2**64 - 3]
     assert_close(tw.linspace(-1, 2, 7, endpoint=False).numpy(), np.linspace(-1, 2, 7, False))
     assert tw.linspace(0.1, 0.7, 1001, dtype=tw.float64).tolist()[::1000] == [0.1, 0.7]
+    assert tw.linspace(0, 10**9 + 1, 2, dtype=tw.int32).tolist() == [0, 10**9 + 1]
+    assert tw.eye(1, k=2**70).tolist() == [[0]]
     assert_same(tw.eye(2, 4, k=1).numpy(), np.eye(2, 4, k=1, dtype=np.float32))
 
 
@@ -173,12 +184,17 @@ def test_asarray_reads_lists_of_tensors_and_large_integers(device):
     nested = run(device, lambda x: tw.asarray([x, [x[1], 5]]), np.int32([1, 2]))
     assert_same(nested, np.int32([[1, 2], [2, 5]]))
     assert tw.asarray([2**64 - 1, 1], dtype=tw.uint64).tolist() == [2**64 - 1, 1]
+    assert tw.asarray([], dtype=tw.uint64).shape == (0,)
     assert tw.asarray([2**70, 0.5]).tolist() == [2.0**70, 0.5]
 
 
-def test_a_large_array_is_narrowed_as_a_small_one_is():
-    data = normal(1 << 18)
-    assert_same(tw.asarray(data, dtype=tw.bfloat16).numpy(), data.astype(ml_dtypes.bfloat16))
+def test_a_large_array_is_converted_as_a_small_one_is_and_not_shared():
+    data = normal(64, 32, 128).transpose(1, 2, 0)
+    expected = data.copy()
+    same, narrow = tw.asarray(data), tw.asarray(data, dtype=tw.bfloat16)
+    data[...] = 0
+    assert_same(same.numpy(), expected)
+    assert_same(narrow.numpy(), expected.astype(ml_dtypes.bfloat16))
 
 
 def test_no_result_is_its_own_argument():

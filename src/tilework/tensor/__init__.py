@@ -45,10 +45,9 @@ if not TYPE_CHECKING:
 
     sys.modules["tilework.tile"].__class__ = _TilePackage
 
-    __all__ = [
-        name
-        for name, value in globals().items()
-        if not isinstance(value, ModuleType) or name == "random"
-        if name.startswith("__array_") or not name.startswith("_")
-        if name not in ("ModuleType", "TYPE_CHECKING")
-    ]
+    def _is_public(name, value):
+        if isinstance(value, ModuleType) or value is ModuleType:
+            return value is random
+        return name.startswith("__array_") or not (name.startswith("_") or name.isupper())
+
+    __all__ = [name for name, value in globals().items() if _is_public(name, value)]

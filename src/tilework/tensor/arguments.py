@@ -51,7 +51,9 @@ def resolve_axis(x: Tensor, axis: int | None) -> int:
 
 def resolve_axes(x: Tensor, axis: Axes) -> tuple[int, ...]:
     """Counted from the front. `None` means every axis."""
-    rank = expect_tensor(x).ndim
+    rank = len(expect_tensor(x).shape)
+    if type(axis) is int:
+        return (normalize_axis(axis, rank),)
     return tuple(range(rank)) if axis is None else distinct_axes(axis, rank)
 
 

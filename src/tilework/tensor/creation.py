@@ -8,11 +8,12 @@ import numpy as np
 
 from tilework.dtypes import Array, DType, from_numpy_dtype, to_numpy_dtype, to_storage
 from tilework.errors import ArgumentError, DTypeError, ShapeError
-from tilework.ir import Dim, Expr, Number, Scalar, as_shape
+from tilework.ir import Dim, Expr, Number, Scalar, as_shape, is_nonnegative
 from tilework.runtime import HostBuffer, get_device
 from tilework.tensor import stream
 from tilework.tensor.arguments import dtype_of, expect_dtype
 from tilework.tensor.data_types import result_type
+from tilework.tensor.methods import sibling
 from tilework.tensor.tensor import DeviceLike, Tensor, apply, evaluate, expect_tensor
 
 __all__ = [
@@ -22,7 +23,7 @@ __all__ = [
 
 Sizes = Dim | Sequence[Dim]
 
-# From this many elements on, a kernel repays its compilation over the host's reference cast.
+# From this many elements on, converting or transposing on the device repays a compilation.
 _WORTH_A_KERNEL = 1 << 18
 
 
@@ -43,6 +44,10 @@ def asarray(
             return obj
     if copy is False:
         raise ArgumentError("Making this tensor takes a copy. Leave out `copy=False`.")
+    if hasattr(obj, "__dlpack__") and not isinstance(obj, np.ndarray):
+        # Only DLPack carries another library's narrow types, or its tensors on a device.
+        imported = sibling("exchange").from_dlpack(obj, device=get_device(device), copy=True)
+        return asarray(imported, dtype=dtype)
     if isinstance(obj, list | tuple) and (tensors := list(_tensors_in(obj))):
         return _from_tensors(obj, tensors, dtype, device)
     array, own = _from_host(obj, dtype)
@@ -61,7 +66,9 @@ def beside(x: Tensor, value: Any, dtype: DType | None = None) -> Tensor:
 
 def as_operand(size: Dim) -> Tensor | int:
     """A size as a number to compute with, even if it is symbolic."""
-    return arange(size + 1)[size] if isinstance(size, Expr) else size
+    if not isinstance(size, Expr):
+        return size
+    return -as_operand(-size) if is_nonnegative(-size) else arange(size + 1)[size]
 
 
 def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: DeviceLike = None) -> Tensor:
@@ -133,7 +140,7 @@ def arange(
 ) -> Tensor:
     """Numbers from `start` up to `stop`. Integer bounds may be symbolic."""
     bounds = (0, start, step) if stop is None else (start, stop, step)
-    first, end, stride = (x if isinstance(x, Expr) else finite_number(x) for x in bounds)
+    first, end, stride = map(_bound, bounds)
     integral = not any(isinstance(x, float) for x in (first, end, stride))
     is_symbolic = isinstance(first, Expr) or isinstance(end, Expr)
     if stride == 0 or isinstance(stride, Expr) or (is_symbolic and not integral):
@@ -153,14 +160,17 @@ def arange(
         offset = as_operand(first) if isinstance(first, Expr) else _wrap(first)
         counter = _create("arange", length, DType.INT64, device)
         return (counter * _wrap(stride) + offset).astype(dtype)
-    counter = _create("arange", length, float_for(dtype), device)
+    counter = _create("arange", length, float_for(dtype, device), device)
     # A lone element has taken no step, and that step may not even be finite in its type.
     return (counter * (0.0 if length == 1 else float(stride)) + float(first)).astype(dtype)
 
 
-def float_for(dtype: DType) -> DType:
-    """The type in which to compute fractions that end as `dtype`. Not every device has FP64."""
-    return DType.FP64 if dtype is DType.FP64 else DType.FP32
+def float_for(dtype: DType, device: DeviceLike) -> DType:
+    """The type in which to compute fractions that end as `dtype`."""
+    if dtype.is_float:
+        return dtype.compute
+    # FP32 cannot tell large integers apart, but not every device has more.
+    return DType.FP32 if DType.FP64 in get_device(device).properties.missing_dtypes else DType.FP64
 
 
 def finite_number(given: Any) -> Any:
@@ -168,6 +178,10 @@ def finite_number(given: Any) -> Any:
     if not (isinstance(number, int) or (isinstance(number, float) and math.isfinite(number))):
         raise ArgumentError(f"A range cannot be made from {given!r}. Use finite numbers.")
     return number
+
+
+def _bound(given: Any) -> Any:
+    return given if isinstance(given, Expr) else finite_number(given)
 
 
 def _wrap(number: int) -> int:
@@ -234,7 +248,9 @@ def _from_host(data: Any, dtype: DType | None) -> tuple[Array, DType]:
     if isinstance(first, np.generic) or not isinstance(first, int | float):
         return array, from_numpy_dtype(array.dtype)
 
-    if array.dtype.kind == "O" or (dtype is DType.UINT64 and array.dtype.kind == "f"):
+    # NumPy gives floats for a list that mixes integers of 64 bits with smaller ones.
+    may_have_rounded = isinstance(first, int) and dtype in (DType.INT64, DType.UINT64)
+    if array.dtype.kind == "O" or (array.dtype.kind == "f" and may_have_rounded):
         array = _from_large_numbers(np.asarray(data, object), dtype)
     own = from_numpy_dtype(array.dtype)
     if own.is_integer and dtype is not None and dtype.is_integer and array.size:
@@ -260,19 +276,26 @@ def _expect_fit(least: Any, greatest: Any, dtype: DType) -> None:
 
 def _upload(array: Array, dtype: DType, device: DeviceLike) -> Tensor:
     home, own = get_device(device), from_numpy_dtype(array.dtype)
+    is_large = array.size >= _WORTH_A_KERNEL
+    order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    if is_large and order != sorted(order):
+        # Copied in the order of its memory. The permutation fuses into whatever reads it.
+        return _upload(array.transpose(order), dtype, home).permute_dims(np.argsort(order).tolist())
+
+    # NumPy's own casts follow our rules, except to narrow types and from floats to integers.
+    is_plain = own.is_host_compatible and dtype.is_host_compatible
+    is_plain = (is_plain and not (own.is_float and dtype.is_integer)) or own is dtype
+    if is_large and not is_plain and own not in home.properties.missing_dtypes:
+        borrowed = home.device_memory.wrap(to_storage(array, own))
+        evaluate(converted := Tensor.from_buffer(borrowed, array.shape, own, home).astype(dtype))
+        return converted
+
     buffer = home.device_memory.allocate(dtype.nbytes(array.size), dtype)
-    is_plain_cast = own.is_host_compatible and dtype.is_host_compatible
-    is_plain_cast &= not (own.is_float and dtype.is_integer)
-    if not isinstance(buffer, HostBuffer):
-        buffer.write(to_storage(array, dtype))
-    elif is_plain_cast or (own is dtype and not dtype.is_packed):
+    if is_plain and isinstance(buffer, HostBuffer) and not dtype.is_packed:
         # One pass gathers the strides, swaps the bytes and converts.
         target = buffer.array.view(to_numpy_dtype(dtype)).reshape(array.shape)
         with np.errstate(over="ignore", invalid="ignore"):
             np.copyto(target, array, casting="unsafe")
-    elif own is not dtype and array.size >= _WORTH_A_KERNEL:
-        evaluate(converted := _upload(array, own, home).astype(dtype))
-        return converted
     else:
         buffer.write(to_storage(array, dtype))
-    return Tensor.from_buffer(buffer, array.shape, dtype, home)
+    return Tensor.from_buffer(buffer, array.shape, dtype, home, owned=True)

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import numpy as np
+
 from tilework.dtypes import DType
 from tilework.ir import Number
 from tilework.tensor.arguments import dtype_of
@@ -67,7 +69,9 @@ def _logical(name: str) -> Callable[[Operand, Operand], Tensor]:
 def _truth(x: Any) -> Any:
     if isinstance(x, Tensor):
         return x if x.dtype is DType.BOOL else x.astype(DType.BOOL)
-    return bool(x) if isinstance(x, int | float) else x
+    if isinstance(x, np.ndarray):
+        return x.astype(bool, copy=False)
+    return bool(x) if isinstance(x, int | float | np.generic) else x
 
 
 abs = _unary("abs")
@@ -152,11 +156,11 @@ def square(x: Operand, /) -> Tensor:
 
 def where(condition: Operand, x1: Operand, x2: Operand, /) -> Tensor:
     """`x1` where the condition is not zero, and `x2` elsewhere."""
-    if isinstance(condition, int | float):
+    if isinstance(condition := _truth(condition), bool):
         tensors = [x for x in (x1, x2) if isinstance(x, Tensor)]
         name, device = "ones" if condition else "zeros", tensors[0].device if tensors else None
         condition = apply(name, shape=(), dtype=DType.BOOL, device=device)
-    return apply("where", _truth(condition), x1, x2)
+    return apply("where", condition, x1, x2)
 
 
 def clip(x: Tensor, /, min: Operand | None = None, max: Operand | None = None) -> Tensor:

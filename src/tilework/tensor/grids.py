@@ -1,7 +1,5 @@
 """Tensors that follow from their coordinates: evenly spaced numbers, grids and triangles."""
 
-import math
-
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, ShapeError
 from tilework.ir import Dim, as_shape
@@ -30,16 +28,11 @@ def linspace(
         raise ArgumentError(f"There cannot be {num} numbers. Make `num` 0 or more.")
     dtype = expect_dtype(dtype or DType.FP32)
     steps = max(num - 1 if endpoint else num, 1)
-    span = last - first
-    # With one step there are only the two ends, whose distance may overflow.
-    step = (
-        0.0 if steps == 1 else span / steps if math.isfinite(span) else last / steps - first / steps
-    )
-    counter, wide = arange(num, device=device), float_for(dtype)
-    rising, falling = (
-        counter.astype(wide) * step + first,
-        (counter - steps).astype(wide) * step + last,
-    )
+    # Halving first keeps the span finite. A single step is never taken: both ends are given.
+    step = (last / 2 - first / 2) / steps * 2 if steps > 1 else 0.0
+    counter, wide = arange(num, device=device), float_for(dtype, device)
+    rising = counter.astype(wide) * step + first
+    falling = (counter - steps).astype(wide) * step + last
     numbers = where(counter <= steps // 2, rising, falling)
     return (floor(numbers) if dtype.is_integer else numbers).astype(dtype)
 
@@ -71,17 +64,22 @@ def eye(
     rows, columns = as_shape((n_rows, n_rows if n_cols is None else n_cols))
     if any(isinstance(size, int) and size < 0 for size in (rows, columns)):
         raise ShapeError(f"There is no {rows} by {columns} matrix. No size may be negative.")
-    return (_diagonals(rows, columns, device) == integer(k, "k")).astype(dtype or DType.FP32)
+    return (_diagonals(rows, columns, device) == _diagonal(k)).astype(dtype or DType.FP32)
 
 
 def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
     """Each matrix, with zeros above diagonal `k`."""
-    return where(_diagonals_of(x) <= integer(k, "k"), x, False)
+    return where(_diagonals_of(x) <= _diagonal(k), x, False)
 
 
 def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
     """Each matrix, with zeros below diagonal `k`."""
-    return where(_diagonals_of(x) >= integer(k, "k"), x, False)
+    return where(_diagonals_of(x) >= _diagonal(k), x, False)
+
+
+def _diagonal(k: int) -> int:
+    """No matrix reaches a diagonal beyond INT64, so those are all alike."""
+    return max(-int(DType.INT64.max), min(integer(k, "k"), int(DType.INT64.max)))
 
 
 def _diagonals_of(x: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from tilework.dtypes import DType
 from tilework.errors import IndexOutOfRangeError, InvalidIndexError, ShapeError, TraceError
 from tilework.ir import Dim, Shape, Traced, broadcast_shapes, element_count, plain_dtype
 from tilework.ir.indexing import resolve_index
+from tilework.tensor import stream
 from tilework.tensor.arguments import expect_integers, resolve_axis
 from tilework.tensor.creation import as_operand, asarray, beside
 from tilework.tensor.tensor import Tensor, apply, expect_tensor
@@ -56,17 +57,18 @@ class _Key(NamedTuple):
 
 def get(x: Tensor, key: Any) -> Tensor:
     """`x[key]`."""
-    if (parsed := _parse(x, key)) is None:
-        return Traced.__getitem__(x, key)
+    items = _items(key)
+    if (parsed := _parse(x, items)) is None:
+        return Traced.__getitem__(x, items)
     merged = parsed.merge(x[parsed.basic])
     return apply("take", merged, _positions(parsed.indices), axis=parsed.axis)
 
 
 def assign(x: Tensor, key: Any, value: Any) -> Tensor:
     """What `x` holds after `x[key] = value`."""
-    values = beside(x, value, plain_dtype(x.dtype))
-    if (parsed := _parse(x, key)) is None:
-        return _assign_view(x, key, values)
+    items, values = _items(key), beside(x, value, plain_dtype(x.dtype))
+    if (parsed := _parse(x, items)) is None:
+        return _assign_view(x, items, values)
 
     view = x[parsed.basic]
     merged, axis = parsed.merge(view), parsed.axis
@@ -78,7 +80,13 @@ def assign(x: Tensor, key: Any, value: Any) -> Tensor:
         values = _fit(values, (*merged.shape[:axis], 1, *merged.shape[axis + 1 :]))
         merged = apply("where", first.array.reshape(-1, *[1] * trailing), values, merged)
     else:
-        merged = put(merged, _positions(parsed.indices), values, axis=axis)
+        positions = _positions(parsed.indices)
+        # The write may run in place, so an error that came later would cost the user `x`.
+        if not stream.tracing.get() and any(_holds_integers(item) for item in items):
+            _, inside = _from_front(positions, merged.shape[axis])
+            if not apply("all", inside, axes=tuple(range(inside.ndim))):
+                raise IndexOutOfRangeError(f"An index lies outside {x.type}. Use smaller ones.")
+        merged = put(merged, positions, values, axis=axis)
     return _assign_view(x, parsed.basic, parsed.split(merged, view.shape))
 
 
@@ -171,12 +179,18 @@ def _fit(values: Tensor, shape: Shape) -> Tensor:
     return values.reshape(values.shape[extra:])
 
 
-def _parse(x: Tensor, key: Any) -> _Key | None:
+def _items(key: Any) -> tuple[Any, ...]:
+    """The parts of a key. Outside a trace, a tensor that is one integer is read at once."""
+    items = map(_as_array, key if isinstance(key, tuple) else (key,))
+    if stream.tracing.get():
+        return tuple(items)
+    return tuple(int(item) if _holds_integers(item) and not item.ndim else item for item in items)
+
+
+def _parse(x: Tensor, items: tuple[Any, ...]) -> _Key | None:
     """None if the key holds no array."""
-    items = list(key) if isinstance(key, tuple) else [key]
-    if not any(isinstance(item, _ARRAYS) for item in items):
+    if not any(isinstance(item, Tensor | np.ndarray) for item in items):
         return None
-    items = [_as_array(item) for item in items]
     spare = x.ndim - sum(map(_axes_used, items))
     if spare < 0 or sum(item is Ellipsis for item in items) > 1:
         raise IndexOutOfRangeError(
@@ -221,9 +235,13 @@ def _as_array(item: Any) -> Any:
     return array.astype(np.int64) if array.size == 0 and array is not item else array
 
 
+def _holds_integers(item: Any) -> bool:
+    return isinstance(item, Tensor) and plain_dtype(item.dtype).is_integer
+
+
 def _is_mask(item: Any) -> bool:
     if isinstance(item, np.ndarray):
-        return item.dtype.kind == "b"
+        return bool(item.dtype == np.bool_)
     return isinstance(item, Tensor) and item.dtype is DType.BOOL
 
 

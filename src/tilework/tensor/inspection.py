@@ -35,7 +35,7 @@ class Info:
 
     def dtypes(self, *, device: DeviceLike = None, kind: Kind | None = None) -> dict[str, DType]:
         """The standard's types that the device has. The standard leaves out the narrow ones."""
-        missing = getattr(get_device(device).properties, "missing_dtypes", ())
+        missing = get_device(device).properties.missing_dtypes
         present = (dtype for dtype in DType if dtype.is_host_compatible and dtype not in missing)
         return {dtype.value: dtype for dtype in present if kind is None or isdtype(dtype, kind)}
 

@@ -16,6 +16,9 @@ from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
 __all__ = ["pad"]
 
+# By axis, how many elements go before and after.
+Widths = dict[int, tuple[Dim, ...]]
+
 
 def _mirror(position: Tensor, period: Any, far_image: Any) -> Tensor:
     phase = position % period
@@ -42,34 +45,40 @@ def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: A
     widths = [as_shape(pair) for pair in _pairs(pad_width, expect_tensor(x).ndim, "pad_width")]
     if any(is_nonnegative(-1 - width) for pair in widths for width in pair):
         raise ShapeError("No width may be negative. Slice the tensor to crop it.")
-    if mode == "constant" and (
-        isinstance(constant_values, Tensor) or np.ndim(constant_values) == 0
-    ):
+    if mode != "constant":
+        return _extend(x, {axis: pair for axis, pair in enumerate(widths) if pair != (0, 0)}, mode)
+    if isinstance(constant_values, Tensor) or np.ndim(constant_values) == 0:
         return _fill(x, dict(enumerate(widths)), constant_values)
 
     padded = x.copy()
-    for axis, (before, after) in enumerate(widths):
-        if mode == "constant":
-            first, last = _pairs(constant_values, x.ndim, "constant_values")[axis]
-            padded = _fill(_fill(padded, {axis: (before, 0)}, first), {axis: (0, after)}, last)
-        elif (before, after) != (0, 0):
-            padded = _extend(padded, axis, before, after, mode)
+    for axis, (first, last) in enumerate(_pairs(constant_values, x.ndim, "constant_values")):
+        before, after = widths[axis]
+        padded = _fill(_fill(padded, {axis: (before, 0)}, first), {axis: (0, after)}, last)
     return padded
 
 
-def _fill(x: Tensor, widths: dict[int, tuple[Dim, ...]], value: Any) -> Tensor:
-    before, after = ([widths.get(axis, (0, 0))[end] for axis in range(x.ndim)] for end in (0, 1))
+def _fill(x: Tensor, widths: Widths, value: Any) -> Tensor:
+    pairs = [widths.get(axis, (0, 0)) for axis in range(x.ndim)]
+    before, after = (tuple(pair[end] for pair in pairs) for end in (0, 1))
     return apply("pad", x, beside(x, value, dtype_of(x)), before=before, after=after)
 
 
-def _extend(x: Tensor, axis: int, before: Dim, after: Dim, mode: str) -> Tensor:
-    if (size := x.shape[axis]) == 0:
-        raise ShapeError(f"Axis {axis} has no element to {mode}-pad with. Use the constant mode.")
-    length = as_operand(size)
-    left = arange(before, device=x.device) - as_operand(before)
-    right = arange(after, device=x.device) + length
-    head, tail = (take(x, _SOURCES[mode](at, length), axis=axis) for at in (left, right))
-    return concat([part for part in (head, x, tail) if part.shape[axis] != 0], axis=axis)
+def _extend(x: Tensor, widths: Widths, mode: str) -> Tensor:
+    """Join three parts along the last padded axis. Each gathers whole lines along the others."""
+    if not widths:
+        return x.copy()
+    if any(x.shape[axis] == 0 for axis in widths):
+        raise ShapeError(f"{x.type} has no element to {mode}-pad with. Use the constant mode.")
+
+    def shown(part: Tensor, axis: int, start: Dim, count: Dim) -> Tensor:
+        positions = arange(count, device=x.device) + as_operand(start)
+        return take(part, _SOURCES[mode](positions, as_operand(x.shape[axis])), axis=axis)
+
+    *outer, (last, (before, after)) = widths.items()
+    parts = [shown(x, last, -before, before), x, shown(x, last, x.shape[last], after)]
+    for axis, (before, after) in outer:
+        parts = [shown(part, axis, -before, before + x.shape[axis] + after) for part in parts]
+    return concat([part for part in parts if part.shape[last] != 0], axis=last)
 
 
 def _pairs(given: Any, rank: int, name: str) -> Any:

@@ -1,14 +1,16 @@
 """Sorting, and the searches and sets that follow from it. NaN sorts after every number."""
 
+from functools import reduce
 from typing import Any, NamedTuple
 
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError
 from tilework.ir import Number
+from tilework.tensor import stream
 from tilework.tensor.arguments import dtype_of, integer, resolve_axis
-from tilework.tensor.creation import asarray, beside, empty_like, full_like, zeros
+from tilework.tensor.creation import asarray, beside, empty_like, zeros, zeros_like
 from tilework.tensor.data_types import result_type
-from tilework.tensor.elementwise import clip, where
+from tilework.tensor.elementwise import clip, logical_or, where
 from tilework.tensor.indexing import flat_nonzero, put, take
 from tilework.tensor.manipulation import reshape
 from tilework.tensor.padding import pad
@@ -20,7 +22,9 @@ __all__ = [
     "unique_inverse", "unique_values",
 ]  # fmt: skip
 
-# `isin` makes a table of one byte for each integer in range, up to this many for each element.
+# `isin` compares with each member if there are this few.
+_MOST_COMPARED = 8
+# Otherwise it makes a table of a byte for each integer in range, up to this many for each element.
 _TABLE_BYTES = 8
 
 
@@ -73,9 +77,11 @@ def isin(x1: Tensor | Number, x2: Tensor | Number, /, *, invert: bool = False) -
     """Whether each element of `x1` equals any of `x2`."""
     x, members = _promoted(x1, x2)
     members = members.reshape(-1)
-    if members.size == 0:
-        return full_like(x, invert, dtype=DType.BOOL)
-    if (found := _look_up(x, members)) is None:
+    if isinstance(members.size, int) and members.size <= _MOST_COMPARED:
+        found = reduce(logical_or, (x == each for each in members), zeros_like(x, dtype=DType.BOOL))
+    elif (looked_up := _look_up(x, members)) is not None:
+        found = looked_up
+    else:
         ordered = sort(members)
         found = take(ordered, searchsorted(ordered[:-1], x)) == x
     return ~found if invert else found
@@ -119,7 +125,7 @@ def _run_lengths(starts: Tensor, x: Tensor) -> Tensor:
 def _look_up(x: Tensor, members: Tensor) -> Tensor | None:
     """`isin` by a table, which takes no sort and no search, if the members are close integers."""
     dtype, count = dtype_of(x), x.size + members.size
-    if dtype.is_float or members.device is None or not isinstance(count, int):
+    if dtype.is_float or stream.tracing.get() or not isinstance(count, int):
         return None
     evaluate(least := min(members), greatest := max(members))
     low, high = int(least), int(greatest)
