@@ -1,12 +1,9 @@
-from concurrent.futures import ThreadPoolExecutor
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilework as tw
 from tilework import dtypes
-from tilework.tensor import stream
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((2, 7, 19), dtype=np.float32)
@@ -34,19 +31,6 @@ PROGRAMS = {
 }
 
 
-@pytest.fixture
-def graphs(monkeypatch):
-    """Each graph that a flush hands to the compiler."""
-    seen, compile_program = [], stream.compile_program
-
-    def spy(graph, device):
-        seen.append(graph)
-        return compile_program(graph, device)
-
-    monkeypatch.setattr(stream, "compile_program", spy)
-    return seen
-
-
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_results_match_numpy(name):
     expected = PROGRAMS[name](np, X, Y)
@@ -70,21 +54,73 @@ def test_a_tensor_that_is_still_held_is_not_computed_twice(graphs):
     assert len(graphs) == 1
 
 
-def test_a_loop_that_never_reads_stays_bounded_and_reuses_its_program(graphs, monkeypatch):
-    monkeypatch.setattr(stream, "MAX_DEPTH", 8)
-    x = tw.asarray([0])
-    for step in range(80):
-        x = x + step
-    assert x.item() == sum(range(80))
-    assert {len(graph.operations) for graph in graphs} == {8}
-    assert len({graph.relative() for graph in graphs}) == 1
+def test_a_held_view_is_not_stored(graphs):
+    x = tw.asarray(X)
+    wide = tw.broadcast_to(x, (50, *X.shape))
+    assert_allclose(wide.sum(), X.sum() * 50, rtol=1e-4)
+    assert [x.shape for x in graphs[0].outputs] == [()]
 
 
-def test_threads_may_share_a_pending_tensor():
-    shared = tw.asarray(X) * 2
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda i: (shared + i).numpy(), range(16)))
-    assert_array_equal(results, [X * 2 + i for i in range(16)])
+def test_the_results_of_one_operation_are_computed_together(graphs):
+    values, indices = tw.tensor.tensor.apply_many("top_k", tw.asarray(X), k=2)
+    assert_array_equal(values, -np.sort(-X)[:, :2])
+    assert_array_equal(indices, np.argsort(-X)[:, :2])
+    assert len(graphs) == 1
+
+
+def test_elements_and_rows_are_read_without_compiling(device, graphs):
+    for array in (X, X.astype(np.float16), X > 0):
+        x = tw.asarray(array, device=device)
+        assert [x[i, -i].item() for i in range(7)] == [array[i, -i] for i in range(7)]
+        assert_array_equal(x[3], array[3])
+        assert_array_equal(x[1:].reshape(-1)[5:], array[1:].reshape(-1)[5:])
+    assert not graphs
+
+
+def test_a_reshape_shares_its_buffer_and_a_small_slice_does_not():
+    x = tw.asarray(X)
+    assert x.reshape(-1).buffer.address == x.buffer.address
+    assert x[0, :2].buffer.address != x.buffer.address
+
+
+def test_many_tensors_are_stacked_without_a_program_for_their_number(device, graphs):
+    x = tw.asarray(X, device=device)
+    for count in (17, 40, 41):
+        assert_array_equal(tw.stack([x * i for i in range(count)]), [X * i for i in range(count)])
+    assert len(graphs) <= 2
+
+
+def test_what_was_remembered_of_one_call_does_not_excuse_the_next():
+    x = tw.asarray([1, 2], dtype=tw.int8)
+    assert (x + -128).tolist() == [-127, -126]
+    assert ((x + 1).dtype, (x + 1.0).dtype, (x + True).dtype) == (tw.int8, tw.float32, tw.int8)
+    assert (x[1].item(), x[True].shape, x[-2].item()) == (2, (1, 2), 1)
+    for number in (128, -129):
+        with pytest.raises(tw.ArgumentError, match=str(number)):
+            x + number
+    with pytest.raises(IndexError):
+        x[2]
+
+
+def test_methods_and_operators_follow_numpy():
+    def uses(x):
+        yield from (x.sum(0), x.mean(), x.max(axis=1, keepdims=True), x.std(ddof=1), x.argmin())
+        yield from (x.transpose(), x.transpose(1, 0), x.flatten(), x[None].squeeze(), +x)
+        yield from (x.swapaxes(0, -1), x.cumsum(), x.clip(0, 1), (x > 0).any(1), np.sum(x))
+        yield from (x + Y, Y - x, Y.T @ x, (x > 0) + (x > 1), (x > 0) < (Y > 0), divmod(x, 2)[0])
+
+    actual = list(uses(tw.asarray(X)))
+    tw.evaluate(*actual)
+    for result, expected in zip(actual, uses(X), strict=True):
+        assert_allclose(result.numpy(), expected, rtol=1e-4, atol=1e-4, strict=True)
+    x = tw.asarray([1.5, 2])
+    assert (f"{x[0]:.2f}", complex(x[1]), 2 in x, x in [None]) == ("1.50", 2, True, False)
+
+
+def test_a_vast_tensor_prints_its_corners_without_being_stored():
+    shown = repr(tw.arange(10**11))
+    assert shown.replace(" ", "").replace("\n", "").startswith("Tensor([0,1,2,...,99999999997,")
+    assert "shape=(100000000000,)" in shown
 
 
 def test_an_index_out_of_range_raises_when_the_result_is_read():

@@ -14,7 +14,7 @@ from tilework.ir.dims import (
     symbol,
     symbols,
 )
-from tilework.ir.generalization import generalize, outline_of, sizes_of
+from tilework.ir.generalization import outline_of, sizes_of
 from tilework.ir.graph import VARIANTS, Custom, Graph
 from tilework.ir.liveness import assign_statuses
 from tilework.ir.operation import (
@@ -91,7 +91,6 @@ __all__ = [
     "encode_hook",
     "evaluate",
     "exact_div",
-    "generalize",
     "is_nonnegative",
     "make_operation",
     "normalize_axis",

@@ -163,7 +163,9 @@ def exact_div(a: Dim, b: Dim) -> Dim | None:
 
 def is_nonnegative(dim: Dim) -> bool:
     """Whether `dim >= 0` can be proved for all values of its symbols."""
-    terms = _terms(dim)
+    if isinstance(dim, int):
+        return dim >= 0
+    terms = dim.terms
     if all(term.coefficient >= 0 for term in terms):
         return True
     # Replace one quotient by the bound on it that is worst for its term, and try again.

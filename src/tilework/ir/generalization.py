@@ -5,13 +5,14 @@ a site that never changed stays a constant. The operations' rules then tie the s
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias
 
 from msgspec.structs import replace
 
 from tilework.errors import TileworkError
-from tilework.ir.dims import Dim, Expr, element_count, evaluate, exact_div, symbol, symbols
+from tilework.ir.dims import Dim, Expr, Shape, element_count, evaluate, exact_div, symbol, symbols
 from tilework.ir.graph import Custom, Graph
 from tilework.ir.operation import OperationIr, make_operation
 from tilework.ir.values import Attributes, Scalar, TensorIr
@@ -22,9 +23,12 @@ Sample: TypeAlias = Sequence[int]
 _History: TypeAlias = tuple[int, ...]
 
 _SIZE_ATTRIBUTES = ("shape", "starts", "before", "after")
+# From this many elements on, the speed of a tensor's kernels matters more than their number.
+LARGE_TENSOR = 1 << 15
+_SHORT_ROWS = range(1, 17)
 
 
-def resize(op: OperationIr, size: Callable[[Dim], Dim]) -> OperationIr:
+def _resize(op: OperationIr, size: Callable[[Dim], Dim]) -> OperationIr:
     """`op` with `size` applied at each of its sites. Nothing is checked."""
 
     def tensor(x: TensorIr) -> TensorIr:
@@ -38,20 +42,31 @@ def resize(op: OperationIr, size: Callable[[Dim], Dim]) -> OperationIr:
 
 
 def sizes_of(op: OperationIr) -> list[Dim]:
-    """The size at each site, in the order in which `resize` visits them."""
+    """The size at each site, in the order in which `_resize` visits them."""
     shapes = [x.shape for x in op.nodes()] + [op.attributes[n] for n in _size_attributes(op)]
     return [size for shape in shapes for size in shape]
 
 
 def outline_of(op: OperationIr) -> str:
-    """All about `op` but its sizes, except that an axis is empty, or may be broadcast."""
+    """All about `op` but those of its sizes that a symbol may stand for."""
     sized, tensors = _size_attributes(op), op.nodes()
     broadcasts = op.name == "broadcast_to" or len({x.shape for x in op.inputs()} - {()}) > 1
-    special = 2 if broadcasts else 1
-    shapes = [[n if isinstance(n, int) and n < special else None for n in x.shape] for x in tensors]
+    shapes = [_kept_sizes(x.shape, broadcasts) for x in tensors]
     attributes = [(name, value) for name, value in op.attributes.items() if name not in sized]
     kinds = [isinstance(x, Scalar) and x.dtype for x in op.operands]
     return repr((op.name, kinds, [x.dtype for x in tensors], shapes, attributes))
+
+
+def _kept_sizes(shape: Shape, broadcasts: bool) -> list[Dim | None]:
+    kept: list[Dim | None] = [n if n == 0 or (n == 1 and broadcasts) else None for n in shape]
+    # A kernel has to know that rows are short, or it spends a whole vector on each.
+    if (
+        isinstance(count := element_count(shape), int)
+        and count >= LARGE_TENSOR
+        and shape[-1] in _SHORT_ROWS
+    ):
+        kept[-1] = shape[-1]
+    return kept
 
 
 def _size_attributes(op: OperationIr) -> list[str]:
@@ -98,13 +113,14 @@ class _Solver:
 
     def symbolic(self, op: OperationIr, sites: Sequence[_History]) -> OperationIr:
         remaining = iter(sites)
-        return resize(op, lambda _: self._sizes[next(remaining)])
+        return _resize(op, lambda _: self._sizes[next(remaining)])
 
     def satisfy(self, op: OperationIr, sites: Sequence[_History]) -> None:
         """Narrow the sizes until the operation's rule holds, if need be to constants."""
         while names := {name for site in sites for name in symbols(self._sizes[site])}:
             try:
-                difference = next(filter(None, _differences(self.symbolic(op, sites))), None)
+                differences = self._differences(self.symbolic(op, sites), sites)
+                difference = next(filter(None, differences), None)
             # A rule that compares or counts with a size raises TypeError for a symbol.
             except (TileworkError, TypeError):
                 self._fix(names)
@@ -130,6 +146,20 @@ class _Solver:
                 leader, first = leaders.setdefault(moves, (size, history[0]))
                 if leader != size:
                     self._substitute(name, leader + (history[0] - first))
+
+    def _differences(self, op: OperationIr, sites: Sequence[_History]) -> Iterator[Dim]:
+        """Sizes that are zero if `op` follows its rule."""
+        if isinstance(op, Custom):
+            raise TypeError("Nothing says that a custom operation takes symbols.")
+        if op.name == "reshape":
+            # Axes are split and merged in runs, and each run is a simpler equation than the whole.
+            old, new = op.inputs()[0].shape, op.results[0].shape
+            for i, j in itertools.product(range(1, len(old) + 1), range(1, len(new) + 1)):
+                if _products(sites[:i]) == _products(sites[len(old) :][:j]):
+                    yield element_count(old[:i]) - element_count(new[:j])
+        expected = make_operation(op.name, op.operands, op.attributes, itertools.count())
+        for found, stated in zip(sizes_of(expected), sizes_of(op), strict=True):
+            yield found - stated
 
     def _solve(self, difference: Dim, names: set[str]) -> None:
         """Make `difference` zero. The largest size is the likeliest to follow from the others."""
@@ -164,12 +194,5 @@ def _name(size: Expr) -> str | None:
     return name if size == symbol(name) else None
 
 
-def _differences(op: OperationIr) -> Iterator[Dim]:
-    """Sizes that are zero if `op` follows its rule."""
-    if isinstance(op, Custom):
-        raise TypeError("Nothing says that a custom operation takes symbols.")
-    if op.name == "reshape":
-        yield element_count(op.inputs()[0].shape) - element_count(op.results[0].shape)
-    expected = make_operation(op.name, op.operands, op.attributes, itertools.count())
-    for found, stated in zip(sizes_of(expected), sizes_of(op), strict=True):
-        yield found - stated
+def _products(histories: Sequence[_History]) -> list[int]:
+    return [math.prod(sample) for sample in zip(*histories, strict=True)]

@@ -216,7 +216,8 @@ class Traced:
 
 def as_shape(sizes: Dim | Sequence[Dim]) -> Shape:
     """A shape from one size or several, which may be NumPy's integers."""
-    listed = sizes if isinstance(sizes, (tuple, Sequence)) else (sizes,)
+    is_many = isinstance(sizes, (tuple, Sequence)) or getattr(sizes, "ndim", 0) > 0
+    listed: Any = sizes if is_many else (sizes,)
     try:
         return tuple([size if type(size) is Expr else operator.index(size) for size in listed])
     except TypeError:

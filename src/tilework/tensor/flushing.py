@@ -8,13 +8,15 @@ from tilework.runtime import Buffer, Device
 from tilework.runtime.locks import ForkSafeLock
 from tilework.tensor import views
 from tilework.tensor.donation import find_donations, uninterrupted
-from tilework.tensor.execution import run_program
 from tilework.tensor.plans import Plan, find_plan
-from tilework.tensor.values import Recording, Value, gather
+from tilework.tensor.values import Recording, Value, by_id, gather
 
 # Held while a recording is gathered and while one runs in place, so that no thread follows a
 # pending value back to a buffer that is being overwritten.
 _lock = ForkSafeLock()
+# A constant of this size is not stored merely because something read a part of it.
+_VAST_BYTES = 1 << 28
+_CONSTANTS = ("zeros", "ones", "full", "empty", "arange")
 
 
 def buffer_of(value: Value) -> Buffer:
@@ -32,7 +34,6 @@ def read(value: Value) -> Array:
 def flush(values: Sequence[Value]) -> None:
     """Give each value a buffer, with at most one Program for each device."""
     wanted: dict[Device, list[Value]] = {}
-    later = []
     for value in values:
         if value.buffer is not None:
             continue
@@ -43,78 +44,79 @@ def flush(values: Sequence[Value]) -> None:
                 "A traced tensor has no data, so Python cannot read it or branch on it. "
                 "Use `where`, or return the tensor and read it outside the traced function."
             )
-        if 0 in value.type.shape:
+        if 0 in value.type.shape and not value.nbytes:
             value.fill(value.device.device_memory.allocate(0, value.type.dtype))
         elif (place := views.locate(value)) is None:
             wanted.setdefault(value.device, []).append(value)
         elif place[0].buffer is None:
-            later.append(value)
             wanted.setdefault(value.device, []).append(place[0])
         else:
             views.share(value, *place)
     # A reference that lingered here would keep a leaf from being donated.
     place = None
     for device, group in wanted.items():
-        _compute(group, device)
-    if later:
-        flush(later)
+        while first := _compute(group, device):
+            flush(first)
+            del first
+    if wanted:
+        # Views of what has just been computed are left.
+        flush(values)
 
 
-def _compute(wanted: list[Value], device: Device) -> None:
+def _compute(wanted: list[Value], device: Device) -> list[Value]:
+    """Compute `wanted`, or else give the values that have to be computed before them."""
     with _lock:
         recording = gather(wanted, device)
         # Keep what the user still holds too, or a loop that prints its loss would redo every step.
         outputs = [x for x in recording.computed if x in wanted or (x.handles and _is_dear(x))]
-        donations = find_donations(recording, outputs)
-        # A run that may raise must not have overwritten anything, so such steps go first.
-        risky = _risky(recording, outputs) if donations else []
-        if donations and not risky and (plan := find_plan(recording, outputs, donations, device)):
-            with uninterrupted():
-                return _run_in_place(plan, recording, outputs, device)
-    if risky:
-        del recording, outputs
-        flush(risky)
-        del risky
-        return flush(wanted)
-    if len(recording.leaves) > len([x for x in recording.leaves if x.buffer is not None]):
-        flush(recording.leaves)
+        if donations := find_donations(recording, outputs):
+            if first := _apart_from_risk(recording, [outputs[target] for _, target in donations]):
+                return first
+            if plan := find_plan(recording, outputs, donations, device):
+                with uninterrupted():
+                    _run_in_place(plan, recording, outputs)
+                return []
     if outputs:
         plan = find_plan(recording, outputs, (), device)
         assert plan is not None
-        _run(plan, recording, outputs, device)
-    return None
+        _run(plan, recording, outputs)
+    return []
 
 
 def _is_dear(value: Value) -> bool:
     """A view of what is held anyway costs nothing to read again, and may be vast to store."""
     root = views.viewed(value)
-    return root is value or not root.handles
+    if root is not value:
+        return not root.handles
+    step = value.step
+    return step is None or step.form.name not in _CONSTANTS or value.nbytes < _VAST_BYTES
 
 
-def _risky(recording: Recording, outputs: Sequence[Value]) -> list[Value]:
-    """An assignment's indices were checked where it was made."""
-    return [
+def _apart_from_risk(recording: Recording, updated: Sequence[Value]) -> list[Value]:
+    """What to compute first, so that no run both overwrites a buffer and may raise."""
+    # An assignment's indices were checked where it was made.
+    risky = [
         x
         for x in recording.computed
         if (step := x.step) is not None and step.form.checks_indices and not step.form.is_write
     ]
+    if not risky:
+        return []
+    earliest = min(risky, key=by_id)
+    return [x for x in updated if x.id < earliest.id] or [earliest]
 
 
-def _run(plan: Plan, recording: Recording, outputs: Sequence[Value], device: Device) -> None:
+def _run(plan: Plan, recording: Recording, outputs: Sequence[Value]) -> None:
     inputs = [buffer_of(value) for value in recording.leaves]
     scalars = tuple([scalar for step in recording.steps for scalar in step.scalars])
-    template = plan.template
-    buffers = run_program(template.program, device, inputs, scalars, plan.sizes, template.idle)
-    for value, buffer in zip(outputs, buffers, strict=True):
+    for value, buffer in zip(outputs, plan.run(inputs, scalars), strict=True):
         value.fill(buffer)
 
 
-def _run_in_place(
-    plan: Plan, recording: Recording, outputs: Sequence[Value], device: Device
-) -> None:
+def _run_in_place(plan: Plan, recording: Recording, outputs: Sequence[Value]) -> None:
     flush(recording.leaves)
     try:
-        _run(plan, recording, outputs, device)
+        _run(plan, recording, outputs)
     except TileworkError as error:
         # Memory is allocated before any kernel runs. After anything else the old state is gone.
         if not isinstance(error, MemoryError):

@@ -1,16 +1,19 @@
 """What recording has to work out about an operation, worked out once for all its uses."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import operator
+from collections.abc import Hashable, Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from tilework.dtypes import DType
 from tilework.ir import (
     OPERATIONS,
+    Attributes,
     Custom,
     GraphBuilder,
-    Node,
     Number,
     OperationIr,
     Scalar,
@@ -65,26 +68,53 @@ class Form:
     @cached_property
     def offset(self) -> int | None:
         """Where its result starts, if that is one run of its operand's bytes."""
-        if not self.is_view:
+        if self.strides is None:
+            return None
+        starts = self.operation.attributes.get("starts", ())
+        offset: int = sum(map(operator.mul, starts, self.strides))
+        return offset
+
+    @cached_property
+    def strides(self) -> list[int] | None:
+        """The operand's, in bytes. None unless the result is one run of them."""
+        if not self.is_view or self.name not in ("reshape", "slice"):
             return None
         whole: Any = self.operation.inputs()[0]
         part: Any = self.results[0]
         if whole.dtype is not part.dtype or not isinstance(whole.dtype, DType):
             return None
         if self.name == "reshape":
-            return 0
-        if self.name != "slice" or whole.dtype.is_packed:
-            return None
-        starts, steps = self.operation.attributes["starts"], self.operation.attributes["steps"]
-        first, stride, is_whole = 0, 1, True
-        for axis in reversed(range(len(starts))):
-            if part.shape[axis] > 1 and not (is_whole and steps[axis] == 1):
+            return []
+        steps = self.operation.attributes["steps"]
+        for axis, size in enumerate(part.shape):
+            if size > 1 and (steps[axis] != 1 or part.shape[axis + 1 :] != whole.shape[axis + 1 :]):
                 return None
-            first += starts[axis] * stride
-            stride *= whole.shape[axis]
-            is_whole &= part.shape[axis] == whole.shape[axis]
-        offset: int = whole.dtype.nbytes(first)
-        return offset
+        counts = [math.prod(whole.shape[axis + 1 :]) for axis in range(len(steps))]
+        return None if whole.dtype.is_packed else [whole.dtype.nbytes(count) for count in counts]
+
+    def moved(self, starts: Any) -> "Form | None":
+        """This slice from other starts, or None if it takes inference to judge those."""
+        rooms = self._rooms
+        if rooms is None or len(starts) != len(rooms):
+            return None
+        for start, room in zip(starts, rooms, strict=True):
+            if type(start) is not int or start not in room:
+                return None
+        return _Moved(self, starts)
+
+    @cached_property
+    def _rooms(self) -> list[range] | None:
+        """For each axis of a slice, the starts at which it lies inside."""
+        if not all(isinstance(size, int) for size in self.sizes):
+            return None
+        shapes: list[Any] = [x.shape for x in self.operation.nodes()]
+        spans = [
+            (n - 1) * step
+            for n, step in zip(shapes[1], self.operation.attributes["steps"], strict=True)
+        ]
+        return [
+            range(max(0, -span), n - max(0, span)) for n, span in zip(shapes[0], spans, strict=True)
+        ]
 
     @cached_property
     def is_join(self) -> bool:
@@ -96,6 +126,26 @@ class Form:
             and math.prod(result.shape[: self.operation.attributes["axis"]]) == 1
             and not result.dtype.is_packed
         )
+
+
+class _Moved(Form):
+    """A slice that is another but for its starts. Most never need an operation of their own."""
+
+    def __init__(self, like: Form, starts: tuple[int, ...]) -> None:
+        self._like, self._starts = like, starts
+        self.name, self.results, self.mark = like.name, like.results, like.mark
+        self.is_view, self.is_write = like.is_view, like.is_write
+        self.takes_scalars = self.is_elementwise = self.checks_indices = False
+        self.outline = like.outline
+        # The starts are the last sites.
+        self.sizes = [*like.sizes[: len(like.sizes) - len(starts)], *starts]
+        strides = like.strides
+        self.offset = None if strides is None else sum(map(operator.mul, starts, strides))
+
+    @cached_property
+    def operation(self) -> OperationIr:  # type: ignore[override]
+        attributes = Attributes({**self._like.operation.attributes, "starts": self._starts})
+        return replace(self._like.operation, attributes=attributes)
 
 
 def form_of(op: OperationIr) -> Form:
@@ -132,28 +182,32 @@ def remember(key: Hashable, recipe: Recipe) -> Recipe:
     return recipe
 
 
-def rehearse(
-    call: Callable[[GraphBuilder, list[Node]], object], types: Sequence[TensorType]
-) -> Recipe:
-    """What `call` records for tensors of these types. It raises whatever the real call should."""
-    builder = GraphBuilder()
-    call(builder, [builder.input(*each) for each in types])
-    # A builder numbers its tensors in order, so their ids are their places.
-    operations = builder.operations[len(types) :]
-    steps = tuple((form_of(op), tuple(x.id for x in op.inputs())) for op in operations)
-    kinds = tuple(type(x.value) for op in operations for x in op.operands if isinstance(x, Scalar))
-    is_direct = len(steps) == 1 and steps[0][1] == tuple(range(len(types)))
-    return Recipe(steps, kinds, steps[0][0] if is_direct else None)
-
-
-def rehearse_operation(
+def find_recipe(
     name: str, operands: Sequence[TensorType | Number], attributes: Mapping[str, Any]
 ) -> Recipe:
-    def call(builder: GraphBuilder, nodes: list[Node]) -> None:
-        given = [nodes.pop(0) if isinstance(x, TensorType) else x for x in operands]
-        builder.apply_many(name, *given, **attributes)
+    """Raises whatever the call should."""
+    if name not in ("slice", "slice_assign") or "starts" not in attributes:
+        return _rehearse(name, operands, attributes)
+    # A loop over an index makes slices that differ only in where they start.
+    key = (*operands, name, *{**attributes, "starts": None}.items())
+    if (like := recipes.get(key)) and like.form and (form := like.form.moved(attributes["starts"])):
+        return Recipe(((form, like.steps[0][1]),), (), form)
+    return remember(key, _rehearse(name, operands, attributes))
 
-    return rehearse(call, [x for x in operands if isinstance(x, TensorType)])
+
+def _rehearse(
+    name: str, operands: Sequence[TensorType | Number], attributes: Mapping[str, Any]
+) -> Recipe:
+    builder = GraphBuilder()
+    given = [builder.input(*x) if isinstance(x, TensorType) else x for x in operands]
+    count = len(builder.operations)
+    builder.apply_many(name, *given, **attributes)
+    # A builder numbers its tensors in order, so their ids are their places.
+    operations = builder.operations[count:]
+    steps = tuple((form_of(op), tuple(x.id for x in op.inputs())) for op in operations)
+    kinds = tuple(type(x.value) for op in operations for x in op.operands if isinstance(x, Scalar))
+    is_direct = len(steps) == 1 and steps[0][1] == tuple(range(count))
+    return Recipe(steps, kinds, steps[0][0] if is_direct else None)
 
 
 def index_key(index: Any) -> Hashable | None:

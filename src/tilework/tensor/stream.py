@@ -12,7 +12,7 @@ from tilework.ir import OperationIr, Scalar, TensorType
 from tilework.runtime import Buffer, Device
 from tilework.tensor.flushing import buffer_of, flush, read
 from tilework.tensor.forms import Form, Recipe, form_of
-from tilework.tensor.values import Recording, Step, Value, by_id, common_device, gather
+from tilework.tensor.values import Pending, Recording, Step, Value, by_id, common_device, gather
 from tilework.tensor.views import viewed
 
 __all__ = [
@@ -39,16 +39,14 @@ _ids = itertools.count(step=1 << 16)
 
 
 class _Stream:
-    __slots__ = ("allocated", "cuts", "forget", "pending", "trail", "write")
+    __slots__ = ("cuts", "forget", "pending", "trail", "write")
 
     def __init__(self) -> None:
-        self.pending: set[weakref.ref[Value]] = set()
+        self.pending = Pending()
         self.forget = self.pending.discard
         # A hash of the last few dozen operations' names, and its value at earlier drains.
         self.trail = 0
         self.cuts: set[int] = set()
-        # The bytes of the tensors that were made since pinned memory was last added up.
-        self.allocated = 0
         self.write: weakref.ref[Value] | None = None
 
     def values(self) -> list[Value]:
@@ -66,17 +64,17 @@ class _Stream:
                 self.cuts.clear()
             self.cuts.add(self.trail)
             return True
-        if self.allocated < MOST_PINNED_BYTES:
+        if self.pending.allocated < MOST_PINNED_BYTES:
             return False
         inputs = {x for value in self.values() if (step := value.step) for x in step.inputs}
         pinned = [x.buffer.nbytes for x in inputs if x.buffer is not None and not x.handles]
-        self.allocated = sum(pinned) if sum(pinned) < MOST_PINNED_BYTES else 0
+        self.pending.allocated = sum(pinned) if sum(pinned) < MOST_PINNED_BYTES else 0
         return len(pinned) >= _FEWEST_PINNED and sum(pinned) >= MOST_PINNED_BYTES
 
     def drain(self) -> None:
         _settle([x for x in self.values() if x.handles])
         self.pending.clear()
-        self.allocated = 0
+        self.pending.allocated = 0
 
 
 class _Local(threading.local):
@@ -92,7 +90,7 @@ def leaf(
 ) -> Value:
     """A value with no history. If the buffer is `owned`, a write may overwrite it."""
     if buffer is not None:
-        _local.stream.allocated += buffer.nbytes
+        _local.stream.pending.allocated += buffer.nbytes
     return Value(next(_ids), type, device, buffer, None, None, owned)
 
 
@@ -108,13 +106,13 @@ def record(
         if x.device is not device:
             device = common_device(inputs)
         # A chain that passed from thread to thread would be counted by none of them.
-        if x.stream is not pending and x.stream is not None:
+        if x.pending is not pending and x.pending is not None:
             _settle([x])
     if device is None:
         return _results(Step(next(_ids), form, inputs, scalars), None, None)
 
     if (
-        len(pending) >= LEAST_PENDING or form.is_write or stream.allocated >= MOST_PINNED_BYTES
+        len(pending) >= LEAST_PENDING or form.is_write or pending.allocated >= MOST_PINNED_BYTES
     ) and stream.is_due(form):
         stream.drain()
     if len(inputs) > _WIDEST_CONCAT and form.is_join:
@@ -149,14 +147,12 @@ def record_copy(
     return record(form_of(operation), inputs, scalars, device)
 
 
-def _results(
-    step: Step, device: Device | None, stream: set[weakref.ref[Value]] | None
-) -> list[Value]:
+def _results(step: Step, device: Device | None, pending: Pending | None) -> list[Value]:
     types = step.form.results
     if len(types) == 1:
-        return [Value(step.id, types[0], device, None, step, stream)]
+        return [Value(step.id, types[0], device, None, step, pending)]
     results = [
-        Value(id, type, device, None, step, stream) for id, type in enumerate(types, step.id)
+        Value(id, type, device, None, step, pending) for id, type in enumerate(types, step.id)
     ]
     step.results = [weakref.ref(value) for value in results]
     return results

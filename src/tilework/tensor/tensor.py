@@ -14,6 +14,7 @@ from tilework.ir import (
     Attributes,
     Dim,
     Graph,
+    Number,
     Scalar,
     TensorType,
     Traced,
@@ -22,7 +23,7 @@ from tilework.ir import (
 )
 from tilework.runtime import Buffer, Device, DeviceId, get_device
 from tilework.tensor import stream
-from tilework.tensor.forms import index_key, recipes, rehearse, rehearse_operation, remember
+from tilework.tensor.forms import Recipe, find_recipe, index_key, recipes, remember
 from tilework.tensor.methods import Methods, sibling
 from tilework.tensor.printing import format_values
 from tilework.tensor.stream import Value
@@ -165,10 +166,13 @@ class Tensor(Methods):
         if (plain := index_key(index)) is None:
             selected: Tensor = sibling("indexing").get(self, index)
             return selected
-        recipe = recipes.get(key := (self._type, plain)) or remember(
-            key, rehearse(lambda _, nodes: Traced.__getitem__(nodes[0], index), [self._type])
-        )
-        return Tensor(stream.follow(recipe, [self._value or self.value], (), None)[0])
+        value, key = self._value or self.value, (self._type, plain)
+        if (recipe := recipes.get(key)) is not None:
+            return Tensor(stream.follow(recipe, [value], (), None)[0])
+        selected = Traced.__getitem__(self, index)
+        if (recipe := _chain(value, selected.value)) is not None:
+            remember(key, recipe)
+        return selected
 
     def __setitem__(self, index: Any, value: Any, /) -> None:
         self.rebind(sibling("indexing").assign(self, index, value))
@@ -259,7 +263,8 @@ def _record(
     name: str, operands: Sequence[Any], attributes: dict[str, Any], device: DeviceLike
 ) -> list[Value]:
     key: list[object] = [name, *attributes.items()] if attributes else [name]
-    inputs, numbers = [], []
+    inputs: list[Value] = []
+    numbers: list[Number] = []
     for x in operands:
         if isinstance(x, Tensor):
             inputs.append(x._value or x.value)
@@ -280,13 +285,24 @@ def _record(
         return _record(name, operands, dict(Attributes(attributes)), device)
     if recipe is None:
         types = [x.type if isinstance(x, Tensor) else x for x in operands]
-        recipe = remember(tuple(key), rehearse_operation(name, types, attributes))
+        recipe = remember(tuple(key), find_recipe(name, types, attributes))
 
     scalars = tuple(map(Scalar, map(operator.call, recipe.kinds, numbers))) if numbers else ()
     home = None if inputs or stream.tracing.get() else get_device(device)
     if recipe.form is not None:
         return stream.record(recipe.form, tuple(inputs), scalars, home)
     return stream.follow(recipe, inputs, scalars, home)
+
+
+def _chain(first: Value, last: Value) -> Recipe | None:
+    """The views that lead from one value to the other, unless one has been computed already."""
+    forms = []
+    while last is not first:
+        if (step := last.step) is None:
+            return None
+        forms.append(step.form)
+        last = step.inputs[0]
+    return Recipe(tuple([(form, (place,)) for place, form in enumerate(forms[::-1])]), (), None)
 
 
 def _keeps_floats(attributes: dict[str, Any]) -> bool:

@@ -18,6 +18,16 @@ from tilework.runtime import Buffer, Device
 from tilework.tensor.forms import Form
 
 
+class Pending(set["weakref.ref[Value]"]):
+    """The values that one thread has recorded, that are still alive and not yet computed."""
+
+    __slots__ = ("allocated",)
+
+    def __init__(self) -> None:
+        # The bytes of the buffers that the thread's values have been given since it last looked.
+        self.allocated = 0
+
+
 class Step(msgspec.Struct, eq=False):
     """One use of an operation."""
 
@@ -39,8 +49,8 @@ class Value(msgspec.Struct, eq=False, weakref=True):
     device: Device | None
     buffer: Buffer | None = None
     step: Step | None = None
-    # While it is pending: the values that its thread has pending.
-    stream: "set[weakref.ref[Value]] | None" = None
+    # Its thread's, until it is computed.
+    pending: Pending | None = None
     # Whether nothing but this value leads to its buffer.
     owns_buffer: bool = False
     # Whether a write moved a Tensor on from it. Only such a value is worth overwriting.
@@ -68,6 +78,8 @@ class Value(msgspec.Struct, eq=False, weakref=True):
         # Another thread may have computed it too.
         if self.buffer is None:
             self.base, self.owns_buffer, self.buffer = base, base is None, buffer
+        if (pending := self.pending) is not None:
+            pending.allocated += buffer.nbytes
         self._settle()
 
     def fail(self, error: TileworkError) -> None:
@@ -76,9 +88,9 @@ class Value(msgspec.Struct, eq=False, weakref=True):
         self._settle()
 
     def _settle(self) -> None:
-        stream, self.step, self.stream = self.stream, None, None
-        if stream is not None:
-            stream.discard(weakref.ref(self))
+        pending, self.step, self.pending = self.pending, None, None
+        if pending is not None:
+            pending.discard(weakref.ref(self))
 
 
 def common_device(values: Iterable[Value]) -> Device | None:
