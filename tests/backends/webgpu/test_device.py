@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from checkpoints import random_tokens, reference_greedy, reference_model, save_llama
-from conformance import assert_close, assert_same, normal, run
+from conformance import assert_same, normal, run
+from conformance.accuracy import BOUNDS, beyond_bounds
 from conformance.devices import simulated
 
 import tilework as tw
@@ -113,13 +114,8 @@ def like_metal(lesser):
 
 
 def test_maths_needs_no_fp64(like_metal):
-    x = np.array([*np.linspace(0.01, 9, 500), 1e-40], np.float32)
-    for name in ("sin", "cos"):
-        exact = getattr(np, name)(x.astype(float))
-        errors = np.abs(run(like_metal, getattr(tw, name), x) - exact)
-        assert (errors <= 1.2 * np.spacing(np.abs(exact).astype(np.float32))).all()
-    x = x[:-1]
-    assert_close(run(like_metal, lambda x: x**1.7, x), x.astype(float) ** float(np.float32(1.7)))
+    bounds = {name: BOUNDS[name][np.float64] for name in ("sin", "cos", "pow")}
+    assert beyond_bounds(like_metal, np.float32, bounds) == []
 
 
 def test_a_llama_needs_no_fp64(like_metal, tmp_path):

@@ -5,6 +5,7 @@ from conformance import assert_close, assert_same, name_of, normal, run, stored_
 from torch.nn import functional
 
 import tilework as tw
+from tilework import tile
 from tilework.dtypes import (
     INT4_BLOCKS,
     INT6_BLOCKS,
@@ -29,14 +30,15 @@ def assert_matches_numpy(device, names, *arrays):
             assert_same(y, getattr(np, name)(*arrays))
 
 
-@pytest.mark.parametrize("dtype", [DType.INT8, DType.INT32, DType.UINT64], ids=name_of)
+@pytest.mark.parametrize("dtype", [DType.INT8, DType.INT32, DType.INT64, DType.UINT64], ids=name_of)
 def test_integer_arithmetic_matches_numpy(device, dtype):
     edge = 2 ** (dtype.bits - 1)
-    a, b = every_pair([0, 1, -1, 4, -4, 9, -9, 7, 32, 64, edge - 1, -edge], dtype)
+    values = [0, 1, -1, 4, -4, 9, -9, 7, 32, 64, edge >> 11, (edge >> 11) - 1, edge - 1, -edge]
+    a, b = every_pair(values, dtype)
     names = "floor_divide remainder multiply maximum less bitwise_left_shift bitwise_right_shift"
     assert_matches_numpy(device, names, a, b)
     assert_matches_numpy(device, "abs sign bitwise_invert", a)
-    assert_matches_numpy(device, "pow", a, b & 7)
+    assert_matches_numpy(device, "pow", a, b & edge - 1)
 
 
 @pytest.mark.parametrize("dtype", [DType.FP32, DType.FP16], ids=name_of)
@@ -50,6 +52,33 @@ def test_float_arithmetic_matches_numpy(device, dtype):
     is_promised = ((a != tiny) & (b != tiny)) | (not may_flush)
     assert_matches_numpy(device, "subtract divide", a[is_promised], b[is_promised])
     assert_matches_numpy(device, "negative sqrt round floor ceil trunc isinf", a)
+
+
+@pytest.mark.parametrize("dtype", [DType.FP64, DType.BF16, DType.FP8_E5M2], ids=name_of)
+def test_functions_of_bits_work_in_the_operands_own_type(device, dtype):
+    edges = np.array([0, dtype.float_format.smallest, 1, 1.5, dtype.max, np.inf, np.nan])
+    a, b = every_pair([*edges, *-edges], dtype)
+    assert_matches_numpy(device, "copysign", a, b)
+    assert_matches_numpy(device, "signbit isfinite", a)
+    # Of two zeros C and the Array API give the second, and ml_dtypes does not.
+    with np.errstate(all="ignore"):
+        expected = np.where(a == b, b, np.nextafter(a, b))
+    assert_same(run(device, tw.nextafter, a, b), expected)
+
+
+def test_nextafter_steps_through_every_fp4_number(device):
+    numbers = np.array([-6, -4, -3, -2, -1.5, -1, -0.5, -0.0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    x = cast(numbers, DType.FP4_E2M1)
+    assert_same(run(device, lambda x: tw.nextafter(x, 6.0), x[:-1]), x[1:])
+
+
+def test_a_custom_operation_can_call_the_maths_functions(device):
+    @tw.custom_op
+    def bearing(y, x):
+        return tile.copysign(tile.atan2(y, x) * tile.hypot(y, x), x) % 2.5
+
+    y, x = normal(2, 50)
+    assert_close(run(device, bearing, y, x), np.copysign(np.atan2(y, x) * np.hypot(y, x), x) % 2.5)
 
 
 def test_negative_powers_of_integers_truncate(device):

@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from tilework.lower.expressions import Expr, apply, fma, where
 from tilework.lower.maths.exponentials import exp_parts, underflow
-from tilework.lower.maths.floats import at_most, digits, exact_product, with_sign
+from tilework.lower.maths.floats import at_least, at_most, digits, exact_product, with_sign
 from tilework.lower.maths.polynomials import PI, approximate, series
 
 # `a / (a + _KNEE)` maps the tail onto an interval where a short polynomial follows it.
@@ -60,4 +60,4 @@ def gelu(x: Expr) -> Expr:
     exponent = exact_product(a, a * -0.5)
     mantissa, power = exp_parts(exponent.high, exponent.low)
     tail = apply("ldexp", share * scaled * mantissa, power)
-    return where(x < 0.0, -tail, x - tail)
+    return at_least(x, -0.0) - tail
