@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,6 +14,8 @@ from tilework.backends.cpu.llvm import VERSION, Library, Processor, compile_obje
 from tilework.backends.cpu.walker import SYMBOL, Queue, State, emit_lone_walker, emit_walker
 from tilework.runtime import DiskCache, HostMemory, source_fingerprint
 
+_LIBC = ctypes.PyDLL(None)
+_current_core: Callable[[], int] = _LIBC.sched_getcpu if sys.platform == "linux" else int
 _Walk = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _WalkAlone = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 _JOB, _LIST_END, _IS_RUNNING = (x // WORD for x in (State.JOB, State.LIST_END, State.IS_RUNNING))
@@ -47,15 +50,19 @@ class Team:
         self._buffer.array[:] = 0
         self._state = self._buffer.array.data.cast("q")
         self._state[State.THREADS // WORD] = size
-        sched_yield = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p)
+        sched_yield = ctypes.cast(_LIBC.sched_yield, ctypes.c_void_p)
         self._state[State.YIELD // WORD] = sched_yield.value or 0
         self._lock = threading.Lock()
         # Native code may use a job until it ends, even if its caller has gone.
         self._owner: object = None
         self._calls = [threading.Event() for _ in range(1, size)]
-        for index, call in enumerate(self._calls, 1):
-            name = f"tilework-{index}"
-            threading.Thread(target=self._work, args=(index, call), name=name, daemon=True).start()
+        self._helpers = [
+            threading.Thread(target=self._work, args=(i, call), name=f"tilework-{i}", daemon=True)
+            for i, call in enumerate(self._calls, 1)
+        ]
+        for helper in self._helpers:
+            helper.start()
+        self._reserved_core: int | None = None
 
     def run(self, owner: object, job: int, list_end: int) -> None:
         """Run the job at that address, which `owner` keeps alive."""
@@ -65,6 +72,8 @@ class Team:
             self._owner = owner
             self._state[_JOB] = job
             self._state[_LIST_END] = list_end
+            if (core := _current_core()) != self._reserved_core:
+                self._reserve(core)
             for call in self._calls:
                 if not call.is_set():
                     call.set()
@@ -74,7 +83,19 @@ class Team:
             finally:
                 self._abandon()
 
+    def _reserve(self, core: int | None) -> None:
+        """Keep the others off the caller's core, where Linux would leave one for seconds on end."""
+        self._reserved_core = core
+        if sys.platform == "linux":
+            # It fails if there is no other core, or if a sandbox forbids it.
+            with suppress(OSError):
+                others = os.sched_getaffinity(0) - {core}
+                for helper in self._helpers:
+                    os.sched_setaffinity(helper.native_id or -1, others)
+
     def _finish(self) -> None:
+        # The caller is about to nap, and a thread that holds work may be waiting for a core.
+        self._reserve(None)
         while not self._walk(self._buffer.address, 0, 0):
             time.sleep(_NAP_SECONDS)
 
