@@ -190,6 +190,26 @@ def test_a_count_of_traces_causes_none_but_a_count_that_is_used_does():
     assert traces == 1
 
 
+def test_a_count_in_a_container_follows_the_same_rule():
+    traces, steps, state = [0], [0], {"traces": 0, "steps": 0}
+
+    @tw.jit
+    def counted(x):
+        traces[0] += 1
+        state["traces"] += 1
+        return x + 1
+
+    @tw.jit
+    def stepped(x):
+        step = steps[0]
+        steps[0] = step + 1
+        return x + step
+
+    x = tw.asarray(0.0)
+    assert [stepped(counted(x)).item() for _ in range(3)] == [1, 2, 3]
+    assert traces == [1] and state["traces"] == 1
+
+
 def test_a_failed_trace_leaves_captured_tensors_as_they_were():
     total = tw.asarray([1.0])
 

@@ -60,9 +60,9 @@ def test_a_nested_jit_is_inlined():
 
 def test_a_donated_argument_is_updated_in_place_and_ends():
     state = tw.asarray(X)
-    address = state.buffer.address
+    address = state.value.buffer.address
     updated = tw.jit(lambda state: state + 1, donate={0: 0})(state)
-    assert updated.buffer.address == address
+    assert updated.value.buffer.address == address
     assert_array_equal(updated, X + 1)
     with pytest.raises(tw.ArgumentError, match="donated"):
         state.numpy()
@@ -141,9 +141,9 @@ def test_numbers_still_decide_branches_shapes_and_types():
 def test_a_container_is_donated_tensor_by_tensor():
     step = tw.jit(lambda p, rate: (rate, {k: x - rate for k, x in p.items()}), donate={0: 1})
     parameters = {"a": tw.asarray([1.0]), "b": tw.asarray([2.0, 3.0])}
-    address = parameters["b"].buffer.address
+    address = parameters["b"].value.buffer.address
     _, updated = step(parameters, 0.5)
-    assert updated["b"].tolist() == [1.5, 2.5] and updated["b"].buffer.address == address
+    assert updated["b"].tolist() == [1.5, 2.5] and updated["b"].value.buffer.address == address
 
 
 def test_writes_to_arguments_reach_the_caller():

@@ -7,8 +7,8 @@ some code on the way mentions. It does not enter the standard library or Tilewor
 import dis
 import enum
 import sys
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache, partial
 from operator import call, getitem, is_
@@ -84,7 +84,9 @@ class Captures:
         self.tensors: dict[Tensor, Value | None] = {}
         self._places: list[_Place] = []
         self._measures: list[_Place] = []
-        self._reads = Counter[object]()
+        self._reads: set[object] = set()
+        # By id, the name under which each object was first found.
+        self._names: dict[int, object] = {}
         self._mentioned: set[str] = set()
         # By name, the attributes that no code has mentioned yet, and whether reflection gets them.
         self._waiting = defaultdict[str, list[tuple[Callable[[], object], bool]]](list)
@@ -104,7 +106,7 @@ class Captures:
         places = [
             x
             for x in self._places
-            if x.is_unchanged() or not isinstance(x.held, ATOMS) or self._reads[x.name] > 1
+            if x.is_unchanged() or not isinstance(x.held, ATOMS) or x.name in self._reads
         ]
         kept = [x for x in self._measures if x.is_unchanged(lambda a, b: a == b)]
         return Guard(places, kept + [_Place(read, read()) for read in measures])
@@ -123,8 +125,10 @@ class Captures:
 
     def _watch(self, read: Callable[[], object], name: object = None) -> None:
         with suppress(*_GONE):
-            self._places.append(_Place(read, read(), name))
-            self._stack.append(self._places[-1].held)
+            held = read()
+            self._places.append(_Place(read, held, name))
+            self._names.setdefault(id(held), name)
+            self._stack.append(held)
 
     def _measure(self, function: Callable[[Any], object], subject: object) -> None:
         self._measures.append(_Place(partial(function, subject), function(subject)))
@@ -160,14 +164,15 @@ class Captures:
                 self._visit_instance(x)
 
     def _visit_items(self, x: object) -> None:
+        name = self._names.get(id(x))
         if isinstance(x, dict | MappingProxyType):
             self._measure(len, x)
             for key in list(x):
-                self._watch(partial(x.get, key, _MISSING), key)
+                self._watch(partial(x.get, key, _MISSING), key if key in self._mentioned else name)
         elif isinstance(x, list | deque):
             self._measure(len, x)
             for index in range(len(x)):
-                self._watch(partial(getitem, x, index))
+                self._watch(partial(getitem, x, index), name)
         elif isinstance(x, set):
             self._measure(frozenset, x)
         if isinstance(x, tuple | set | frozenset):
@@ -249,8 +254,8 @@ class _Names(NamedTuple):
     mentioned: frozenset[str]
     globals: frozenset[str]
     imports: frozenset[str]
-    # How many instructions load each name or string.
-    reads: Mapping[str, int]
+    # The names and strings that it loads, other than to count in them.
+    reads: frozenset[str]
 
 
 @lru_cache(maxsize=1024)
@@ -258,16 +263,31 @@ def _names_in(code: CodeType) -> _Names:
     """Those of the functions and comprehensions inside it too."""
     uses, pending = [], [code]
     while pending:
-        for instruction in dis.get_instructions(pending.pop()):
-            argument = instruction.argval
+        instructions = list(dis.get_instructions(pending.pop()))
+        for after, instruction in enumerate(instructions, 1):
+            argument, how = instruction.argval, instruction.opname
             if isinstance(argument, CodeType):
                 pending.append(argument)
-            elif "_FAST" not in instruction.opname:
+            elif "_FAST" not in how:
+                is_read = how.startswith("LOAD") and not _is_tally(instructions[after : after + 8])
                 items = argument if isinstance(argument, tuple) else (argument,)
-                uses += [(instruction.opname, x) for x in items if isinstance(x, str)]
+                uses += [(how, x, is_read) for x in items if isinstance(x, str)]
     return _Names(
-        frozenset(name for _, name in uses),
-        frozenset(name for how, name in uses if how.endswith("_GLOBAL")),
-        frozenset(name for how, name in uses if how == "IMPORT_NAME"),
-        Counter(name for how, name in uses if how.startswith("LOAD")),
+        frozenset(name for _, name, _ in uses),
+        frozenset(name for how, name, _ in uses if how.endswith("_GLOBAL")),
+        frozenset(name for how, name, _ in uses if how == "IMPORT_NAME"),
+        frozenset(name for _, name, is_read in uses if is_read),
     )
+
+
+def _is_tally(following: Sequence[dis.Instruction]) -> bool:
+    """Whether a load is only that of `name += 1` or `name[0] += 1`, judged by what follows it."""
+    is_constant = False
+    for instruction in following:
+        if instruction.opname == "BINARY_OP" and instruction.argrepr == "+=":
+            return is_constant
+        is_constant = instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+        is_subscript = instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
+        if not (is_constant or is_subscript or instruction.opname == "COPY"):
+            break
+    return False

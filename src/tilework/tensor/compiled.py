@@ -148,7 +148,8 @@ class Compiled:
 
 def buffers_of(tensors: Sequence[Tensor]) -> tuple[Device | None, list[Buffer]]:
     """The device that they share, if there are any, and their bytes, computed now if need be."""
-    device, buffers = None, []
+    device = None
+    buffers: list[Buffer] = []
     for x in tensors:
         value = x._value
         if value is None or value.buffer is None or (buffers and value.device is not device):

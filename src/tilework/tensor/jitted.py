@@ -98,7 +98,7 @@ class Jitted(Generic[Result]):
     def __reduce__(self) -> tuple[Any, ...] | str:
         """A decorated function pickles by name. Any other copy starts without traces."""
         if getattr(self._function, "__globals__", {}).get(getattr(self, "__name__", "")) is self:
-            return self._function.__name__
+            return str(self._function.__name__)
         symbolic = {p: {a: str(x) for a, x in axes.items()} for p, axes in self._symbolic.items()}
         options = self._options.precision, self._options.variant
         return _rebuild, (self._function, symbolic, self._donate, *options)
@@ -127,12 +127,10 @@ class Jitted(Generic[Result]):
         if entry is None or not entry.guard.holds():
             entry = self._trace(key, structure or _plain_call(len(tensors)), device)
             self._remember((device, structure, *key), entry)
-        result: Result
-        if entry.is_plain:
-            result = entry.compiled.run(tensors, inputs)[0]
-        else:
-            result = entry.run(tensors, inputs)
-        return result
+        result: Any = (
+            entry.compiled.run(tensors, inputs)[0] if entry.is_plain else entry.run(tensors, inputs)
+        )
+        return result  # type: ignore[no-any-return]
 
     def _call(self, /, *arguments: Any, **keywords: Any) -> Result:
         return self._function(*map(_Receiver.unwrap, arguments), **keywords)

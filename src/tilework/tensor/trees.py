@@ -41,6 +41,7 @@ def _describe(tree: Any, leaf_types: type | tuple[type, ...], leaves: list[Any])
         leaves.append(tree)
         return None
     kind, factory, count = type(tree), None, len(leaves)
+    keys: tuple[Any, ...]
     if kind in (tuple, list) or (isinstance(tree, tuple) and hasattr(kind, "_make")):
         keys, items = (), tree
     elif kind in (dict, OrderedDict, defaultdict):
