@@ -16,7 +16,7 @@ from tilework.ir import Dim, Shape, ceil_div, exact_div, is_nonnegative, symbols
 from tilework.lower.expressions import Expr, fma
 from tilework.tile import DotInstruction, ImplementationType, Packing, TileTarget, Tiling, ir
 from tilework.tile.bounds import Bounds
-from tilework.tile.dot_tiling import packed_view, runs_along
+from tilework.tile.dot_tiling import grain, packed_view, runs_along
 from tilework.tile.panels import has_byte_levels, scale_dtype
 
 # Rows that are further apart than this fall in too few sets of the cache to be read many times.
@@ -34,7 +34,9 @@ def _find(target: TileTarget, dtype: DType) -> DotInstruction | None:
 def _plain(target: TileTarget, dtype: DType) -> DotInstruction:
     """The instruction that takes one element at a time, of the type that it accumulates in."""
     lanes = max(target.lane_width * 32 // dtype.bits, 1)
-    fallback = DotInstruction("multiply-add", lanes, 1, dtype, dtype, dtype, (4, 2), multiply_add)
+    # Any float fills the registers as FP32 does. Integers need some for their products.
+    block = like.block if dtype.is_float and (like := _find(target, DType.FP32)) else (4, 2)
+    fallback = DotInstruction("multiply-add", lanes, 1, dtype, dtype, dtype, block, multiply_add)
     return _find(target, dtype) or fallback
 
 
@@ -149,8 +151,7 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
         and isinstance(lhs, ir.Load)
         and is_safe(lhs.operands, lhs.view, bounds)
         and (
-            runs_along(lhs, dot.axis)
-            or (instruction.depth == 1 and not runs_along(lhs, dot.axes[0]))
+            runs_along(lhs, dot.axis) or (instruction.depth == 1 and grain(lhs) is not dot.axes[0])
         )
     )
     return DotPlan(

@@ -35,7 +35,7 @@ class RegisterBlocking:
     """Holds a block of results in vectors along the columns, and broadcasts each row's words.
 
     A block of any height adds the same terms in the same order, so a row gives the same bits alone
-    as among others.
+    as among others, and the same whether its factors are packed, staged or read in place.
     """
 
     def __init__(self, frame: "VectorFrame", dot: ir.Dot, result: Holder, from_zero: bool) -> None:

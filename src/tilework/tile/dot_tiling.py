@@ -1,10 +1,12 @@
 """The tile sizes that a kernel's dots ask for."""
 
 import math
+from collections import Counter
 from dataclasses import replace
 
 from tilework.ir import ceil_div, round_up
 from tilework.tile import ir
+from tilework.tile.access import contiguous_axes
 from tilework.tile.bounds import Bounds
 from tilework.tile.targets import Blocking, ProductBlocking
 
@@ -13,7 +15,9 @@ _ROWS, _COLUMNS = 12, 64
 # Up to this many rows, a product is bound by reading its right factor, which is not used again.
 FEW_ROWS = 6
 # The rows of that factor that are then read side by side, and how far along each.
-_STREAMS, _STREAM_LENGTH = 16, 2048
+_STREAMS, _STREAM_LENGTH = 8, 2048
+# Up to this many rows, staging that factor takes about as long as multiplying it.
+_SHORT = 128
 # What a length that is not yet known is taken for.
 _UNKNOWN_LENGTH = 1024
 
@@ -45,19 +49,23 @@ def _product_sizes(
     lhs, (rhs,) = dot.operands[0], dot.operands[1].operands
     tasks = ceil_div(most.tasks, batches)
     if rows <= FEW_ROWS:
-        if runs_along(rhs, dot.axes[1]):
+        if grain(rhs) is dot.axes[1]:
             across = max(ceil_div(columns, _STREAM_LENGTH), min(tasks, 2))
             return rows, _share(columns, across, _COLUMNS), _STREAMS
         return rows, _COLUMNS, _STREAM_LENGTH
-    if bounds.length(dot.axes[0]) is None or bounds.length(dot.axes[1]) is None:
+    if None in map(bounds.length, dot.axes):
         # The product may turn out to be small, and must then still be several tasks.
         most = replace(most, rows=most.rows // 4, columns=most.columns // 2)
-    if runs_along(lhs, dot.axes[0]):
-        # The left factor is staged too, and wider tiles share out the cost of transposing it.
-        most = replace(most, columns=2 * most.columns, depth_bytes=most.depth_bytes // 2)
+    if rows <= _SHORT and grain(rhs) is dot.axes[1]:
+        # Staging takes much of the time, and goes faster along longer runs of memory.
+        most = _wider(most, 4)
+    elif grain(lhs) is dot.axes[0]:
+        # The left factor is staged too, and more columns share the cost of transposing it.
+        most = _wider(most, 2)
     # A shallow product is bound by writing its results, which should not leave the cache first.
     down = ceil_div(rows, min(most.rows, max(2 * depth, 4 * _ROWS)))
     across = ceil_div(columns, most.columns)
+    # An odd number of tasks would leave threads idle at the end.
     while down * across < tasks or (down * across * batches) % 2:
         if columns // across >= max(rows // down // 2, 2 * _COLUMNS):
             across += 1
@@ -73,8 +81,22 @@ def _product_sizes(
     )
 
 
+def _wider(tile: ProductBlocking, times: int) -> ProductBlocking:
+    return replace(tile, columns=tile.columns * times, depth_bytes=tile.depth_bytes // times)
+
+
 def _share(length: int, parts: int, multiple: int) -> int:
     return round_up(ceil_div(length, parts), multiple)
+
+
+def grain(factor: ir.Value) -> ir.Axis | None:
+    """The axis along which most of the loads behind `factor` run through memory."""
+    behind = [factor]
+    for value in behind:
+        if not isinstance(value, ir.Load | ir.Dot | ir.Reduce):
+            behind += [x for x in dict.fromkeys(value.operands) if x not in behind]
+    votes = Counter(axis for axis in contiguous_axes(behind) if axis)
+    return max(votes, key=votes.__getitem__, default=None)
 
 
 def runs_along(load: ir.Value, axis: ir.Axis) -> bool:

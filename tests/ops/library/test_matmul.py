@@ -92,6 +92,11 @@ def test_linear_of_narrow_floats_accumulates_in_fp32(device, dtype):
     assert_close(y, x.astype(float) @ w.T + bias, scale=np.abs(x.astype(float)) @ np.abs(w).T)
 
 
+def test_a_transposed_matrix_times_a_vector_is_right(device):
+    a, v = normal(70, 37), normal(70, seed=1)
+    assert_close(run(device, lambda a, v: a.T @ v, a, v), v @ a, scale=np.abs(v) @ np.abs(a))
+
+
 def test_linear_of_one_output_is_right(device):
     x, (weight, w) = normal(9, 70), stored_as(DType.FP32, normal(1, 70, seed=1), device)
     y = run(device, lambda x: tw.nn.linear(x, weight), x)
@@ -159,6 +164,7 @@ def test_gated_linear_is_one_kernel_with_the_right_result(device, dtype):
         ((33,), (33,), DType.FP32),
         ((2, 3, 19), (19, 21), DType.BF16),
         ((2, 9, 70), (70,), DType.FP32),
+        ((140_001,), (140_001,), DType.BF16),
     ],
     ids=name_of,
 )

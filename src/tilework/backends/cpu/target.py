@@ -1,5 +1,6 @@
 """The CPU as a tile target: threads share out the grid, and each keeps its tiles to itself."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
@@ -35,8 +36,10 @@ class CpuTarget:
     @cached_property
     def blocking(self) -> Blocking:
         # A panel of weights stays in the first cache while the rows stream by from the second.
+        # Tiles change no result, so one Program serves any number of this machine's threads.
+        tasks = max(os.cpu_count() or 1, 4)
         # A staged factor stays in the second, and a few rows of the other one in the first.
-        product = ProductBlocking(rows=1056, columns=256, depth_bytes=2048, tasks=4)
+        product = ProductBlocking(rows=1056, columns=256, depth_bytes=2048, tasks=tasks)
         return Blocking(
             Schedule(self.value), rows=96, columns=64, depth=256, elements=8192, product=product
         )

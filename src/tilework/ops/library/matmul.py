@@ -13,12 +13,14 @@ from tilework.ops.implementation import Kernel
 from tilework.ops.registry import Factory, Precision
 from tilework.runtime import ExecutionContext
 from tilework.tile import Ref, Tile, TileTarget, silu, widen
-from tilework.tile.dot_tiling import FEW_ROWS
+from tilework.tile.dot_tiling import FEW_ROWS, grain
+from tilework.tile.language import axis_of
 from tilework.tile.refs import ComputedRef
 
 # Matrices of up to this many rows that meet the same matrix are multiplied as one.
 _SHORT_MATRIX = 256
-_SHALLOW = 256
+# A depth that fits in one tile, and one that is worth sharing among threads.
+_SHALLOW, _LONG_VECTOR = 256, 1 << 17
 
 
 def _product(x: Ref, weight: Ref, m: Tile, n: Tile, narrow: bool = False) -> Tile:
@@ -60,10 +62,10 @@ def matmul(out: Ref, a: Ref, b: Ref, *, target: TileTarget | None = None) -> Non
     if len(b.shape) == 2 and is_nonnegative(_SHORT_MATRIX - a.shape[-2]):
         out, a = out.rows(), a.rows()
     if out.shape[-1] == 1:
-        # One column makes no dot.
-        target = None
+        _times_vector(out, a, b)
+        return
     for *batch, m, n in tile.grid(*out.shape, scalars=len(out.shape) - 2):
-        x, weight = (_widened(f, out) for f in (a.matrix(batch), b.matrix(batch).permute((1, 0))))
+        x, weight = _factors(out, a, b, batch)
         if target and (types := byte_types(target, x.dtype, weight.dtype)):
             total = _byte_product(x, weight, m, n, types)
         elif target and _is_shallow(x):
@@ -72,6 +74,20 @@ def matmul(out: Ref, a: Ref, b: Ref, *, target: TileTarget | None = None) -> Non
         else:
             total = _product(x, weight, m, n)
         out[(*batch, m, n)] = total
+
+
+def _times_vector(out: Ref, a: Ref, b: Ref) -> None:
+    """A matrix that lies by columns is the right factor of a product of one row."""
+    for *batch, n, m in tile.grid(*out.shape[:-2], 1, out.shape[-2], scalars=len(out.shape) - 2):
+        x, vector = _factors(out, a, b, batch)
+        is_by_columns = x.shape[0] != 1 and grain(x[m, 0].node) is axis_of(m)
+        total = _product(vector, x, n, m) if is_by_columns else _inner_products(x, vector, m)
+        out[(*batch, m, n)] = total
+
+
+def _factors(out: Ref, a: Ref, b: Ref, batch: Sequence[Tile]) -> tuple[Ref, Ref]:
+    """x[M, K] and weight[N, K]"""
+    return _widened(a.matrix(batch), out), _widened(b.matrix(batch).permute((1, 0)), out)
 
 
 def _is_shallow(x: Ref) -> bool:
@@ -140,11 +156,22 @@ def _linear(context: ExecutionContext, precision: Precision) -> Kernel:
     return Kernel(linear, writes_rows=True, weights={1: 0}, prepare=prepare)
 
 
+def _sum_long_vectors(a: Node, b: Node, *, dtype: DType) -> Sequence[Node]:
+    """The product of two vectors would be one task, where a sum is shared among threads."""
+    is_long = a.shape[-2] == b.shape[-1] == 1 and is_nonnegative(a.shape[-1] - _LONG_VECTOR)
+    if not (is_long and a.dtype is b.dtype is dtype and dtype.is_float):
+        return a, b
+    terms = a.astype(dtype.compute) * b.reshape((*b.shape[:-2], 1, a.shape[-1])).astype(
+        dtype.compute
+    )
+    total = a.apply("sum", terms, axes=(-1,), keepdims=True)
+    return total, a.apply("full", 1, shape=(1, 1), dtype=dtype)
+
+
 def _matmul(context: ExecutionContext, precision: Precision) -> Kernel:
     target = context.device.target
-    return Kernel(
-        matmul, writes_rows=True, options={"target": target} if target.dot_instructions else {}
-    )
+    options = {"target": target} if target.dot_instructions else {}
+    return Kernel(matmul, writes_rows=True, prepare=_sum_long_vectors, options=options)
 
 
 GATED_LINEAR = FusedOpMeta(
