@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import tilework as tw
-from tilework.tensor import donation, stream
+from tilework.tensor import donation, plans, stream
 
 # For a longer search, raise the first and vary the second.
 EXAMPLES = int(os.environ.get("SCRIPT_EXAMPLES", "14"))
@@ -173,6 +173,7 @@ def compiled(script, inputs):
 
 def check(script, sizes, dtypes, device):
     """The later sizes meet Programs with symbols."""
+    plans.forget()
     rng = np.random.default_rng(0)
     for index, (rows, columns) in enumerate(sizes):
         shapes = [(columns,), (rows, columns), (rows, columns)]

@@ -59,7 +59,7 @@ def flush(values: Sequence[Value]) -> None:
             flush(first)
             del first
     if wanted:
-        # Views of what has just been computed are left.
+        # Views of what has just been computed are left, at least.
         flush(values)
 
 
@@ -67,6 +67,9 @@ def _compute(wanted: list[Value], device: Device) -> list[Value]:
     """Compute `wanted`, or else give the values that have to be computed before them."""
     with _lock:
         recording = gather(wanted, device)
+        # It would be an input that no step reads. The caller asks again for the others.
+        if any(x.step is None for x in wanted):
+            return []
         # Keep what the user still holds too, or a loop that prints its loss would redo every step.
         outputs = [x for x in recording.computed if x in wanted or (x.handles and _is_dear(x))]
         if donations := find_donations(recording, outputs):

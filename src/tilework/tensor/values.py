@@ -165,8 +165,9 @@ def gather(outputs: Iterable[Value], device: Device | None) -> Recording:
         steps[step] = None
         queue += step.inputs
         for reference in step.results:
-            if (sibling := reference()) is not None and sibling.step is step:
-                queue.append(sibling)
+            if (sibling := reference()) and sibling.step is step and sibling not in seen:
+                seen.add(sibling)
+                computed.append(sibling)
     return Recording(sorted(steps, key=by_id), computed, leaves)
 
 
