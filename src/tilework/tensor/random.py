@@ -11,7 +11,7 @@ from tilework.dtypes import DType
 from tilework.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from tilework.ir import Dim, as_shape, broadcast_shapes, element_count, normalize_axis
 from tilework.tensor import stream
-from tilework.tensor.arguments import expect_dtype, integer
+from tilework.tensor.arguments import dtype_of, expect_dtype, integer
 from tilework.tensor.creation import Sizes, asarray, beside
 from tilework.tensor.elementwise import Operand, log1p, minimum, nextafter, where
 from tilework.tensor.reductions import cumulative_sum
@@ -65,9 +65,12 @@ class Generator:
         attributes |= {"shape": _shape(size), "device": self._device}
         return apply(name, self._seed, draw, *operands, **attributes)
 
+    def _bits(self, size: Sizes | None) -> Tensor:
+        return self._draw("random_integers", size, 0, -1, dtype=INT64)
+
     def next_seed(self) -> Tensor:
         """A fresh seed to pass to a compiled function, which makes its own generator from it."""
-        return self.integers(INT64.min, INT64.max, endpoint=True)
+        return self._bits(None)
 
     def random(self, size: Sizes | None = None, dtype: DType = FP32) -> Tensor:
         """Uniform from 0 up to, and never, 1."""
@@ -86,7 +89,7 @@ class Generator:
         """From `low` up to, and never, `high`."""
         share = self.random(_shape(size, low, high), _wide(dtype))
         first, end = (beside(share, x, dtype) for x in (low, high))
-        x = (first + share * (end.astype(share.dtype) - first)).astype(dtype)
+        x = (first + share * (end.astype(_wide(dtype)) - first)).astype(dtype)
         return where(x == end, nextafter(end, first), x)
 
     def normal(
@@ -97,7 +100,7 @@ class Generator:
         dtype: DType = FP32,
     ) -> Tensor:
         x = self.standard_normal(_shape(size, loc, scale), _wide(dtype))
-        return (x * _scale(x, scale) + beside(x, loc, x.dtype)).astype(dtype)
+        return (x * _scale(x, scale) + beside(x, loc, dtype_of(x))).astype(dtype)
 
     def exponential(
         self, scale: Operand = 1.0, size: Sizes | None = None, dtype: DType = FP32
@@ -131,7 +134,7 @@ class Generator:
         return _pick(x, self._order(_population(x, axis)), axis)
 
     def _order(self, count: Dim) -> Tensor:
-        return argsort(self.integers(INT64.min, INT64.max, count))
+        return argsort(self._bits(count))
 
     def shuffle(self, x: Tensor, axis: int = 0) -> None:
         x[...] = self.permutation(x, axis)
@@ -152,11 +155,8 @@ class Generator:
         if p is None:
             chosen = self.integers(max(count, 1), size=shape) if replace else self._order(count)
         else:
-            weights = asarray(p, device=self._device)
-            if weights.shape != (count,):
-                raise ShapeError(f"`p` is {weights.type}. Give one chance for each of {count}.")
-            dtype = DType.FP64 if weights.dtype is DType.FP64 else FP32
-            weights = weights.astype(dtype)
+            weights = _weights(p, count, min(wanted, 1) if replace else wanted, self._device)
+            dtype = dtype_of(weights)
             if replace:
                 edges = cumulative_sum(weights)
                 points = self.uniform(0.0, edges[-1], shape, dtype)
@@ -212,7 +212,7 @@ def _wide(dtype: DType) -> DType:
 def _scale(x: Tensor, scale: Operand) -> Tensor:
     if isinstance(scale, int | float) and scale < 0:
         raise ArgumentError(f"The scale cannot be {scale}. Give one that is not negative.")
-    return beside(x, scale, x.dtype)
+    return beside(x, scale, dtype_of(x))
 
 
 def _shape(size: Sizes | None, *parameters: Operand) -> tuple[Dim, ...]:
@@ -222,6 +222,16 @@ def _shape(size: Sizes | None, *parameters: Operand) -> tuple[Dim, ...]:
     if size is not None and shape != own:
         raise ShapeError(f"The parameters do not broadcast to {list(own)}. Leave out `size`.")
     return shape
+
+
+def _weights(p: Any, count: int, needed: int, device: DeviceLike) -> Tensor:
+    """The values of a tensor may not exist yet, so only those of a list or an array are checked."""
+    weights = asarray(p, device=device)
+    if weights.shape != (count,):
+        raise ShapeError(f"`p` is {weights.type}. Give one chance for each of {count}.")
+    if not isinstance(p, Tensor) and not (np.min(p) >= 0 and np.count_nonzero(p) >= needed):
+        raise ArgumentError(f"`p` needs {needed} or more chances above zero, and none below.")
+    return weights if weights.dtype is DType.FP64 else weights.astype(FP32)
 
 
 def _population(x: int | Tensor, axis: int) -> Dim:

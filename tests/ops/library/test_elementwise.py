@@ -81,6 +81,17 @@ def test_a_custom_operation_can_call_the_maths_functions(device):
     assert_close(run(device, bearing, y, x), np.copysign(np.atan2(y, x) * np.hypot(y, x), x) % 2.5)
 
 
+@pytest.mark.parametrize("dtype", [np.int16, np.uint32])
+def test_division_by_one_number_is_exact_up_to_the_types_limits(device, dtype):
+    info = np.iinfo(dtype)
+    x = np.r_[info.min : info.min + 300, info.max - 300 : info.max + 1].astype(dtype)
+    divide = tw.jit(tw.floor_divide)
+    for divisor in np.array([0, 1, -1, 3, -7, 49, 255, info.max]).astype(dtype):
+        y = divide(tw.asarray(x, device=device), tw.asarray(divisor, device=device))
+        with np.errstate(all="ignore"):
+            assert_same(y.numpy(), x // divisor)
+
+
 def test_negative_powers_of_integers_truncate(device):
     x, y = np.array([[1, -1, -1, 2, 3, -3], [-5, -1, -2, -1, -2, -1]], np.int32)
     assert run(device, tw.pow, x, y).tolist() == [1, -1, 1, 0, 0, 0]

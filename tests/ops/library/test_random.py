@@ -132,6 +132,7 @@ def test_permutations_and_choices_take_from_their_population():
         lambda rng: rng.normal(scale=-1),
         lambda rng: rng.normal(tw.zeros((2, 3)), size=3),
         lambda rng: rng.choice(3, 4, replace=False),
+        lambda rng: rng.choice(2, p=[1.5, -0.5]),
         lambda rng: tw.random.default_rng(2**64),
         lambda rng: tw.random.random(seed=tw.zeros(())),
     ],

@@ -57,13 +57,14 @@ def _quotient(widest: int, a: Expr, b: Expr) -> Expr | None:
     dtype = a.dtype
     if a.lanes == b.lanes == 1 or isinstance(b, ex.Constant) or dtype.bits > widest:
         return None
-    if dtype.bits < 32:
-        above, below = (ex.convert(ex.convert(x, INT32), FP32) for x in (a, b))
-        return ex.convert(ex.convert(above / below, INT32), dtype)
-    quotient = ex.convert(ex.convert(a, FP64) / ex.convert(b, FP64), dtype)
-    if dtype.bits == 32:
-        return quotient
-    return ex.branch(ex.bitcast(abs(a), DType.UINT64) >= 1 << 52, a / b, quotient)
+    whole, real = (INT32, FP32) if dtype.bits < 32 else (dtype, FP64)
+    above, below = (ex.convert(ex.convert(x, whole), real) for x in (a, b))
+    if dtype.bits == 64:
+        is_large = ex.bitcast(abs(a), DType.UINT64) >= 1 << 52
+        return ex.branch(is_large, a / b, ex.convert(above / below, dtype))
+    # One inverse serves every lane. It is a little large, so that no whole quotient falls short.
+    ratio = above * ((1 + 2.0 ** -(dtype.bits + 4)) / below) if b.lanes == 1 else above / below
+    return ex.convert(ex.convert(ratio, whole), dtype)
 
 
 # Best first.

@@ -46,13 +46,9 @@ def within_domain(x: Expr, result: Expr) -> Expr:
     return where((x > 0.0) & (x < math.inf), result, special)
 
 
-def _plus_octaves(power: Expr, rest: Expr) -> Expr:
-    return fma(power, LN2[0], fma(power, LN2[1], rest))
-
-
 def log(x: Expr) -> Expr:
     power, f, s, t = _log_parts(x)
-    return within_domain(x, _plus_octaves(power, fma(s, t, f)))
+    return within_domain(x, fma(power, LN2[0], f + fma(s, t, power * LN2[1])))
 
 
 def _log_in_base(x: Expr, base: int) -> Expr:
@@ -78,8 +74,8 @@ def _log1p(x: Expr, doubled: Expr | None = None) -> Expr:
     total = 1.0 + x
     power, f, s, t = _log_parts(total)
     power = power if doubled is None else where(doubled, power + 1.0, power)
-    lost = (x - (total - 1.0)) / total
-    return within_domain(total, _plus_octaves(power, f + fma(s, t, lost)))
+    small = fma(power, LN2[1], (x - (total - 1.0)) / total)
+    return within_domain(total, fma(power, LN2[0], f + fma(s, t, small)))
 
 
 def log1p(x: Expr) -> Expr:
