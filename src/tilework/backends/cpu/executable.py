@@ -16,6 +16,8 @@ from tilework.runtime.program import Cost
 
 # In bytes and operations, a few microseconds of work: about what sharing it out would cost.
 _SHARED_FROM = 1 << 17
+# In operations, a kernel that takes long enough for someone to press Ctrl-C.
+_LONG_FROM = 1 << 35
 _SCRATCH, _OUT_OF_RANGE = Job.SCRATCH // WORD, Job.OUT_OF_RANGE // WORD
 
 
@@ -23,7 +25,8 @@ class CpuExecutable(BoundProgram):
     def __init__(self, program: Program, device: Device, threads: int | None) -> None:
         super().__init__(program, device)
         self._threads = threads or 0
-        self._is_small = False
+        self._is_small = self._is_long = False
+        self._operations = {cost.operations for cost in program.costs}
         library = self._library = Library(kernel.code for kernel in program.kernels)
         self.entries = [library.address(kernel.name) for kernel in program.kernels]
         self.scratch_per_thread = max((x.scratch_bytes for x in program.kernels), default=0)
@@ -33,6 +36,7 @@ class CpuExecutable(BoundProgram):
     def resize(self, sizes: Mapping[str, int]) -> None:
         self._is_small = _is_small(self.program.costs, sizes)
         if not self._is_small:
+            self._is_long = any(evaluate(n, sizes) >= _LONG_FROM for n in self._operations)
             # Counting the cores is slow, and a process that runs only small Programs never has to.
             self._threads = self._threads or settings.threads()
         super().resize(sizes)
@@ -60,7 +64,7 @@ class CpuExecutable(BoundProgram):
         if self._is_small:
             return lone_walker()(job.address, job.list_end) != 0
         job.words[_OUT_OF_RANGE] = 0
-        team_of(self._threads).run(self, job.address, job.list_end)
+        team_of(self._threads).run(self, job.address, job.list_end, self._is_long)
         return job.words[_OUT_OF_RANGE] != 0
 
 

@@ -19,6 +19,7 @@ _current_core: Callable[[], int] = _LIBC.sched_getcpu if sys.platform == "linux"
 _Walk = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _WalkAlone = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 _JOB, _LIST_END, _IS_RUNNING = (x // WORD for x in (State.JOB, State.LIST_END, State.IS_RUNNING))
+_HAS_LONG_TASKS = State.HAS_LONG_TASKS // WORD
 # Long enough for a thread that holds work, but has lost its core, to get one.
 _NAP_SECONDS = 50e-6
 
@@ -64,7 +65,7 @@ class Team:
             helper.start()
         self._reserved_core: int | None = None
 
-    def run(self, owner: object, job: int, list_end: int) -> None:
+    def run(self, owner: object, job: int, list_end: int, has_long_tasks: bool) -> None:
         """Run the job at that address, which `owner` keeps alive."""
         with self._lock:
             if self._owner is not None:
@@ -72,6 +73,7 @@ class Team:
             self._owner = owner
             self._state[_JOB] = job
             self._state[_LIST_END] = list_end
+            self._state[_HAS_LONG_TASKS] = has_long_tasks
             if (core := _current_core()) != self._reserved_core:
                 self._reserve(core)
             for call in self._calls:

@@ -49,6 +49,8 @@ class State(enum.IntEnum):
     THREADS = 6 * WORD
     # The address of `sched_yield`.
     YIELD = 7 * WORD
+    # Whether one task may take so long that the clock must be looked at after each.
+    HAS_LONG_TASKS = 8 * WORD
     # Idle threads poll this, so it has cache lines to itself.
     IS_RUNNING = 16 * WORD
     SIZE = 32 * WORD
@@ -178,13 +180,14 @@ class _Walker:
         """Run tickets from this thread's queue and the ones after it. Gives how many."""
         code = self.code
         finished, index = code.register(0), code.register(0)
-        with code.repeat(lambda: (code.get(index) < queues) & (code.get(finished) < _MOST_TICKETS)):
+        most = ex.where(self._read(State.HAS_LONG_TASKS) > 0, ex.lift(1), _MOST_TICKETS)
+        with code.repeat(lambda: (code.get(index) < queues) & (code.get(finished) < most)):
             queue = self._queue(self.thread + code.get(index))
             ticket, end = self._read(queue + Queue.NEXT), self._read(queue + Queue.END)
             code.set(index, code.get(index) + ex.convert(ticket >= end, INDEX))
             with code.when(ticket < end):
                 # Large shares first: threads read long runs of memory, and still end together.
-                share = ex.minimum((end - ticket + 1) // 2, _MOST_TICKETS)
+                share = ex.minimum((end - ticket + 1) // 2, most)
                 at = queue + Queue.NEXT
                 seen = code.call("compare_exchange", self.state, at, ticket, ticket + share)
                 with code.when(ex.equal(seen, ticket)):
