@@ -23,9 +23,12 @@ FUSIONS = {
     "a diamond": (lambda x, y: (h := x + y) * tw.sin(h), ["add sin multiply"]),
     "a repeat": (lambda x, y: tw.exp(x) * tw.exp(x), ["exp multiply"]),
     "views": (lambda x, y: (x.T + y)[::2].reshape(-1), ["permute_dims add slice reshape"]),
-    "around a reduction": (lambda x, y: tw.sqrt(tw.sum(x * y, axis=0)), ["multiply sum sqrt"]),
+    "around a reduction": (
+        lambda x, y: tw.sqrt(tw.sum(x * y, axis=0)),
+        ["multiply reshape reduce_add reshape sqrt"],
+    ),
     "an epilogue": (lambda x, y: nn.relu(x @ y + y[0]), ["matmul slice reshape add relu"]),
-    "requantization": (lambda x, y: tw.quantize(-(x @ y), "int8"), ["matmul negative quantize"]),
+    "requantization": (lambda x, y: tw.quantize(-(x @ y), "int8"), ["matmul negative encode"]),
     "a view into a kernel": (lambda x, y: x @ y.T, ["permute_dims matmul"]),
     "a pattern": (lambda x, y: nn.silu(nn.linear(x, y)) * nn.linear(x, x), ["gated_linear"]),
     "no repeated factor": (lambda x, y: tw.exp(x) @ y, ["exp", "matmul"]),
@@ -35,7 +38,7 @@ FUSIONS = {
     "no hidden output": (lambda x, y: [h := x @ y, -h], ["matmul", "negative"]),
     "no blocks across rows": (
         lambda x, y: tw.quantize(x @ y, "int8", axis=0),
-        ["matmul", "quantize"],
+        ["matmul", "encode"],
     ),
 }
 
@@ -53,7 +56,7 @@ def test_activations_are_quantized_once_where_they_are_made_and_only_for_speed(p
 
     shapes = SQUARE, (64,), *[tw.TensorSpec(SQUARE, tw.Quantized(INT4_BLOCKS))] * 2
     fast = plan(block, *shapes, precision=Precision.SPEED)
-    assert launches(fast) == ["rms_norm quantize", "linear", "linear"]
+    assert launches(fast) == ["rms_norm encode", "linear", "linear"]
     assert launches(plan(block, *shapes)) == ["rms_norm", "linear", "linear"]
 
 

@@ -107,7 +107,8 @@ def test_a_wrong_decomposition_is_named(operations, build, cause):
 def test_explain_shows_each_fusion_and_stage():
     explanation = explained(lambda x: tw.sqrt(tw.sum(x * x, axis=0)))
     (report,) = explanation.kernels
-    assert [c.fusion for c in report.operations] == ["prologue of sum", "kernel", "epilogue of sum"]
+    roles = ["prologue of reduce_add"] * 2 + ["kernel"] + ["epilogue of reduce_add"] * 2
+    assert [c.fusion for c in report.operations] == roles
     assert explanation.memory.strip() == f"buffer1 = {report.name}(buffer0)"
     assert list(report.listings()) == ["tile", "loop", "llvm", "assembly"]
     assert all("sqrt" in text for text in [explanation.graph, *report.listings().values()])

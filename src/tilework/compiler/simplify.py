@@ -41,7 +41,7 @@ def simplify(graph: Graph, context: Context) -> Graph:
             op for op in graph.operations if isinstance(context.implementation(op), Decomposition)
         ]
         if not composites:
-            return graph
+            return _merge_reshapes(graph)
         graph = _decompose(graph, context)
     raise CompileError(
         f"The decomposition of `{composites[0].name}` never ends. Write it in other operations."
@@ -85,7 +85,7 @@ def operand_dtype(op: OperationIr, position: int) -> ElementType:
     """The type that a scalar operand takes: that of the tensors beside it."""
     if op.name in OPERATIONS:
         row = definition(op.name)
-        if row.creates or op.name == "cast":
+        if op.name in ("full", "cast"):
             return op.results[0].dtype
         if position in range(len(op.operands))[row.shared]:
             tensors = [x for x in op.operands[row.shared] if not isinstance(x, Scalar)]
@@ -130,6 +130,20 @@ def _merge_repeats(graph: Graph) -> Graph:
         if key not in seen:
             seen[key] = builder.copy(op, operands)
         return seen[key]
+
+    return rewrite(graph, rule)
+
+
+def _merge_reshapes(graph: Graph) -> Graph:
+    sources: dict[int, Node] = {}
+
+    def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
+        if op.name != "reshape" or not isinstance(x := operands[0], Node):
+            return builder.copy(op, operands)
+        source = sources.get(x.tensor.id, x)
+        result = source.reshape(op.results[0].shape)
+        sources[result.tensor.id] = source
+        return [result]
 
     return rewrite(graph, rule)
 

@@ -174,19 +174,27 @@ def arange(*, shape: Shape, dtype: DType) -> TensorType:
 
 
 def random(
-    seed: TensorType, *, shape: Shape, dtype: DType, distribution: str = "uniform"
+    seed: TensorType, draw: TensorType, *, shape: Shape, dtype: DType, distribution: str = "uniform"
 ) -> TensorType:
-    expect_integers("the seed", seed)
+    """Each `draw` of a seed is independent of the others."""
     expect_choice("distribution", distribution, ("uniform", "normal"))
-    return full(seed, shape=shape, dtype=dtype)
+    return random_integers(seed, draw, draw, draw, shape=shape, dtype=dtype)
 
 
 def random_integers(
-    seed: TensorType, *, shape: Shape, dtype: DType, low: int, high: int
+    seed: TensorType,
+    draw: TensorType,
+    least: TensorType,
+    greatest: TensorType,
+    *,
+    shape: Shape,
+    dtype: DType,
 ) -> TensorType:
-    if low >= high:
-        raise ArgumentError(f"[{low}, {high}) is empty. Make `high` greater than `low`.")
-    return random(seed, shape=shape, dtype=dtype)
+    """Both bounds are included. They are taken modulo 2**64, so every range is valid."""
+    for name, x in ("seed", seed), ("draw", draw), ("bounds", least), ("bounds", greatest):
+        expect_integers(f"the {name}", x)
+        expect_shape(f"the {name}", x, ())
+    return create(shape=shape, dtype=dtype)
 
 
 # Views and indexing

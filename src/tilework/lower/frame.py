@@ -222,8 +222,11 @@ class Frame(ABC):
     ) -> ir.Axis:
         """The axis along which most accesses are contiguous: these, and the loads in `needed`."""
         votes = Counter(accesses)
-        votes.update(contiguous_axes(x for x in needed if x not in self.ready))
         sizes = {axis: self.tiling.sizes.get(axis, math.inf) for axis in axes}
+        # A load that is the same all along an axis costs little however it runs.
+        spanned = {axis for axis in axes if sizes[axis] > 1}
+        loads = (x for x in needed if x not in self.ready and spanned.issubset(x.axes))
+        votes.update(contiguous_axes(loads))
         wide = [a for a in axes if sizes[a] > self.narrow] or [a for a in axes if sizes[a] > 1]
         return max(reversed(wide or axes), key=lambda axis: votes[axis])
 

@@ -42,14 +42,15 @@ class Address:
             return position.operands[0]
         return position if position.lanes == 1 else None
 
-    @property
-    def window(self) -> tuple[Expr, list[int]] | None:
+    def window(self, mask: Expr | None) -> tuple[Expr, list[int]] | None:
         """Where the lowest element lies and how far each is from it, if a few vectors hold all."""
         if (pattern := lane_pattern(self.position)) is None:
             return None
         base, steps = pattern
         places = [step - min(steps) for step in steps]
-        return (base + min(steps), places) if max(places) < _WIDEST_WINDOW * len(steps) else None
+        is_ambiguous = mask is not None and len(set(places)) < len(places)
+        is_near = max(places) < _WIDEST_WINDOW * len(places)
+        return (base + min(steps), places) if is_near and not is_ambiguous else None
 
 
 def load(code: Builder, address: Address, mask: Expr | None) -> Expr:
@@ -57,7 +58,7 @@ def load(code: Builder, address: Address, mask: Expr | None) -> Expr:
     if dtype is DType.BOOL:
         return differ(load(code, Address(address.memory, DType.UINT8, address.position), mask), 0)
     first = address.first
-    if dtype.is_packed and first is not None and lanes > 1 and first.multiple % 2 == 0:
+    if dtype.is_packed and first is not None and lanes > 2 and first.multiple % 2 == 0:
         # Each byte is widened to two, one for each of its elements.
         active = mask if mask is None else shuffle(mask, range(0, lanes, 2))
         pairs = code.load(address.memory, first // 2, DType.UINT8, lanes // 2, active)
@@ -66,19 +67,22 @@ def load(code: Builder, address: Address, mask: Expr | None) -> Expr:
     if dtype.is_packed:
         pairs = load(code, Address(address.memory, DType.UINT8, address.position // 2), mask)
         return bitcast(pairs >> convert(address.position % 2 * 4, DType.UINT8) & 15, dtype)
-    if first is None and mask is None and (window := address.window):
-        return _load_window(code, address, *window)
+    if first is None and (window := address.window(mask)):
+        return _load_window(code, address, mask, *window)
     offset = address.offset if first is None else first * dtype.alignment
     return code.load(address.memory, offset, dtype, lanes, mask if lanes > 1 else None)
 
 
-def _load_window(code: Builder, address: Address, start: Expr, places: list[int]) -> Expr:
+def _load_window(
+    code: Builder, address: Address, mask: Expr | None, start: Expr, places: list[int]
+) -> Expr:
     """Whole vectors and shuffles, which beat a gather. The last vector ends with the window."""
     dtype, lanes, width = address.dtype, len(places), max(places) + 1
     length = min(lanes, 1 << width.bit_length() - 1)
     result = None
     for first in (min(offset, width - length) for offset in range(0, width, length)):
-        piece = code.load(address.memory, (start + first) * dtype.alignment, dtype, length)
+        active = None if mask is None else _active(mask, places, range(first, first + length))
+        piece = code.load(address.memory, (start + first) * dtype.alignment, dtype, length, active)
         picked = shuffle(broadcast(piece, max(length, 2)), ((p - first) % length for p in places))
         blend = (lane + lanes * (place >= first) for lane, place in enumerate(places))
         result = picked if result is None else shuffle(result, blend, picked)
@@ -96,20 +100,29 @@ def store(code: Builder, address: Address, value: Expr, mask: Expr | None) -> No
     if lanes == 1:
         # Every lane names one element, as for a block's scale. The first lane is never masked.
         value, mask = value if value.lanes == 1 else shuffle(value, [0]), None
-    if first is None and mask is None and (window := address.window):
-        _store_window(code, address, broadcast(value, lanes), *window)
+    if first is None and (window := address.window(mask)):
+        _store_window(code, address, broadcast(value, lanes), mask, *window)
         return
     offset = address.offset if first is None else first * address.dtype.alignment
     code.store(address.memory, offset, broadcast(value, lanes), mask)
 
 
-def _store_window(code: Builder, address: Address, x: Expr, start: Expr, places: list[int]) -> None:
+def _store_window(
+    code: Builder, address: Address, x: Expr, mask: Expr | None, start: Expr, places: list[int]
+) -> None:
     lanes = {place: lane for lane, place in enumerate(places)}
     for first in range(0, max(places) + 1, x.lanes):
         covered = range(first, first + x.lanes)
         piece = shuffle(x, (lanes.get(place, 0) for place in covered))
-        mask = constant(tuple(place in lanes for place in covered), DType.BOOL)
-        code.store(address.memory, (start + first) * address.dtype.alignment, piece, mask)
+        offset = (start + first) * address.dtype.alignment
+        code.store(address.memory, offset, piece, _active(mask, places, covered))
+
+
+def _active(mask: Expr | None, places: list[int], covered: range) -> Expr:
+    """Which of the covered places belong to a lane that `mask` lets through."""
+    used = constant(tuple(place in places for place in covered), DType.BOOL)
+    lanes = (places.index(place) if place in places else 0 for place in covered)
+    return used if mask is None else used & shuffle(mask, lanes)
 
 
 def _store_packed(code: Builder, address: Address, value: Expr, mask: Expr | None) -> None:

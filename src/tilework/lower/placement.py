@@ -3,7 +3,7 @@
 import math
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import TypeAlias
 
 from tilework.dtypes import DType
@@ -24,7 +24,7 @@ class Placement:
     """`stages` tells which of a dot's two factors its driver needs kept.
 
     Reductions of the kinds in `always` are kept, and so is a costly tile that would otherwise be
-    computed again, if it has at most `largest` elements.
+    computed again, if it has at most `largest` elements. So are the `chosen` ones.
     """
 
     def __init__(
@@ -34,6 +34,7 @@ class Placement:
         stages: Callable[[ir.Dot], tuple[bool, bool]],
         always: tuple[type[ir.Value], ...],
         largest: int,
+        chosen: Container[ir.Value] = (),
     ) -> None:
         # Each kept tile, and the statements whose loops read it.
         self.kept: dict[Holder, set[ir.Statement]] = {}
@@ -43,6 +44,7 @@ class Placement:
         self.accumulators: dict[ir.Dot, ir.Variable] = {}
 
         self._sizes, self._stages, self._always, self._largest = sizes, stages, always, largest
+        self._chosen = chosen
         self._statements = list(kernel.statements())
         self._positions = {statement: i for i, statement in enumerate(self._statements)}
         self._enclosing = {
@@ -115,7 +117,9 @@ class Placement:
                     self.accumulators[dot] = variable
 
     def _is_kept(self, value: ir.Value, users: set[ir.Statement]) -> bool:
-        if value in self.staged or isinstance(value, (ir.Scan, ir.Edge, *self._always)):
+        if value in self.staged or value in self._chosen:
+            return True
+        if isinstance(value, (ir.Scan, ir.Edge, *self._always)):
             return True
         if isinstance(value, ir.Read | ir.Load):
             return any(self._is_overwritten(value, user) for user in users)
@@ -126,7 +130,7 @@ class Placement:
         if value in self._encoded:
             return True
         return len(users) > 1 or any(
-            len(_loop_axes(user)) > len(value.axes)
+            any(self._sizes.get(axis) != 1 for axis in set(_loop_axes(user)) - set(value.axes))
             or self._enclosing.get(user) is not self._enclosing.get(value)
             for user in users
         )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from tilework.dtypes import DType
 from tilework.errors import CompileError
@@ -13,9 +14,10 @@ from tilework.lower.instructions import DotPlan, plan_dot
 from tilework.lower.loops import Memory
 from tilework.lower.memory import Address, load, store
 from tilework.lower.placement import Holder, Placement, kept_dtype
+from tilework.lower.transpose import across_lines
 from tilework.lower.vector_dot import RegisterBlocking
 from tilework.tile import Space, TileTarget, Tiling, ir
-from tilework.tile.access import contiguous_axes
+from tilework.tile.access import contiguous_axes, contiguous_axis, main_axes
 
 # The same on every instruction set, which splits vectors as it must, so all reduce in one order.
 _LANES = 16
@@ -23,6 +25,7 @@ _LANES = 16
 _ROW_ALIGNMENT = 64
 # A larger tile would not fit in a core's caches, where recomputing it is cheaper than keeping it.
 _LARGEST_KEPT = 1 << 18
+_CACHE_LINE = 64
 _LONG, _SHORT_FORMULA = 512, 48
 
 
@@ -32,11 +35,29 @@ class VectorFrame(Frame):
     def __init__(self, kernel: ir.Kernel, tiling: Tiling, target: TileTarget) -> None:
         super().__init__(kernel, tiling, target)
         self.plans: dict[ir.Dot, DotPlan] = {}
-        self.placement = Placement(
-            kernel, tiling.sizes, self._plan, (ir.Reduce, ir.Dot), _LARGEST_KEPT
-        )
         self._memories: dict[Holder, Memory] = {}
-        self._accesses = list(contiguous_axes(kernel.statements()))
+        self._accesses = main_axes(kernel, self.bounds)
+        self.loaded: set[ir.Load] = set()
+        self._turned = dict(self._find_turned(kernel))
+        self.placement = Placement(
+            kernel, tiling.sizes, self._plan, (ir.Reduce, ir.Dot), _LARGEST_KEPT, self._turned
+        )
+
+    def _find_turned(self, kernel: ir.Kernel) -> Iterator[tuple[Holder, ir.Axis]]:
+        """The loads that run across the kernel's vectors, each with its own axis.
+
+        They are transposed into kept tiles, which beats gathering.
+        """
+        statements, sizes = list(kernel.statements()), self.tiling.sizes
+        if any(isinstance(x, ir.Dot) for x in statements):
+            return
+        for x in statements:
+            if isinstance(x, ir.Load) and (own := contiguous_axis(x.view, x.operands)):
+                pair = {own, self.busiest_axis(x.axes, self._accesses, ())}
+                elements = math.prod(sizes.get(axis, math.inf) for axis in x.axes)
+                is_square = len(pair) == 2 and all(sizes.get(a, 0) >= _LANES for a in pair)
+                if is_square and elements <= _LARGEST_KEPT and x.dtype.bits >= 8:
+                    yield x, own
 
     def _plan(self, dot: ir.Dot) -> tuple[bool, bool]:
         plan = self.plans[dot] = plan_dot(dot, self.target, self.tiling, self.bounds)
@@ -47,7 +68,8 @@ class VectorFrame(Frame):
         dot = self.placement.staged.get(holder) if isinstance(holder, ir.Value) else None
         if not self.plans:
             last = self.busiest_axis(holder.axes, self._accesses, ())
-            return tuple(sorted(holder.axes, key=lambda axis: axis is last))
+            own = self._turned.get(holder)
+            return tuple(sorted(holder.axes, key=lambda axis: (axis is last, axis is own)))
         return holder.axes if dot is None else (dot.axes[0], dot.axis)
 
     def vectors(self, axis: ir.Axis, lanes: int) -> Iterator[tuple[Expr, Expr | None]]:
@@ -68,6 +90,8 @@ class VectorFrame(Frame):
         axes = self.order(holder)
         sizes = [self.tiling.sizes[axis] for axis in axes]
         sizes[-1] = round_up(sizes[-1], _ROW_ALIGNMENT)
+        if holder in self._turned:
+            sizes[-2] = round_up(sizes[-2], _LANES)
         dtype = kept_dtype(holder.dtype)
         if holder not in self._memories:
             storage = self.target.storage(Space.REGISTER)
@@ -89,8 +113,27 @@ class VectorFrame(Frame):
 
     def fill(self, holder: Holder, value: ir.Value, fixed: Offsets = NOWHERE) -> None:
         axes = self.order(holder)
+        if holder in self._turned:
+            self._turn(value, axes)
+            return
         for point in _Nest(self, [value], axes, axes[-1:] * 2).visit(axes, Point(fixed)):
             self.keep(holder, point, point.values[value])
+
+    def _turn(self, x: ir.Value, axes: ir.Axes) -> None:
+        *others, own, across = axes
+        shape, longest = (self.spans[across].length, self.spans[own].length), self.tiling.sizes[own]
+        dtype = DType.UINT8 if x.dtype is DType.BOOL else x.dtype
+
+        def line(outer: Point, i: Expr) -> Iterator[tuple[Expr, Expr]]:
+            for start, mask in self.vectors(own, _LANES):
+                point = outer.at(across, i).at(own, ex.ramp(start, 1, _LANES), mask)
+                yield start, ex.broadcast(ex.convert(self.element(x, point), dtype), _LANES)
+
+        for outer in _Nest(self, [], ()).visit(tuple(others), Point()):
+            lines = partial(line, outer)
+            for i, offset, vector in across_lines(self.code, lines, shape, longest, dtype, _LANES):
+                address = self.home(x, outer.at(across, i).at(own, offset))
+                self.code.store(address.memory, address.offset, vector)
 
     def store(self, store: ir.Store) -> None:
         nest = _Nest(self, store.operands, store.axes, list(contiguous_axes([store])))
@@ -102,13 +145,15 @@ class VectorFrame(Frame):
     def reduce(self, reduction: ir.Reduce) -> Expr | Holder:
         code, name, (x,) = self.code, reduction.name, reduction.operands
         nest = _Nest(self, [x], ir.merge_axes([x.axes, (reduction.axis,)]))
-        if x.dtype.is_float and name in ("add", "multiply"):
+        is_across_lanes = nest.vector_axis is reduction.axis
+        if not is_across_lanes and not reduction.axis.whole:
+            nest.ahead = dict.fromkeys(nest.loads, reduction.axis)
+        if is_across_lanes and x.dtype.is_float and name in ("add", "multiply"):
             nest.lanes = min(nest.lanes, _LANES)
         elif nest.is_streaming:
             # The order does not matter, so several chains hide each other's latency.
             nest.lanes = _ROW_ALIGNMENT
         identity = ex.constant(ir.identity(name, x.dtype), x.dtype)
-        is_across_lanes = nest.vector_axis is reduction.axis
         for outer in nest.visit(reduction.axes, Point()):
             total = code.register(identity, nest.lanes)
             for point in nest.visit((reduction.axis,), outer):
@@ -159,6 +204,15 @@ class _Nest:
         # Whether it does little to each element of long runs of memory, and so gains from width.
         self.is_streaming = False
         self.vector_axis, self.lanes = self._choose_vector(axes, written)
+        self.loads = [x for x in self._needed if isinstance(x, ir.Load) and x not in frame.ready]
+        # The axis along whose next tile each load is fetched ahead. A row that is read again is in
+        # the cache, which leaves memory idle.
+        self.ahead = {
+            x: x.axes[0]
+            for x in self.loads
+            if x in frame.loaded and len(x.axes) > 1 and not x.axes[0].whole
+        }
+        frame.loaded.update(self.loads)
 
     def _choose_vector(
         self, axes: ir.Axes, written: Sequence[ir.Axis | None]
@@ -171,8 +225,13 @@ class _Nest:
                 raise CompileError(f"This target cannot encode blocks of {group} elements here.")
             return axis, max(group, _LANES)
         holders = (x.variable if isinstance(x, ir.Read) else x for x in self._needed)
-        kept = [frame.order(holder)[-1] for holder in holders if holder in frame.placement.kept]
-        if all(frame.tiling.sizes.get(axis) == 1 for axis in axes) and not self._is_packed:
+        wide = {axis for axis in axes if frame.tiling.sizes.get(axis) != 1}
+        kept = [
+            frame.order(holder)[-1]
+            for holder in holders
+            if holder in frame.placement.kept and (frame.plans or wide <= set(holder.axes))
+        ]
+        if not wide and not self._is_packed:
             return None, 1
         axis = frame.busiest_axis(axes, [*written, *kept], self._needed)
         accesses = {*written, *kept, *contiguous_axes(x for x in self._needed if axis in x.axes)}
@@ -184,6 +243,9 @@ class _Nest:
         # Indices become no vectors, but all else must fit in a register.
         data = [x for x in self._needed if axis in x.axes and not _is_position(x)]
         widest = max((x.dtype.alignment for x in data), default=8)
+        if widest <= 4 and any(getattr(x, "name", None) in ir.MATHS_FUNCTIONS for x in data):
+            # Independent polynomials hide each other's latency.
+            widest = 1
         return axis, max(_ROW_ALIGNMENT // widest, _LANES) if self.is_streaming else _LANES
 
     def visit(self, axes: ir.Axes, point: Point) -> Iterator[Point]:
@@ -192,11 +254,25 @@ class _Nest:
             if all(axis in point.offsets for axis in value.axes):
                 self._frame.visit(value, point)
         if not axes:
+            self._prefetch(point)
             yield point
             return
         outermost, *others = sorted(axes, key=lambda axis: axis is self.vector_axis)
         for inner in self._step(outermost, point):
             yield from self.visit(tuple(others), inner)
+
+    def _prefetch(self, point: Point) -> None:
+        frame = self._frame
+        for x, axis in self.ahead.items():
+            if x in point.values and axis in x.axes and point.mask is None and _is_direct(x):
+                offset = point.offsets[axis] + frame.tiling.sizes[axis]
+                later = Point({**point.offsets, axis: offset})
+                address = frame.address(x.view, (frame.element(i, later) for i in x.operands))
+                if address.first is not None:
+                    for line in range(0, x.dtype.nbytes(self.lanes), _CACHE_LINE):
+                        frame.code.effect(
+                            "prefetch", address.memory, x.dtype.nbytes(address.first) + line
+                        )
 
     def _step(self, axis: ir.Axis, point: Point) -> Iterator[Point]:
         code, length, lanes = self._frame.code, self._frame.spans[axis].length, self.lanes
@@ -206,6 +282,13 @@ class _Nest:
             return
         for offset, mask in self._frame.vectors(axis, lanes):
             yield point.at(axis, ex.ramp(offset, 1, lanes), mask)
+
+
+def _is_direct(load: ir.Load) -> bool:
+    """Whether its index comes from no other tile in memory."""
+    return all(
+        not x.axes or isinstance(x, ir.Index | ir.Apply) for x in ex.postorder(load.operands)
+    )
 
 
 def _is_position(value: ir.Value) -> bool:

@@ -3,12 +3,16 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from tilework.tile import ir
+from tilework.tile.bounds import Bounds
 
 
 def contiguous_axis(view: ir.View, index: Sequence[ir.Value]) -> ir.Axis | None:
     """The axis along which an access is likely to touch neighbours."""
-    for value, stride in zip(reversed(index), reversed(view.layout.strides), strict=True):
-        if value.axes and (stride.step if stride.panel == 1 else stride.step_in_panel) == 1:
+    for value, size, stride in reversed(
+        [*zip(index, view.shape, view.layout.strides, strict=True)]
+    ):
+        step = stride.step if stride.panel == 1 else stride.step_in_panel
+        if value.axes and (size != 1 or view.dtype.is_packed) and step == 1:
             return _unit_axis(value)
     return None
 
@@ -20,6 +24,17 @@ def contiguous_axes(statements: Iterable[ir.Statement]) -> Iterator[ir.Axis | No
             yield contiguous_axis(statement.view, statement.operands)
         elif isinstance(statement, ir.Store):
             yield from [contiguous_axis(write.view, write.index) for write in statement.writes] * 2
+
+
+def main_axes(kernel: ir.Kernel, bounds: Bounds) -> list[ir.Axis | None]:
+    """The votes of the accesses with the most axes, which touch the most memory."""
+    ranks = {
+        x: sum(bounds.length(axis) != 1 for axis in x.axes)
+        for x in kernel.statements()
+        if isinstance(x, ir.Load | ir.Store)
+    }
+    most = max(ranks.values(), default=0)
+    return list(contiguous_axes(x for x, rank in ranks.items() if rank == most))
 
 
 def _unit_axis(index: ir.Value) -> ir.Axis | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tilework.ir import Dim, is_nonnegative, round_up
 from tilework.tile import ir
-from tilework.tile.access import contiguous_axes
+from tilework.tile.access import main_axes
 from tilework.tile.bounds import Bounds
 from tilework.tile.dot_tiling import dot_sizes
 from tilework.tile.targets import Blocking, Schedule
@@ -67,7 +67,7 @@ def _sizes(
     axes = kernel.axes()
     alignment = math.lcm(_ALIGNMENT, *kernel.block_groups())
     sizes: dict[ir.Axis, int] = {}
-    votes = Counter(() if wanted else contiguous_axes(kernel.statements()))
+    votes = Counter(() if wanted else main_axes(kernel, bounds))
     # The axes that run through memory, the busiest first.
     runs = [axis for axis, _ in votes.most_common() if axis and bounds.length(axis) != 1]
     # A loop across runs takes only as many at once as a prefetcher follows.

@@ -198,8 +198,20 @@ class Emitter:
         pointers = "p0" if offset.lanes == 1 else f"v{offset.lanes}p0"
         name = f"llvm.masked.{names[bool(stored)]}.{_suffix(x)}.{pointers}"
         if stored:
-            return self._call("void", name, [stored, pointer, "i32 1", active])
+            return self._call("void", name, [self._opaque(x, stored), pointer, "i32 1", active])
         return self._call(type, name, [pointer, "i32 1", active, f"{type} zeroinitializer"])
+
+    def _opaque(self, x: Expr, operand: str) -> str:
+        """Hide where integers come from. With AVX-512, LLVM 22 merges a truncation into a masked
+        store, and then stores an untruncated element if it finds that only one lane is active.
+        """
+        words, is_integer = x.lanes * x.dtype.alignment // 4, x.dtype not in _SCALAR_TYPES
+        if "avx512f" not in self._processor.features or not is_integer or words < 2:
+            return operand
+        floats = _vector("float", words)
+        operand = self.instruction(floats, f"bitcast {operand} to {floats}")
+        operand = self._call(floats, f"llvm.arithmetic.fence.v{words}f32", [operand])
+        return self.instruction(_type(x), f"bitcast {operand} to {_type(x)}")
 
     def _effect(self, effect: loops.Effect) -> str:
         if effect.name == "pause":

@@ -1,8 +1,18 @@
 """Operations that scale a row by a statistic of that row."""
 
 from tilework import tile
-from tilework.ops.implementation import Implementation, Kernel
+from tilework.ir import Node, OperationIr, plain_dtype
+from tilework.ops.implementation import (
+    Decomposition,
+    Implementation,
+    Kernel,
+    PerOperation,
+    pointwise,
+)
+from tilework.ops.library.reductions import around
 from tilework.tile import Ref, Tile, widen
+
+_LONGEST_ROW, _LONGEST_COLUMN = 1 << 17, 128
 
 
 def _mean(x: Tile, over: Tile, row: Ref) -> Tile:
@@ -36,11 +46,32 @@ def softmax(out: Ref, x: Ref, *, axis: int) -> None:
         at = (*others[:axis], n, *others[axis:])
         row = widen(x[at])
         weights = tile.exp(row - tile.max(row, n))
-        out[at] = weights / tile.sum(weights, n)
+        out[at] = weights * (1.0 / tile.sum(weights, n))
+
+
+def _softmax_in_passes(x: Node, *, axis: int) -> Node:
+    wide = x.astype(plain_dtype(x.dtype).compute)
+    peak = x.apply("max", wide, axes=(axis,), keepdims=True)
+
+    def weights() -> Node:
+        """Each call is an operation of its own: computing it again beats storing it."""
+        return x.builder.custom("softmax_weights", [x, peak], [wide.type])[0]
+
+    scale = 1.0 / x.apply("sum", weights(), axes=(axis,), keepdims=True)
+    return (weights() * scale).astype(plain_dtype(x.dtype))
+
+
+def _choose_softmax(op: OperationIr) -> Kernel | Decomposition:
+    """One kernel serves as long as a tile of whole rows stays in the cache."""
+    _, length, inner = around(op.results[0].shape, op.attribute("axis"))
+    longest = _LONGEST_ROW if inner == 1 else _LONGEST_COLUMN
+    is_long = isinstance(length, int) and length > longest
+    return Decomposition(_softmax_in_passes) if is_long else Kernel(softmax)
 
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
     "rms_norm": Kernel(rms_norm, writes_rows=True),
     "layer_norm": Kernel(layer_norm, writes_rows=True),
-    "softmax": Kernel(softmax),
+    "softmax": PerOperation(_choose_softmax),
+    "softmax_weights": pointwise(lambda x, peak: tile.exp(x - peak)),
 }

@@ -14,7 +14,7 @@ from tilework.ir import Dim, Node, Shape, TensorType, ceil_div, element_count, p
 from tilework.ops.implementation import Decomposition, Implementation, Kernel
 from tilework.ops.registry import Factory
 from tilework.tile import Blocking, Ref, Tile, where
-from tilework.tile.ir import INDEX, identity
+from tilework.tile.ir import INDEX, REDUCTIONS, identity
 
 Axes = tuple[int, ...]
 
@@ -67,7 +67,7 @@ def reduce_parts(x: Node, combine: str, size: int | None = None) -> Node:
     outer, length, inner = x.shape
     parts = 1 if size is None else ceil_div(length, size)
     result = TensorType((outer, parts, inner), plain_dtype(x.dtype).compute)
-    return x.builder.custom("reduce", [x], [result], {"combine": combine, "size": size})[0]
+    return x.builder.custom(f"reduce_{combine}", [x], [result], {"size": size})[0]
 
 
 def _reduce_axes(blocking: Blocking, x: Node, combine: str, axes: Axes) -> Node:
@@ -180,7 +180,10 @@ def for_blocking(build: Callable[..., Node]) -> Factory:
 
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
-    "reduce": Kernel(reduce, streams=(0,)),
+    **{
+        f"reduce_{name}": Kernel(reduce, streams=(0,), options={"combine": name})
+        for name in sorted(REDUCTIONS)
+    },
     "find": Kernel(find),
     "find_in_part": Kernel(find_in_part),
     "max_with_indices": Decomposition(partial(_with_indices, "argmax")),

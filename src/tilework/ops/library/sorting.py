@@ -12,7 +12,7 @@ from tilework import tile
 from tilework.dtypes import DType
 from tilework.ir import Dim, Node, Scalar, TensorType, ceil_div, element_count, plain_dtype
 from tilework.ops.implementation import Decomposition, Element, Implementation, Kernel, Reads
-from tilework.ops.library.reductions import around
+from tilework.ops.library.reductions import around, is_one_part
 from tilework.tile import INDEX, Position, Ref, Tile, astype, where
 
 INT32, INT64 = DType.INT32, DType.INT64
@@ -26,6 +26,7 @@ _GROUP = 1 << _STAGES
 _BLOCK_BITS, _SYMBOLIC_SPLITS = 9, 3
 # Up to this length, runs take a lane each.
 _SHORT = 128
+_TILE_ROWS = 32
 
 Key = list[Tile]
 
@@ -86,10 +87,12 @@ class _Network:
     def share(self, rows_each: int) -> Iterator[Tile]:
         """A loop over this task's part of the rows, when taken so many at a time."""
         count = (1 << self.block_bits) // rows_each
-        return tile.loop((self.task + 1) * count, start=self.task * count)
+        return tile.loop((self.task + 1) * count, start=self.task * count, size=_TILE_ROWS)
 
     def places(self, row: Tile, lane: Tile) -> list[Position]:
-        inside = tile.clamp(row, self.keys.shape[2])
+        # Neither changes a row of the network, and both prove it in range. The first costs less.
+        count = self.keys.shape[2]
+        inside = row % count if isinstance(count, int) else tile.clamp(row, count)
         return [
             (astype(word, INDEX), self.batch, inside, lane) for word in range(self.keys.shape[0])
         ]
@@ -99,7 +102,8 @@ class _Network:
         dtype = plain_dtype(self.keys.dtype)
         bit = astype(row >> phase, dtype)
         if self.shares_lanes:
-            bit = bit | astype(lane << self.row_bits >> phase, dtype)
+            # A negative count shifts every bit out.
+            bit = bit | astype(lane, dtype) >> astype(phase - self.row_bits, dtype)
         return -(bit & 1)
 
     def sweep(self, phase: Tile, low: Tile, stages: Sequence[tuple[int, int]]) -> None:
@@ -107,11 +111,12 @@ class _Network:
 
         A stage is the distance between partners, and the bit of theirs that reverses its direction.
         """
+        step = 1 << low
         for group in self.share(_GROUP):
             lane = tile.axis(_LANES)
-            first = group >> low << low + _STAGES | group & (1 << low) - 1
+            first = group + (group & -step) * (_GROUP - 1)
             flip = self.descends(phase, first, lane)
-            places = [self.places(first + (i << low), lane) for i in range(_GROUP)]
+            places = [self.places(first + i * step, lane) for i in range(_GROUP)]
             with tile.together():
                 keys = [[self.keys[at] ^ flip for at in words] for words in places]
                 for distance, reverser in stages:
@@ -254,10 +259,26 @@ def _argsort(x: Node, *, axis: int, descending: bool) -> Node:
     return _sort_keys(x.apply("concat", keys, places)).reshape(x.shape)
 
 
+def _least(keys: Node, k: int) -> Node:
+    """The positions of the `k` least of keys[outer, length, inner], in order.
+
+    They all lie in the `k` chunks with the least minima, so only those are sorted.
+    """
+    outer, length, inner = keys.shape
+    size = _LANES if is_one_part(length, 1 << 14) else 4 * _LANES
+    if not isinstance(length, int) or length < 4 * k * size or not k:
+        return keys.apply("argsort", keys, axis=1)[:, :k]
+    count = ceil_div(length, size)
+    chunks = _pad_to(keys, outer, count * size, inner).reshape(outer, count, size, inner)
+    chosen = keys.apply("sort", _least(keys.apply("min", chunks, axes=(2,)), k), axis=1)
+    candidates = keys.apply("take_along_axis", chunks, chosen[:, :, None], axis=1)
+    places = keys.apply("argsort", candidates.reshape(outer, k * size, inner), axis=1)[:, :k]
+    return keys.apply("take_along_axis", chosen, places // size, axis=1) * size + places % size
+
+
 def _top_k(x: Node, *, k: int, axis: int, largest: bool) -> tuple[Node, Node]:
-    indices = x.apply("argsort", x, axis=axis, descending=largest)[
-        (*[slice(None)] * axis, slice(k))
-    ]
+    keys = _keys(x, True, descending=largest).reshape(around(x.shape, axis))
+    indices = _least(keys, k).reshape(*x.shape[:axis], k, *x.shape[axis + 1 :])
     return x.apply("take_along_axis", x, indices, axis=axis), indices
 
 
