@@ -75,7 +75,7 @@ def test_each_launch_finds_its_inputs_and_waits_exactly_when_it_must(plan, seed)
 )
 def test_state_is_overwritten_only_after_its_readers(step):
     state = tw.asarray(X)
-    address = state.buffer.address
+    address = state.value.buffer.address
     results = tw.jit(step, donate={0: 0})(state)
     assert results[0].buffer.address == address
     assert_array_equal([x.numpy() for x in results], step(X))

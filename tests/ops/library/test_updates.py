@@ -31,10 +31,10 @@ def test_an_overlapping_write_reads_the_old_values(device, shape, donate):
 
 def test_a_chain_of_writes_to_donated_state_copies_nothing():
     x = tw.asarray(np.zeros(8, np.float32))
-    address = x.buffer.address
+    address = x.value.buffer.address
     step = tw.jit(lambda x: assign(assign(x, tw.ones(2), 0), tw.ones(1), 7), donate={0: 0})
     x = step(x)
-    assert (x.buffer.address, x.tolist()) == (address, [1, 1, 0, 0, 0, 0, 0, 1])
+    assert (x.value.buffer.address, x.tolist()) == (address, [1, 1, 0, 0, 0, 0, 0, 1])
 
 
 def test_a_write_in_the_middle_of_a_chain_can_be_kept(device):

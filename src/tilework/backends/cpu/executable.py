@@ -30,11 +30,15 @@ class CpuExecutable(BoundProgram):
         library = self._library = Library(kernel.code for kernel in program.kernels)
         self.entries = [library.address(kernel.name) for kernel in program.kernels]
         self.scratch_per_thread = max((x.scratch_bytes for x in program.kernels), default=0)
+        # For running alone. A team has its own.
+        self._scratch = device.device_memory.allocate(0)
         self._jobs: dict[range, _Job] = {}
         self._whole = self._job(range(len(program.launches)))
 
     def resize(self, sizes: Mapping[str, int]) -> None:
         self._is_small = _is_small(self.program.costs, sizes)
+        if self._is_small and self._scratch.nbytes < self.scratch_per_thread:
+            self._scratch = self.device.device_memory.allocate(self.scratch_per_thread)
         if not self._is_small:
             self._is_long = any(evaluate(n, sizes) >= _LONG_FROM for n in self._operations)
             # Counting the cores is slow, and a process that runs only small Programs never has to.
@@ -56,15 +60,14 @@ class CpuExecutable(BoundProgram):
         return self._jobs[launches]
 
     def _run(self, job: "_Job") -> bool:
-        if self.scratch_per_thread:
-            # Borrowed for each run, so that idle Programs hold none and all meet the same pages.
-            threads = 1 if self._is_small else self._threads
-            scratch = self.device.device_memory.allocate(self.scratch_per_thread * threads)
-            job.words[_SCRATCH] = scratch.address
         if self._is_small:
+            job.words[_SCRATCH] = self._scratch.address
             return lone_walker()(job.address, job.list_end) != 0
         job.words[_OUT_OF_RANGE] = 0
-        team_of(self._threads).run(self, job.address, job.list_end, self._is_long)
+        team = team_of(self._threads)
+        scratch = team.scratch(self.scratch_per_thread)
+        job.words[_SCRATCH] = scratch.address
+        team.run((self, scratch), job.address, job.list_end, self._is_long)
         return job.words[_OUT_OF_RANGE] != 0
 
 

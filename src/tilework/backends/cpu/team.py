@@ -12,7 +12,7 @@ from functools import cache
 from tilework.backends.cpu.job import WORD
 from tilework.backends.cpu.llvm import VERSION, Library, Processor, compile_object, host_processor
 from tilework.backends.cpu.walker import SYMBOL, Queue, State, emit_lone_walker, emit_walker
-from tilework.runtime import DiskCache, HostMemory, source_fingerprint
+from tilework.runtime import Buffer, DiskCache, HostMemory, source_fingerprint
 
 _LIBC = ctypes.PyDLL(None)
 _current_core: Callable[[], int] = _LIBC.sched_getcpu if sys.platform == "linux" else int
@@ -53,6 +53,7 @@ class Team:
         self._state[State.THREADS // WORD] = size
         sched_yield = ctypes.cast(_LIBC.sched_yield, ctypes.c_void_p)
         self._state[State.YIELD // WORD] = sched_yield.value or 0
+        self._scratch = HostMemory().allocate(0)
         self._lock = threading.Lock()
         # Native code may use a job until it ends, even if its caller has gone.
         self._owner: object = None
@@ -64,6 +65,13 @@ class Team:
         for helper in self._helpers:
             helper.start()
         self._reserved_core: int | None = None
+
+    def scratch(self, per_thread: int) -> Buffer:
+        """Jobs take turns, so they share one, which grows to the largest need."""
+        scratch, nbytes = self._scratch, per_thread * (len(self._helpers) + 1)
+        if scratch.nbytes < nbytes:
+            scratch = self._scratch = HostMemory().allocate(nbytes)
+        return scratch
 
     def run(self, owner: object, job: int, list_end: int, has_long_tasks: bool) -> None:
         """Run the job at that address, which `owner` keeps alive."""
