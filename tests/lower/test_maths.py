@@ -1,10 +1,19 @@
 import numpy as np
 import pytest
 from conformance import assert_same, run
-from conformance.accuracy import BOUNDS, COUNTS, beyond_bounds, evaluate, is_promised, operands
+from conformance.accuracy import (
+    BOUNDS,
+    COUNTS,
+    beyond_bounds,
+    evaluate,
+    in_fp64,
+    is_promised,
+    operands,
+)
 
 import tilework as tw
-from tilework.tile.ir import MATHS_FUNCTIONS
+from tilework import tile
+from tilework.tile.ir import BINARY_FUNCTIONS, MATHS_FUNCTIONS
 
 
 def test_the_manual_bounds_every_function():
@@ -48,3 +57,19 @@ def test_powers_that_a_float_can_hold_are_exact(dtype):
     n = np.arange(11, dtype=dtype)
     assert_same(run("cpu", tw.log10, (10 ** np.arange(11)).astype(dtype)), n)
     assert_same(run("cpu", tw.log2, 2**n), n)
+
+
+@pytest.mark.parametrize("name", sorted(MATHS_FUNCTIONS))
+def test_the_tile_interpreter_knows_each_function(name):
+    @tile.kernel
+    def kernel(out: tile.Ref, x: tile.Ref) -> None:
+        for (i,) in tile.grid(*x.shape):
+            out[i] = getattr(tile, name)(*[x[i]] * arity)
+
+    arity, x, y = 1 + (name in BINARY_FUNCTIONS), np.array([-0.3, 0.6, 1.7]), np.zeros(3)
+    traced = kernel.trace(
+        tile.Buffer((3,), tw.float64, writable=True), tile.Buffer((3,), tw.float64)
+    )
+    tile.interpret(traced, [y.view(np.uint8), x.view(np.uint8)])
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(y, in_fp64(name, *[x] * arity), rtol=1e-14)
