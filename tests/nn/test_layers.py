@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from conformance import assert_close, assert_same, name_of, normal, run
+from conformance.devices import DEVICES
 from torch.nn import functional
 
 import tilework as tw
@@ -53,16 +54,27 @@ def check(device, layers, *arrays, scale=None, **options):
         assert_close(np.where(finite, actual, 0), np.where(finite, expected, 0), scale)
 
 
+@pytest.fixture
+def one_of_a_kind(request):
+    """Sweeps of options take long to compile, so of each kind of simulated device one runs them."""
+    if request.node.callspec.params["device"] in DEVICES.keys() - {"host", "webgpu"}:
+        pytest.skip("It lowers layers as the host or WebGPU does.")
+
+
+sweep = pytest.mark.usefixtures("one_of_a_kind")
+
+
 def needs_infinity(device):
     if device.id.type == DeviceType.WEBGPU:
         pytest.skip("WebGPU may assume that there is no NaN or infinity.")
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
+@sweep
 def test_convolutions_match_torch(device):
     def layers(F, x, w, b, wide):
         yield F.relu(F.conv2d(x, w, b, padding=1))
-        yield F.conv2d(x, w[:, :2], None, (2, 3), (2, 0), (1, 2), groups=3)
+        yield F.conv2d(x, w[:, :3], None, (2, 3), (2, 3), (1, 2), groups=2)
         yield F.conv2d(x[0], w[..., :1, :1], b, stride=2)
         yield F.conv2d(x, w[:6, :1], None, 2, 1, groups=6)
         yield F.conv2d(x, w[:, :1, :2], padding="same", groups=6)
@@ -73,6 +85,7 @@ def test_convolutions_match_torch(device):
     check(device, layers, (2, 6, 11, 19), (12, 6, 3, 3), (12,), (6, 1, 67))
 
 
+@sweep
 def test_padding_may_differ_between_the_ends_of_an_axis(device):
     x, w = normal(1, 2, 5, 6), normal(3, 2, 3, 3)
     y = run(device, lambda x, w: nn.conv2d(x, w, stride=2, padding=[(0, 1), (2, 1)]), x, w)
@@ -80,6 +93,7 @@ def test_padding_may_differ_between_the_ends_of_an_axis(device):
     assert_close(y, expected)
 
 
+@sweep
 def test_transposed_convolutions_match_torch(device):
     def layers(F, x, w, b):
         yield F.conv_transpose2d(x, w, b, 2, (1, 0), (1, 0))
@@ -98,6 +112,7 @@ def test_transposed_convolution_takes_any_stride_and_dilation():
     check("cpu", layers, (1, 2, 6), (2, 3, 5))
 
 
+@sweep
 def test_deformable_convolution_matches_its_definition(device):
     def layers(F, x, offset, w, b, mask):
         yield F.deform_conv2d(x, offset * 2, w, b, 2, 1, 2, mask)
@@ -105,6 +120,7 @@ def test_deformable_convolution_matches_its_definition(device):
     check(device, layers, (2, 6, 9, 8), (2, 36, 4, 4), (4, 3, 3, 2), (4,), (2, 18, 4, 4))
 
 
+@sweep
 def test_pooling_matches_torch(device):
     def layers(F, x):
         yield F.max_pool2d(x, 2)
@@ -123,6 +139,7 @@ def test_pooling_matches_torch(device):
     check(device, layers, normal(2, 3, 12, 37).round())
 
 
+@sweep
 def test_nan_and_infinity_reach_only_their_own_windows(device):
     def layers(F, x, w):
         yield from F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True)
@@ -138,6 +155,7 @@ def test_nan_and_infinity_reach_only_their_own_windows(device):
     check(device, layers, x, (2, 2, 3, 3))
 
 
+@sweep
 def test_interpolation_matches_torch(device):
     def layers(F, x):
         yield F.interpolate(x, scale_factor=(2, 3))
@@ -155,6 +173,7 @@ def test_interpolation_matches_torch(device):
 
 
 @pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+@sweep
 def test_grid_sample_matches_torch(device, mode):
     def layers(F, x, grid):
         for padding, align_corners in [("zeros", False), ("border", True), ("reflection", False)]:
@@ -163,6 +182,7 @@ def test_grid_sample_matches_torch(device, mode):
     check(device, layers, (2, 3, 5, 8), (2, 3, 19, 2), scale=16)
 
 
+@sweep
 def test_norms_and_cross_match_torch(device):
     def layers(F, x, mean, spread, weight, other):
         yield F.batch_norm(x, mean, spread * spread, weight, mean)
@@ -192,6 +212,7 @@ def test_training_moves_the_running_statistics():
         assert_close(actual.numpy(), expected)
 
 
+@sweep
 def test_cross_entropy_matches_torch(device):
     def layers(F, x, target, weight):
         yield F.cross_entropy(x * 100, target, ignore_index=-1, reduction="none")
@@ -203,13 +224,14 @@ def test_cross_entropy_matches_torch(device):
 
 
 @pytest.mark.parametrize("target", [-1, 4])
+@sweep
 def test_a_class_out_of_range_raises(device, target):
     with pytest.raises(IndexOutOfRangeError):
         run(device, nn.cross_entropy, normal(2, 4), np.array([0, target]))
 
 
 def one_of_each(F, x, w):
-    yield F.conv2d(x, w, None, 2, 1)
+    yield F.conv2d(x, w.reshape(6, 2, 1, 3), None, 2, (0, 1))
     yield F.conv2d(x, w[:, :1], groups=2)
     yield F.conv_transpose2d(x, w[..., :2, :2], stride=2)
     yield from F.max_pool2d(x, 3, 2, 1, ceil_mode=True, return_indices=True)
@@ -221,6 +243,17 @@ def one_of_each(F, x, w):
     yield F.log_softmax(x, 1)
 
 
+def test_each_kernel_matches_torch(device):
+    def layers(F, x, w):
+        yield F.conv2d(x, w, None, 2, 1)
+        yield F.conv2d(x, w[:2, :1], padding=1, groups=2)
+        yield from F.max_pool2d(x, 2, return_indices=True)
+        yield F.interpolate(x, (6, 9), mode="bilinear", align_corners=True)
+
+    check(device, layers, (2, 2, 6, 38), (7, 2, 3, 3), scale=32)
+
+
+@sweep
 def test_one_program_serves_any_batch_and_image_size(device):
     symbolic = {0: {0: "batch", 2: "height", 3: "width"}}
     for shape in [(2, 2, 9, 22), (1, 2, 4, 3), (0, 2, 5, 5)]:
@@ -232,16 +265,16 @@ def test_a_symbolic_image_smaller_than_the_window_is_refused():
         run("cpu", nn.conv1d, normal(1, 2, 2), normal(2, 2, 5), symbolic={0: {2: "length"}})
 
 
+@sweep
 def test_an_empty_batch_gives_an_empty_result(device):
     check(device, one_of_each, (0, 2, 5, 5), (2, 2, 3, 3))
 
 
 @pytest.mark.parametrize("dtype", [t for t in DType if t.is_float and t != DType.FP32], ids=name_of)
+@sweep
 def test_every_float_type_is_summed_wide_and_rounded_once(device, dtype):
-    if dtype is DType.FP64 and device.id.type == DeviceType.WEBGPU:
-        pytest.skip("WebGPU has no FP64.")
-    if dtype not in (DType.BF16, DType.FP4_E2M1) and device.id.type != DeviceType.CPU:
-        pytest.skip("The layers are the same for the types that casts are tested with.")
+    if dtype is not DType.FP4_E2M1 and device.id.type != DeviceType.CPU:
+        pytest.skip("Elsewhere the narrowest type stands for all, as only the casts differ.")
     x, w = (
         tw.asarray(normal(*s), dtype=dtype, device=device) for s in [(1, 2, 5, 7), (2, 2, 3, 3)]
     )

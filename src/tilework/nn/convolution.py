@@ -24,8 +24,9 @@ def _conv(
     steps, gaps = integers("stride", stride, rank), integers("dilation", dilation, rank)
     if isinstance(padding, str):
         padding = _named_padding(padding, expect_tensor(weight), steps, gaps)
-    settings = {"stride": steps, "padding": widths(padding, rank), "dilation": gaps}
-    y = apply(f"conv{rank}d", batched(x, rank), weight, groups=groups, **settings)
+    image, pairs = batched(x, rank), widths(padding, rank)
+    name = f"conv{rank}d"
+    y = apply(name, image, weight, stride=steps, padding=pairs, dilation=gaps, groups=groups)
     return batched_like(_biased(y, bias), x)
 
 

@@ -81,5 +81,5 @@ def grid_sample(
     `mode` is "nearest", "bilinear" or "bicubic"; `padding_mode` "zeros", "border" or "reflection".
     """
     expect_choice("mode", mode, ("nearest", "bilinear", "bicubic"))
-    settings = {"padding": padding_mode, "align_corners": bool(align_corners)}
-    return apply("grid_sample", x, grid, mode=mode.removeprefix("bi"), **settings)
+    mode, aligns = mode.removeprefix("bi"), bool(align_corners)
+    return apply("grid_sample", x, grid, mode=mode, padding=padding_mode, align_corners=aligns)

@@ -2,18 +2,32 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from tilework import tile
-from tilework.ir import Dim, Node, Shape, TensorType, ceil_div, element_count, plain_dtype
+from tilework.ir import (
+    Dim,
+    Node,
+    Shape,
+    TensorType,
+    ceil_div,
+    element_count,
+    is_nonnegative,
+    plain_dtype,
+)
 from tilework.ir import image_rules as rules
 from tilework.ir.image_rules import Padding, Steps, span
 from tilework.ops.implementation import Decomposition, Element, Implementation, Kernel
-from tilework.ops.library.resampling import neighbours, read_or_zero
-from tilework.ops.library.windows import Tap, cropped, digits, fold_window, padded, under_tap
-from tilework.tile import Ref, Tile, widen
-from tilework.tile.ir import INDEX
+from tilework.ops.library import planes
+from tilework.ops.library.planes import Axis
+from tilework.ops.library.resampling import read_bilinear
+from tilework.ops.library.windows import Tap, cropped, digits, fold_window, under_tap
+from tilework.tile import Position, Ref, Tile, widen
+
+# With up to this many outputs in a group, as in a depthwise convolution, taps are summed directly.
+_FEW_OUTPUTS = 4
 
 
 def _filter(
@@ -27,6 +41,13 @@ def _filter(
         out[n, group, m, point] = total.value
 
 
+def _group_size(x: Ref, out: Ref) -> Dim:
+    """The channels of `x` in each group of `out`."""
+    groups: Any = out.shape[1]
+    size: Dim = x.shape[1] // groups
+    return size
+
+
 def _as_matrices(weight: Node, groups: int) -> Node:
     """weight[groups, outputs, channels * taps], in the type that products are summed in."""
     shape = groups, weight.shape[0] // groups, element_count(weight.shape[1:])
@@ -34,88 +55,57 @@ def _as_matrices(weight: Node, groups: int) -> Node:
 
 
 @tile.kernel
-def dense_conv(
-    out: Ref, x: Ref, weight: Ref, *, window: Steps, stride: Steps, dilation: Steps
-) -> None:
-    """A convolution of x[batch, channels, *phases, *plane], as `_in_phases` lays it out.
-
-    Results are numbered as the plane's elements are. So each tap reads one unbroken run, whatever
-    the width of the image, and the windows that wrap around an edge give results to be dropped.
-    """
-    rank, channels = len(window), x.shape[1] // out.shape[1]
-    plane = x.shape[-rank:]
-    pitches = [element_count(plane[axis + 1 :]) for axis in range(rank)]
-    x = x.reshape((*x.shape[:-rank], element_count(plane)))
+def dense_conv(out: Ref, weight: Ref, x: Ref, *coordinates: Ref, axes: Sequence[Any]) -> None:
+    """A convolution of an image that `planes.lay_out` gave."""
+    axes = [Axis(*each) for each in axes]
+    channels = _group_size(x, out)
 
     def patch(n: Tile, group: Tile, k: Tile, point: Tile) -> Tile:
-        channel, *tap = digits(k, (channels, *window))
-        phases, shift = [], tile.astype(0, INDEX)
-        for t, taps, step, gap, pitch in zip(tap, window, stride, dilation, pitches, strict=True):
-            phases.append(t * gap if gap * (taps - 1) < step else t * gap % step)
-            shift += t * gap // step * pitch
-        return x[(n, group * channels + channel, *phases, point + shift)]
+        channel, *tap = digits(k, (channels, *(a.taps for a in axes)))
+        return planes.read(x, coordinates, axes, (n, group * channels + channel, point), tap)
 
-    reach = _reach(window, stride, dilation)
-    _filter(
-        out, weight, x.shape[-1] - sum(r * p for r, p in zip(reach, pitches, strict=True)), patch
-    )
-
-
-def _reach(window: Steps, stride: Steps, dilation: Steps) -> list[int]:
-    """How many whole strides lie between a window's first tap and its last."""
-    return [d * (taps - 1) // s for taps, s, d in zip(window, stride, dilation, strict=True)]
-
-
-def _in_phases(x: Node, spans: Shape, stride: Steps, padding: Padding) -> Node:
-    """`x` padded, with element i of an axis at place i // stride of the phase i % stride."""
-    sizes = x.shape[2:]
-    plane = [ceil_div(n + sum(p), s) for n, p, s in zip(sizes, padding, stride, strict=True)]
-    filled = zip(sizes, plane, stride, padding, strict=True)
-    x = padded(x, [(before, count * s - n - before) for n, count, s, (before, _) in filled])
-    if max(stride) == 1:
-        return x.reshape(*x.shape[:2], *stride, *plane)
-    x = x.reshape(*x.shape[:2], *(n for pair in zip(plane, stride, strict=True) for n in pair))
-    x = x.permute_dims([0, 1, *range(3, x.ndim, 2), *range(2, x.ndim, 2)])
-    x = cropped(x, (*map(min, stride, spans), *plane))
-    return x.builder.custom("gather_phases", [x], [x.type])[0]
+    _filter(out, weight, planes.point_count(axes), patch)
 
 
 @tile.kernel
-def depthwise_conv(
-    out: Ref, x: Ref, weight: Ref, *, window: Steps, stride: Steps, dilation: Steps
-) -> None:
-    """Each output channel reads one channel of the padded `x`, which leaves a dot no work."""
-    for n, m, *at in tile.grid(*out.shape):
+def direct_conv(out: Ref, weight: Ref, x: Ref, *coordinates: Ref, axes: Sequence[Any]) -> None:
+    """The same without a dot, which would have too few outputs to repay staging its factor."""
+    axes = [Axis(*each) for each in axes]
+    window, dtype = tuple(a.taps for a in axes), plain_dtype(weight.dtype)
+    channels = _group_size(x, out)
+    weight = weight.reshape((*weight.shape[:2], channels, *window))
 
-        def term(tap: Tap, n: Tile = n, m: Tile = m, at: Sequence[Tile] = at) -> Tile:
-            channel = m // (out.shape[1] // x.shape[1])
-            element = x[(n, channel, *under_tap(at, tap, stride, dilation))]
-            return widen(element) * widen(weight[(m, 0, *tap)])
+    def term(at: Position, channel: Tile | int, tap: Tap) -> Tile:
+        n, group, m, point = at
+        element = planes.read(x, coordinates, axes, (n, group * channels + channel, point), tap)
+        return widen(element) * weight[(group, m, channel, *tap)]
 
-        dtype = plain_dtype(out.dtype).compute
-        out[(n, m, *at)] = fold_window("add", term, (n, m, *at), window, stride, dtype)
+    for at in tile.grid(*out.shape[:3], planes.point_count(axes)):
+        if channels == 1:
+            out[at] = fold_window("add", partial(term, at, 0), at, window, dtype)
+            continue
+        total = tile.var(at, tile.astype(0, dtype))
+        for channel in tile.loop(channels, size=1):
+            total += fold_window("add", partial(term, at, channel), at, window, dtype)
+        out[at] = total.value
 
 
 def _conv(
     x: Node, weight: Node, *, stride: Steps, padding: Padding, dilation: Steps, groups: int
 ) -> Node:
-    result = rules.conv(
+    shape, dtype = rules.conv(
         x.type, weight.type, stride=stride, padding=padding, dilation=dilation, groups=groups
     )
     if 0 in (x.size, weight.size):
-        return x.apply("zeros", shape=result.shape, dtype=result.dtype)
-    window: Any = weight.shape[2:]
-    settings = {"window": window, "stride": stride, "dilation": dilation}
-    if weight.shape[1] == 1 and weight.shape[0] in (groups, 2 * groups):
-        operands = [padded(x, padding), weight]
-        return x.builder.custom("depthwise_conv", operands, [result], settings)[0]
-    x = _in_phases(x, tuple(map(span, window, dilation)), stride, padding)
+        return x.apply("zeros", shape=shape, dtype=dtype)
+    sizes = x.shape[2:], shape[2:], weight.shape[2:]
+    axes = tuple(map(Axis, *sizes, stride, dilation, *zip(*padding, strict=True)))
     weight = _as_matrices(weight, groups)
-    first, *others = x.shape[-len(window) :]
-    plane = first - _reach(window, stride, dilation)[0], *others
-    flat = TensorType((x.shape[0], *weight.shape[:2], element_count(plane)), x.dtype)
-    (y,) = x.builder.custom("dense_conv", [x, weight], [flat], settings)
-    return cropped(y.reshape(*result.shape[:2], *plane), result.shape[2:])
+    plane = shape[2], *(a.places for a in axes[1:])
+    flat = TensorType((shape[0], *weight.shape[:2], element_count(plane)), dtype)
+    name = "direct_conv" if is_nonnegative(_FEW_OUTPUTS - weight.shape[1]) else "dense_conv"
+    (y,) = x.builder.custom(name, [weight, *planes.lay_out(x, axes)], [flat], {"axes": axes})
+    return cropped(y.reshape(*shape[:2], *plane), shape[2:])
 
 
 class _Run(NamedTuple):
@@ -145,12 +135,13 @@ def _runs(taps: int, stride: int, dilation: int) -> list[_Run]:
 def _phases_of_transpose(
     x: Node, weight: Node, runs: Sequence[_Run], sizes: Shape, stride: Steps, dilation: Steps
 ) -> Node:
-    """[batch, groups, outputs, *phases, *sizes], from weight[groups, outputs, channels, *window]."""
+    """[batch, groups, outputs, *phases, *sizes], from weight[groups, outputs, channels, ...]."""
     groups: Any = weight.shape[0]
     shape = x.shape[0], *weight.shape[:2], *(run.phases for run in runs), *sizes
     if not all(run.taps for run in runs):
         return x.apply("zeros", shape=shape, dtype=x.dtype)
-    padding, gaps = [], []
+    padding: list[Any] = []
+    gaps = []
     for axis, (run, size, step, gap) in enumerate(zip(runs, sizes, stride, dilation, strict=True)):
         apart = step // math.gcd(step, gap)
         gaps.append(gap * apart // step)
@@ -164,13 +155,12 @@ def _phases_of_transpose(
     window = range(3, 3 + len(runs))
     weight = weight.apply("flip", weight, axes=tuple(window))
     weight = weight.permute_dims([0, 1, *range(window.stop, weight.ndim), 2, *window])
-    weight = weight.reshape(-1, *weight.shape[-1 - len(runs) :])
-    (weight,) = x.builder.custom("gather_phases", [weight], [weight.type])
+    (weight,) = x.builder.custom("arrange_filter", [weight], [weight.type])
     y = _conv(
-        padded(x, padding),
-        weight,
+        x,
+        weight.reshape(-1, *weight.shape[-1 - len(runs) :]),
         stride=(1,) * len(runs),
-        padding=((0, 0),) * len(runs),
+        padding=tuple(padding),
         dilation=tuple(gaps),
         groups=groups,
     )
@@ -219,7 +209,7 @@ def deformed_conv(
     offset_groups: int,
     width: Dim,
 ) -> None:
-    channels, taps = x.shape[1] // out.shape[1], math.prod(window)
+    channels, taps = _group_size(x, out), math.prod(window)
 
     def patch(n: Tile, group: Tile, k: Tile, point: Tile) -> Tile:
         channel, *tap = digits(k, (channels, *window))
@@ -230,9 +220,7 @@ def deformed_conv(
         for axis, (place, (before, _)) in enumerate(zip(regular, padding, strict=True)):
             offset = widen(offsets[n, 2 * moved + axis, point])
             places.append(tile.astype(place - before, offset.dtype) + offset)
-        rows, columns = (neighbours(place, "linear") for place in places)
-        terms = [read_or_zero(x, n, channel, i, j) * (a * b) for i, a in rows for j, b in columns]
-        value = sum(terms[1:], start=terms[0])
+        value = read_bilinear(x, n, channel, *places)
         return value if mask is None else value * widen(mask[n, moved, point])
 
     _filter(out, weight, out.shape[3], patch)
@@ -251,12 +239,13 @@ def _deform_conv(x: Node, weight: Node, *fields: Node, groups: int, **settings: 
 
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
+    **planes.IMPLEMENTATIONS,
     **{f"conv{rank}d": Decomposition(_conv) for rank in (1, 2, 3)},
     **{f"conv_transpose{rank}d": Decomposition(_conv_transpose) for rank in (1, 2, 3)},
     "deform_conv2d": Decomposition(_deform_conv),
     "dense_conv": Kernel(dense_conv),
-    "depthwise_conv": Kernel(depthwise_conv),
+    "direct_conv": Kernel(direct_conv),
     "deformed_conv": Kernel(deformed_conv),
     # It is not marked as free, so a kernel that reads it many times finds it in memory.
-    "gather_phases": Element(lambda at, result, x: x[at]),
+    "arrange_filter": Element(lambda at, result, x: x[at]),
 }

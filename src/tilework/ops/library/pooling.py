@@ -1,7 +1,7 @@
 """Average and max pooling, of any rank."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ def _pool(name: str, x: Ref, at: Position, window: Steps, stride: Steps, dilatio
     def term(tap: Tap) -> Tile:
         return widen(x[at[:2] + under_tap(at[2:], tap, stride, dilation)])
 
-    return fold_window(name, term, at, window, stride, plain_dtype(x.dtype).compute)
+    return fold_window(name, term, at, window, plain_dtype(x.dtype).compute, stride[-1])
 
 
 def _covered(x: Node, value: float, padding: Padding, stride: Steps, ceil_mode: bool) -> Node:
@@ -60,7 +60,7 @@ def window_argmax(
         return where(element != element, -1 - number, where(wins, number, element_count(sizes)))
 
     for at in tile.grid(*out.shape):
-        best = fold_window("minimum", partial(rank, at), at, window, stride, INDEX)
+        best = fold_window("minimum", partial(rank, at), at, window, INDEX, stride[-1])
         out[at] = where(best < 0, -1 - best, best)
 
 
@@ -140,7 +140,7 @@ def _adaptive_avg_pool(x: Node, *, size: Shape) -> Node:
     return y.astype(dtype)
 
 
-_POOLS = {
+_POOLS: dict[str, Callable[..., Node | Sequence[Node]]] = {
     "avg_pool{}d": _avg_pool,
     "adaptive_avg_pool{}d": _adaptive_avg_pool,
     "max_pool{}d": _max_pool,

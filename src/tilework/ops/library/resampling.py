@@ -1,11 +1,23 @@
 """Reading an image between its elements."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import product
 from typing import Any
 
 from tilework import tile
 from tilework.dtypes import DType
-from tilework.ir import Dim, Node, Shape, TensorType, element_count, is_nonnegative, plain_dtype
+from tilework.ir import (
+    Dim,
+    Node,
+    Shape,
+    TensorType,
+    ceil_div,
+    element_count,
+    exact_div,
+    is_nonnegative,
+    plain_dtype,
+)
 from tilework.ir.rules import replace_axis
 from tilework.ops.implementation import Decomposition, Element, Implementation, Kernel
 from tilework.tile import Position, Ref, Tile, where, widen
@@ -14,6 +26,10 @@ from tilework.tile import Position, Ref, Tile, where, widen
 _CUBIC_SLOPE = -0.75
 # Further out than any image reaches, and yet safe to step from in 32 bits.
 _FAR = 2.0**30
+# These repeat each element when they enlarge by a power of two, which FP32 divides by exactly.
+_REPEATING = ("nearest", "asymmetric", "floor"), ("nearest", "half_pixel", "half_up")
+# The points of a grid that one task takes through all channels.
+_POINTS = 64
 
 
 def _floor(x: Tile) -> Tile:
@@ -24,7 +40,7 @@ def _index(x: Tile) -> Tile:
     return tile.astype(tile.minimum(tile.maximum(x, -_FAR), _FAR), DType.INT32)
 
 
-def neighbours(place: Tile, mode: str, slope: float = _CUBIC_SLOPE) -> list[tuple[Tile, Tile]]:
+def _neighbours(place: Tile, mode: str, slope: float = _CUBIC_SLOPE) -> list[tuple[Tile, Tile]]:
     """The indices around a fractional place, and the weight of each."""
     if mode == "nearest":
         return [(_index(tile.round(place)), tile.astype(1, place.dtype))]
@@ -46,9 +62,13 @@ def _is_inside(x: Ref, i: Tile, j: Tile) -> Tile:
     return (i >= 0) & (i < x.shape[2]) & (j >= 0) & (j < x.shape[3])
 
 
-def read_or_zero(x: Ref, n: Tile, channel: Tile, i: Tile, j: Tile) -> Tile:
-    element = x[n, channel, tile.clamp(i, x.shape[2]), tile.clamp(j, x.shape[3])]
-    return where(_is_inside(x, i, j), widen(element), 0.0)
+def read_bilinear(x: Ref, n: Tile, channel: Tile, row: Tile, column: Tile) -> Tile:
+    """x[n, channel, row, column] at a fractional place. Zeros surround the image."""
+    terms = []
+    for (i, a), (j, b) in product(_neighbours(row, "linear"), _neighbours(column, "linear")):
+        element = x[n, channel, tile.clamp(i, x.shape[2]), tile.clamp(j, x.shape[3])]
+        terms.append(where(_is_inside(x, i, j), widen(element), 0.0) * (a * b))
+    return _sum(terms)
 
 
 def _sum(terms: Sequence[Tile]) -> Tile:
@@ -87,11 +107,15 @@ def resample(
         elif mode == "linear":
             place = tile.maximum(place, 0.0)
         terms = []
-        for index, weight in neighbours(place, mode, cubic_slope):
+        for index, weight in _neighbours(place, mode, cubic_slope):
             kept = tile.var((at[axis],), index).value, tile.var((at[axis],), weight).value
             element = x[(*at[:axis], tile.clamp(kept[0], x.shape[axis]), *at[axis + 1 :])]
             terms.append(element if mode == "nearest" else widen(element) * kept[1])
         out[at] = _sum(terms)
+
+
+def _repeat_each(at: Position, result: TensorType, x: Ref, *, axis: int, times: int) -> Tile:
+    return x[(*at[:axis], at[axis] // times, *at[axis + 1 :])]
 
 
 def _interpolate(
@@ -102,9 +126,16 @@ def _interpolate(
     grows = is_nonnegative(element_count(size[:-1]) - element_count(x.shape[2:-1]))
     # PyTorch finds nearest elements in FP32, whatever the type.
     exact, between = (DType.FP32, dtype) if settings["mode"] == "nearest" else (dtype.compute,) * 2
+    repeats = (settings["mode"], coordinates, settings["rounding"]) in _REPEATING
     for axis in reversed(axes) if grows else axes:
         length, count, factor = x.shape[axis], size[axis - 2], scale and scale[axis - 2]
-        if length != count or factor not in (None, 1):
+        times = exact_div(count, length)
+        if times == 1 and factor in (None, 1):
+            continue
+        if repeats and times in (2, 4) and factor in (None, times):
+            result = TensorType(replace_axis(x.shape, axis, count), x.dtype)
+            (x,) = x.builder.custom("repeat_each", [x], [result], {"axis": axis, "times": times})
+        else:
             mapping = {"length": length, "coordinates": coordinates, "scale": factor}
             (places,) = x.builder.custom(
                 "source_places", [], [TensorType((count,), exact)], mapping
@@ -134,10 +165,10 @@ def _grid_neighbours(
     place = (coordinate + 1) * ((extent - 1 if align_corners else extent) / 2)
     place = place if align_corners else place - 0.5
     if mode != "cubic":
-        return neighbours(_folded(place, size, padding, align_corners), mode)
+        return _neighbours(_folded(place, size, padding, align_corners), mode)
     return [
         (_index(_folded(tile.astype(i, place.dtype), size, padding, align_corners)), weight)
-        for i, weight in neighbours(place, mode)
+        for i, weight in _neighbours(place, mode)
     ]
 
 
@@ -145,33 +176,35 @@ def _grid_neighbours(
 def grid_sample(
     out: Ref, x: Ref, grid: Ref, *, mode: str, padding: str, align_corners: bool
 ) -> None:
-    batch, channels, height, width = x.shape
+    (batch, channels, height, width), points = x.shape, element_count(out.shape[2:])
     flat = x.reshape((batch, channels, height * width))
-    for n, *at in tile.grid(batch, *out.shape[2:], scalars=2):
-        columns, rows = (
-            _grid_neighbours(widen(grid[(n, *at, axis)]), size, mode, padding, align_corners)
-            for axis, size in enumerate((width, height))
-        )
-        # Variables, so that all channels share the work. A negative number stands for a zero.
-        taps = [
-            (
-                tile.var((*at,), where(_is_inside(x, i, j), i * width + j, -1)),
-                tile.var((*at,), a * b),
+    out, grid = out.reshape((batch, channels, points)), grid.reshape((batch, points, 2))
+    for n, part in tile.grid(batch, ceil_div(points, _POINTS), scalars=2):
+        stop = tile.minimum((part + 1) * _POINTS, points)
+        for point in tile.loop(stop, start=part * _POINTS, size=_POINTS):
+            columns, rows = (
+                _grid_neighbours(widen(grid[n, point, axis]), size, mode, padding, align_corners)
+                for axis, size in enumerate((width, height))
             )
-            for i, a in rows
-            for j, b in columns
-        ]
-        for channel in tile.loop(channels, size=1):
-            terms = []
-            for number, weight in taps:
-                element = widen(flat[n, channel, tile.clamp(number.value, height * width)])
-                terms.append(where(number.value < 0, 0.0, element) * weight.value)
-            out[(n, channel, *at)] = _sum(terms)
+            # Variables, so that all channels share the work. The number -1 stands for a zero.
+            keep = partial(tile.var, (point,))
+            taps = [
+                (keep(where(_is_inside(x, i, j), i * width + j, -1)), keep(a * b))
+                for i, a in rows
+                for j, b in columns
+            ]
+            for channel in tile.loop(channels, size=1):
+                terms = []
+                for number, weight in taps:
+                    element = widen(flat[n, channel, tile.clamp(number.value, height * width)])
+                    terms.append(where(number.value < 0, 0.0, element) * weight.value)
+                out[n, channel, point] = _sum(terms)
 
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
     "interpolate": Decomposition(_interpolate),
     "source_places": Element(_source_places),
+    "repeat_each": Element(_repeat_each, is_free=True),
     "resample": Kernel(resample),
     "grid_sample": Kernel(grid_sample),
 }

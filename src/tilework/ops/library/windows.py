@@ -53,10 +53,15 @@ def under_tap(at: Sequence[Tile], tap: Tap, stride: Steps, dilation: Steps) -> P
 
 
 def fold_window(
-    name: str, term: Callable[[Tap], Tile], at: Position, window: Steps, stride: Steps, dtype: DType
+    name: str,
+    term: Callable[[Tap], Tile],
+    at: Position,
+    window: Steps,
+    dtype: DType,
+    stride: int = 1,
 ) -> Tile:
-    """Reduce `term` over the taps of each window of the tile `at`."""
-    is_sparse = min(stride[-1], window[-1]) > _DENSE_STRIDE
+    """Reduce `term` over the taps of each window of the tile `at`. `stride` is the last axis'."""
+    is_sparse = min(stride, window[-1]) > _DENSE_STRIDE
     if math.prod(window) <= _MOST_UNROLLED and not is_sparse:
         return reduce(partial(tile.apply, name), map(term, product(*map(range, window))))
     total = tile.var(at, tile.astype(identity(name, dtype), dtype))
