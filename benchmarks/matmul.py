@@ -127,6 +127,7 @@ def _engines(case: Case, is_plain: bool) -> tuple[dict[str, Callable[[], Any]], 
         return result
 
     engines: dict[str, Callable[[], Any]] = {"tilework": tilework}
+    # PyTorch has no product of unsigned bytes, and takes seconds for a large one in FP16.
     if case.dtypes[0] not in ("uint8", "float16") or case.shapes[0] == (256, 256):
         engines["torch"] = partial(form, *theirs)
     if len(wide) == 3:
@@ -164,7 +165,8 @@ def measure(case: Case, is_plain: bool, rounds: int) -> tuple[float, str]:
     ours = seconds["tilework"]
     ratio = min((t for name, t in seconds.items() if name != "tilework"), default=math.inf) / ours
     rates = "  ".join(f"{name} {operations / t / 1e9:.4g}" for name, t in seconds.items())
-    return ratio, f"{ratio:5.2f}x  {case!s:<52} {ours * 1e3:8.3f} ms  GOP/s: {rates}"
+    shown = f"{ratio:6.2f}x" if len(seconds) > 1 else " " * 7
+    return ratio, f"{shown}  {case!s:<52} {ours * 1e3:8.3f} ms  GOP/s: {rates}"
 
 
 def main() -> None:

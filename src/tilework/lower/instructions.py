@@ -19,8 +19,9 @@ from tilework.tile.bounds import Bounds
 from tilework.tile.dot_tiling import grain, packed_view, runs_along
 from tilework.tile.panels import has_byte_levels, scale_dtype
 
-# Rows that are further apart than this fall in too few sets of the cache to be read many times.
-_WIDEST_IN_PLACE = 512
+# Rows that are more bytes apart than this fall in too few sets of the cache to be read many times:
+# those of a right factor, and those of a transposed left one, of which less is read at each step.
+_WIDEST_IN_PLACE, _WIDEST_TRANSPOSED = 512, 2048
 
 
 def multiply_add(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
@@ -146,20 +147,20 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
         vectors = min(instruction.block[1], ceil_div(size, instruction.lanes))
         is_in_place = _has_rows_in_place(dot, instruction, vectors, tiling, bounds)
     is_ready = lhs.dtype is instruction.lhs and has_whole_words(dot, instruction, tiling, bounds)
+    is_transposed = grain(lhs) is dot.axes[0]
+    is_far_apart = is_transposed and not _has_close_rows(lhs, _WIDEST_TRANSPOSED)
     is_direct = (
         is_ready
         and isinstance(lhs, ir.Load)
         and is_safe(lhs.operands, lhs.view, bounds)
-        and (
-            runs_along(lhs, dot.axis) or (instruction.depth == 1 and grain(lhs) is not dot.axes[0])
-        )
+        and (runs_along(lhs, dot.axis) or (instruction.depth == 1 and not is_far_apart))
     )
     return DotPlan(
         instruction,
         vectors,
         lhs if is_direct and isinstance(lhs, ir.Load) else None,
         rhs if is_in_place and isinstance(rhs, ir.Load) else None,
-        keeps_lhs=is_ready and not isinstance(lhs, ir.Load),
+        keeps_lhs=is_ready and not (isinstance(lhs, ir.Load) or is_transposed),
     )
 
 
@@ -187,15 +188,20 @@ def _has_rows_in_place(
     if not isinstance(rhs, ir.Load) or instruction.depth > 1 or rhs.dtype is DType.BOOL:
         return False
     is_read_once = tiling.sizes.get(rows, math.inf) <= instruction.block[0]
-    pitch = rhs.view.shape[-1] * rhs.dtype.alignment
     return (
         is_safe(rhs.operands, rhs.view, bounds)
         and runs_along(rhs, columns)
-        and (is_read_once or is_nonnegative(_WIDEST_IN_PLACE - pitch))
+        and (is_read_once or _has_close_rows(rhs, _WIDEST_IN_PLACE))
         and bounds.of(columns.start) == (0, 0)
         # The driver reads whole blocks of columns, so the last one must not overhang the tensor.
         and (length := bounds.length(columns)) is not None
         and length % (width := vectors * instruction.lanes) == tiling.sizes[columns] % width == 0
+    )
+
+
+def _has_close_rows(factor: ir.Value, most_bytes: int) -> bool:
+    return isinstance(factor, ir.Load) and is_nonnegative(
+        most_bytes - factor.view.shape[-1] * factor.dtype.alignment
     )
 
 

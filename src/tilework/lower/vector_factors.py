@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator
 from functools import reduce
+from itertools import product
 from typing import TYPE_CHECKING
 
 from tilework.dtypes import DType
@@ -12,9 +13,12 @@ from tilework.lower.expressions import Expr
 from tilework.lower.frame import Point
 from tilework.lower.transpose import across_lines, transpose
 from tilework.tile import Space, ir
+from tilework.tile.dot_tiling import runs_along
 
 if TYPE_CHECKING:
     from tilework.lower.vector import VectorFrame
+
+_LINES_AHEAD = 4
 
 
 class Factor:
@@ -37,6 +41,14 @@ class Factor:
         axes = (self.shared, self.own) if side else (self.own, self.shared)
         # The axis along which the elements are cheapest to compute.
         self.grain = frame.busiest_axis(axes, kept, needed)
+        self._sources = [
+            x
+            for x in needed
+            if isinstance(x, ir.Load)
+            and x not in frame.ready
+            and len(x.axes) == 2
+            and runs_along(x, self.grain)
+        ]
 
     def count(self, axis: ir.Axis) -> Expr:
         """The words along `axis` in the current tile."""
@@ -54,6 +66,7 @@ class Factor:
     def line(self, line: Expr) -> Iterator[tuple[Expr, Expr]]:
         """The vectors of one line along the grain, each after its offset."""
         for start, mask in self.vectors():
+            self._prefetch(line + _LINES_AHEAD, start)
             yield start // self._per_word(self.grain), self.words(line, start, mask)
 
     def words(self, line: Expr, start: Expr, mask: Expr | None) -> Expr:
@@ -71,6 +84,15 @@ class Factor:
         if count.multiple % self._lanes:
             lines = [ex.minimum(line, count - 1) for line in lines]
         return transpose([self.words(line, k, mask) for line in lines])
+
+    def _prefetch(self, line: Expr, start: Expr) -> None:
+        """Lines are too short for the processor's own prefetcher to get going."""
+        frame, across = self._frame, self.own if self.grain is self.shared else self.shared
+        step, last = self._per_word(across), frame.spans[across].length - 1
+        for load, i in product(self._sources, range(step)):
+            point = Point({across: ex.minimum(line * step + i, last), self.grain: start})
+            address = frame.address(load.view, (frame.element(x, point) for x in load.operands))
+            frame.code.effect("prefetch", address.memory, address.offset)
 
     def _per_word(self, axis: ir.Axis) -> int:
         return self._depth if axis is self.shared else 1

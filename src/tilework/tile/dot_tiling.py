@@ -56,11 +56,11 @@ def _product_sizes(
     if None in map(bounds.length, dot.axes):
         # The product may turn out to be small, and must then still be several tasks.
         most = replace(most, rows=most.rows // 4, columns=most.columns // 2)
-    if rows <= _SHORT and grain(rhs) is dot.axes[1]:
+    if not dot.axis.whole and rows <= _SHORT and grain(rhs) is dot.axes[1]:
         # Staging takes much of the time, and goes faster along longer runs of memory.
         most = _wider(most, 4)
-    elif grain(lhs) is dot.axes[0]:
-        # The left factor is staged too, and more columns share the cost of transposing it.
+    elif not dot.axis.whole and grain(lhs) is dot.axes[0]:
+        # More columns share the cost of reading the left factor against its grain.
         most = _wider(most, 2)
     # A shallow product is bound by writing its results, which should not leave the cache first.
     down = ceil_div(rows, min(most.rows, max(2 * depth, 4 * _ROWS)))

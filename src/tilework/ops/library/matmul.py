@@ -19,8 +19,8 @@ from tilework.tile.refs import ComputedRef
 
 # Matrices of up to this many rows that meet the same matrix are multiplied as one.
 _SHORT_MATRIX = 256
-# A depth that fits in one tile, and one that is worth sharing among threads.
-_SHALLOW, _LONG_VECTOR = 256, 1 << 17
+# A product of two vectors this long is worth sharing among threads.
+_LONG_VECTOR = 1 << 17
 
 
 def _product(x: Ref, weight: Ref, m: Tile, n: Tile, narrow: bool = False) -> Tile:
@@ -68,7 +68,7 @@ def matmul(out: Ref, a: Ref, b: Ref, *, target: TileTarget | None = None) -> Non
         x, weight = _factors(out, a, b, batch)
         if target and (types := byte_types(target, x.dtype, weight.dtype)):
             total = _byte_product(x, weight, m, n, types)
-        elif target and _is_shallow(x):
+        elif target and _is_shallow(x, target):
             k = tile.axis(x.shape[1])
             total = tile.dot(x[m, k], weight[n, k], k)
         else:
@@ -90,10 +90,11 @@ def _factors(out: Ref, a: Ref, b: Ref, batch: Sequence[Tile]) -> tuple[Ref, Ref]
     return _widened(a.matrix(batch), out), _widened(b.matrix(batch).permute((1, 0)), out)
 
 
-def _is_shallow(x: Ref) -> bool:
+def _is_shallow(x: Ref, target: TileTarget) -> bool:
     """Whether one dot should take the whole depth, which saves clearing and reading its sums."""
-    rows, depth = x.shape
-    return is_nonnegative(_SHALLOW - depth) and not is_nonnegative(FEW_ROWS - rows)
+    (rows, depth), product = x.shape, target.blocking.product
+    most = product.depth_bytes // plain_dtype(x.dtype).alignment if product else 0
+    return is_nonnegative(most - depth) and not is_nonnegative(FEW_ROWS - rows)
 
 
 def _widened(x: Ref, out: Ref) -> Ref:
