@@ -9,9 +9,9 @@ from tilework.compiler.fuse import Group
 from tilework.dtypes import DType, ElementType, storage_bytes
 from tilework.ir import Dim, Shape
 from tilework.lower import choose_packing
-from tilework.tile import Packing, Ref
-from tilework.tile.memory import BlockRef, packed_type
-from tilework.tile.panels import level_bias, write_word
+from tilework.tile import Packing, Ref, Tile
+from tilework.tile.memory import BlockRef, ScaledRef, packed_type
+from tilework.tile.panels import EACH_BYTE, STRETCH, is_unsigned, level_bias, write_word
 
 
 def choose_packings(
@@ -46,29 +46,50 @@ def pack_weight(out: Ref, weight: Ref, *, packing: Packing) -> None:
     """The last row fills what is left of the last panel, so that every byte is defined."""
     rows, depth = weight.shape
     for (panel,) in tile.grid(out.shape[0] // packing.panel, scalars=1):
-        if isinstance(out, BlockRef) and isinstance(weight, BlockRef):
-            block = tile.axis(depth // weight.format.group)
+
+        def lanes(panel: Tile = panel) -> tuple[Tile, Tile]:
             n = panel * packing.panel + tile.axis(packing.panel)
-            _pack_blocks(
-                out, weight, n, tile.minimum(n, rows - 1), block, level_bias(packing.levels)
-            )
+            return n, tile.minimum(n, rows - 1)
+
+        target, source = out, weight
+        if isinstance(out, ScaledRef) and isinstance(weight, ScaledRef):
+            target, source = out.blocks, weight.blocks
+            with tile.when(panel == 0):
+                i = tile.axis(out.scales.shape[0])
+                out.scales[i] = weight.scales[tile.clamp(i, weight.scales.shape[0])]
+        if not (isinstance(target, BlockRef) and isinstance(source, BlockRef)):
+            k, (n, row) = tile.axis(depth), lanes()
+            out[n, k] = weight[row, k]
+        elif packing.levels:
+            stretch = tile.axis(depth // STRETCH)
+            _pack_levels(target, source, stretch, *lanes(), level_bias(packing.levels))
         else:
-            k = tile.axis(depth)
-            n = panel * packing.panel + tile.axis(packing.panel)
-            out[n, k] = weight[tile.minimum(n, rows - 1), k]
+            for name, field in source.fields.items():
+                (block, item), (n, row) = map(tile.axis, field.shape[1:]), lanes()
+                target.fields[name][n, block, item] = field[row, block, item]
 
 
-def _pack_blocks(
-    out: BlockRef, weight: BlockRef, n: tile.Tile, row: tile.Tile, block: tile.Tile, bias: int
+def _pack_levels(
+    out: BlockRef, weight: BlockRef, stretch: Tile, n: Tile, row: Tile, bias: int
 ) -> None:
-    format, first = weight.format, block * weight.format.group
+    format, first = weight.format, stretch * STRETCH
+    block, place = stretch // (format.group // STRETCH), stretch % (format.group // STRETCH)
 
     @cache
-    def quad(number: int) -> tile.Tile:
+    def quad(number: int) -> Tile:
         codes = (weight.affine((row, first + 4 * number + i)).codes for i in range(4))
         a, b, c, d = (tile.astype(tile.astype(x, DType.UINT8), DType.UINT32) for x in codes)
-        return (a | b << 8 | c << 16 | d << 24) ^ (0 if format.levels else bias * 0x01010101)
+        word = a | b << 8 | c << 16 | d << 24
+        if is_unsigned(format):
+            word = word << 8 - format.code_bits ^ 128 * EACH_BYTE
+        return word if format.levels else word ^ bias * EACH_BYTE
 
-    out.fields["scale"][n, block, 0] = weight.affine((row, first)).scale
-    for word in range(format.group * format.code_bits // 32):
-        out.fields["words"][n, block, word] = write_word(quad, word, format.code_bits)
+    for name, field in out.fields.items():
+        if name == "words":
+            for word in range(format.code_bits):
+                field[n, block, place * format.code_bits + word] = write_word(quad, word, format)
+            continue
+        runs = STRETCH // format.run if name.endswith("factor") else 0
+        for run in range(runs or 1):
+            part = getattr(weight.affine((row, first + run * format.run)), name)
+            field[n, block, place * runs + run] = part

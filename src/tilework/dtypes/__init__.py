@@ -1,5 +1,6 @@
 """Element types: plain ones, block-quantized ones, and how the host holds each."""
 
+from tilework.dtypes import ggml
 from tilework.dtypes.blocks import (
     Affine,
     Block,
@@ -17,6 +18,7 @@ from tilework.dtypes.formats import (
     INT6_BLOCKS,
     INT8_ACTIVATIONS,
     INT8_BLOCKS,
+    INT8_HALVES,
     INT8_SHIFTED,
 )
 from tilework.dtypes.host import (
@@ -37,6 +39,7 @@ __all__ = [
     "INT6_BLOCKS",
     "INT8_ACTIVATIONS",
     "INT8_BLOCKS",
+    "INT8_HALVES",
     "INT8_SHIFTED",
     "MXFP4",
     "MXFP8",
@@ -60,6 +63,7 @@ __all__ = [
     "from_bits",
     "from_numpy_dtype",
     "from_storage",
+    "ggml",
     "is_finite",
     "promote",
     "quantize",

@@ -46,6 +46,9 @@ class Namespace(Protocol):
     def block_sum(self, x: Value, /) -> Value:
         """The block's sum, in a form that broadcasts against the block."""
 
+    def run_sums(self, x: Value, run: int, /) -> Value:
+        """The sum of each run of the block, as the items of a field."""
+
     def pack(self, codes: Value, bits: int, /) -> Value:
         """UINT8 codes of `bits` bits, in bytes: one for each run of them, the first lowest."""
 
@@ -70,11 +73,16 @@ class Field:
 
 @dataclass(frozen=True)
 class Affine:
-    """An element as `level * scale + offset`, kept apart so that `dot` can use the codes."""
+    """An element as `level * scale + offset`, kept apart so that `dot` can use the codes.
+
+    Both hold for a whole block. Either may be times a small integer that holds for one run of it.
+    """
 
     codes: Value
     scale: Value
     offset: Value | None = None
+    scale_factor: Value | None = None
+    offset_factor: Value | None = None
 
 
 @dataclass(frozen=True)
@@ -104,8 +112,9 @@ _FORMATS: dict[str, "BlockFormat"] = {}
 class BlockFormat:
     """`group` elements stored together as `fields`, one after the other.
 
-    A code's level is `levels[code]`, or the code itself if there is no table. An INT8 code may have
-    only its top `code_bits` in use, which lets a packer leave the others out. Files and cache
+    A code's level is `levels[code]`, or the code less `zero` if there is no table. Only the top
+    `code_bits` of an INT8 code are in use, and only that many low bits of a UINT8 one, which lets a
+    packer leave the others out. A factor holds for a `run` of 16 or 32 elements. Files and cache
     entries refer to a format by its name, so no two formats may share one.
 
     Under an `outer` scale, `decode` and `encode` deal in elements that were divided by it. A block
@@ -120,6 +129,8 @@ class BlockFormat:
         *,
         levels: tuple[float, ...] | None = None,
         code_bits: int = 8,
+        zero: int = 0,
+        run: int = 32,
         outer: OuterScale | None = None,
         decode: Decoder,
         encode: Encoder | None = None,
@@ -129,6 +140,8 @@ class BlockFormat:
         self.fields: Final = fields
         self.levels: Final = levels
         self.code_bits: Final = code_bits if levels is None else 4
+        self.zero: Final = zero
+        self.run: Final = run
         self.outer: Final = outer
         self.decode: Final = decode
         self.encode: Final = encode
@@ -170,13 +183,21 @@ class BlockFormat:
 
     def value(self, xp: Namespace, block: Block, index: Value) -> Value:
         """The block's element at `index`, in FP32."""
+
+        def times(whole: Value, factor: Value | None) -> Value:
+            whole = xp.astype(whole, DType.FP32)
+            return whole if factor is None else whole * xp.astype(factor, DType.FP32)
+
         affine = self.decode(xp, block, index)
         if self.levels is None:
             level = xp.astype(affine.codes, DType.FP32)
+            level = level - float(self.zero) if self.zero else level
         else:
             level = xp.lookup(self.levels, affine.codes)
-        value = level * xp.astype(affine.scale, DType.FP32)
-        return value if affine.offset is None else value + xp.astype(affine.offset, DType.FP32)
+        value = level * times(affine.scale, affine.scale_factor)
+        return (
+            value if affine.offset is None else value + times(affine.offset, affine.offset_factor)
+        )
 
 
 class Quantized(msgspec.Struct, frozen=True):

@@ -1,6 +1,7 @@
 """Tilework's own block formats."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 
 from tilework.dtypes.blocks import Affine, Block, BlockFormat, Field, Namespace, Value
@@ -99,11 +100,11 @@ def _search_uniform(
     return xp.astype(codes_for(best_scale), DType.INT8), xp.astype(best_scale, DType.FP16)
 
 
-def _encode_activations(xp: Namespace, x: Value) -> dict[str, Value]:
+def _encode_activations(xp: Namespace, x: Value, run: int = 32) -> dict[str, Value]:
     magnitude = xp.block_max(xp.abs(x))
     # The floor keeps the quotient finite for a block of zeros.
     codes = xp.round(x * (127.0 / xp.maximum(magnitude, 2.0**-120)))
-    return {**_activation_codes(xp, codes), "scale": magnitude * (1 / 127)}
+    return {**_activation_codes(xp, codes, run), "scale": magnitude * (1 / 127)}
 
 
 def _encode_shifted(xp: Namespace, x: Value) -> dict[str, Value]:
@@ -120,8 +121,8 @@ def _decode_shifted(xp: Namespace, block: Block, index: Value) -> Affine:
     return Affine(block("codes", index), xp.bitcast(bits, DType.FP32))
 
 
-def _activation_codes(xp: Namespace, codes: Value) -> dict[str, Value]:
-    correction = xp.block_sum(xp.astype(codes, DType.INT32)) * -128
+def _activation_codes(xp: Namespace, codes: Value, run: int = 32) -> dict[str, Value]:
+    correction = xp.run_sums(xp.astype(codes, DType.INT32), run) * -128
     return {"codes": xp.astype(codes, DType.INT8), "correction": correction}
 
 
@@ -181,6 +182,14 @@ INT8_ACTIVATIONS = BlockFormat(
     ),
     decode=_decode_scaled,
     encode=_encode_activations,
+)
+# The same for weights whose scales change in the middle of a block.
+INT8_HALVES = BlockFormat(
+    "int8_halves",
+    group=32,
+    fields=(*INT8_ACTIVATIONS.fields[:2], Field("correction", DType.INT32, 2)),
+    decode=_decode_scaled,
+    encode=partial(_encode_activations, run=16),
 )
 # The same with scales that are powers of two, which costs half a bit. A dot then multiplies two
 # scales by an integer addition, and leaves the multipliers to the dot instructions.

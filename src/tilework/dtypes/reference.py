@@ -35,6 +35,9 @@ class NumpyNamespace:
         runs = codes.reshape(len(codes), -1, 8 // bits)
         return (runs << np.arange(0, 8, bits, dtype=np.uint8)).sum(axis=-1, dtype=np.uint8)
 
+    def run_sums(self, x: Value, run: int) -> Value:
+        return x.reshape(len(x), -1, run).sum(axis=-1, dtype=x.dtype)
+
     def block_max(self, x: Value) -> Value:
         return x.max(axis=-1, keepdims=True)
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tilework.dtypes import (
     INT8_ACTIVATIONS,
+    INT8_HALVES,
     INT8_SHIFTED,
     BlockFormat,
     DType,
@@ -17,7 +18,7 @@ from tilework.lower.expressions import Expr, fma
 from tilework.tile import DotInstruction, ImplementationType, Packing, TileTarget, Tiling, ir
 from tilework.tile.bounds import Bounds
 from tilework.tile.dot_tiling import grain, packed_view, runs_along
-from tilework.tile.panels import has_byte_levels, scale_dtype
+from tilework.tile.panels import STRETCH, has_byte_levels, part_types
 
 # Rows that are more bytes apart than this fall in too few sets of the cache to be read many times:
 # those of a right factor, and those of a transposed left one, of which less is read at each step.
@@ -72,13 +73,15 @@ def activation_formats(target: TileTarget, weight: ElementType) -> tuple[BlockFo
     if (
         not isinstance(weight, Quantized)
         or weight.axis != -1
-        or weight.format.group != INT8_ACTIVATIONS.group
         or not has_byte_levels(weight.format)
         or _find(target, DType.INT8) is None
     ):
         return ()
+    if weight.format.run < STRETCH:
+        return (INT8_HALVES,)
     # Beside the error of 4-bit weights, half a bit of the activations is not missed.
-    if weight.format.code_bits == 4 and scale_dtype(weight.format) is DType.FP16:
+    scales = {name: dtype for name, dtype in part_types(weight.format).items() if name != "codes"}
+    if weight.format.levels and scales == {"scale": DType.FP16}:
         return INT8_SHIFTED, INT8_ACTIVATIONS
     return (INT8_ACTIVATIONS,)
 
@@ -95,7 +98,9 @@ def choose_packing(
         instruction = _find(target, DType.INT8)
         if instruction and x in [Quantized(each) for each in activation_formats(target, weight)]:
             return Packing(instruction.panel, instruction.depth, instruction.rhs)
-        return None
+        # Decoding gives FP32, a vector of neighbouring rows at a time.
+        is_along_rows = weight.axis == -1 or weight.format.group == 1
+        return Packing(_plain(target, DType.FP32).panel, 1) if is_along_rows else None
     if not weight.is_float or weight.is_packed:
         return None
     instruction = _find(target, weight) if x is weight else None
@@ -129,12 +134,10 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
             and packed.packing == Packing(integer.panel, integer.depth, integer.rhs)
             and lhs.format in activation_formats(target, Quantized(rhs.format))
             and _spans(rhs.index[0], columns, packed.shape[0], bounds)
-            and all(
-                _spans(x.index[-1], dot.axis, packed.shape[1] * x.format.group, bounds)
-                for x in (lhs, rhs)
-            )
+            and (depth := packed.shape[1] * rhs.format.group)
+            == lhs.fields["codes"].shape[-2] * STRETCH
+            and all(_spans(x.index[-1], dot.axis, depth, bounds) for x in (lhs, rhs))
             and is_safe(lhs.index[:-1], lhs.fields["codes"], bounds)
-            and lhs.fields["codes"].shape[-2] == packed.shape[1]
         ):
             return DotPlan(integer, integer.block[1], lhs, rhs)
 

@@ -1,14 +1,11 @@
 """The dot driver for one thread with vector registers, whatever the instruction."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
 from itertools import product
 from typing import TYPE_CHECKING, TypeAlias
 
-from tilework.dtypes import INT8_SHIFTED, DType
-from tilework.dtypes.formats import NAN_SHIFT, SHIFT_BIAS
+from tilework.dtypes import DType
 from tilework.ir import ceil_div
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr
@@ -16,10 +13,11 @@ from tilework.lower.frame import Point
 from tilework.lower.instructions import has_whole_words, tile_lengths
 from tilework.lower.loops import Memory, Register
 from tilework.lower.placement import Holder
+from tilework.lower.vector_blocks import Stretch
 from tilework.lower.vector_factors import Factor, StagedFactor
 from tilework.tile import ir
 from tilework.tile.dot_tiling import packed_view
-from tilework.tile.panels import level_bias, read_quad
+from tilework.tile.panels import STRETCH
 
 if TYPE_CHECKING:
     from tilework.lower.vector import VectorFrame
@@ -139,17 +137,17 @@ class RegisterBlocking:
             frame.keep(self.result, point, code.get(block[key]))
 
     def _block(self, row: Expr, column: Expr, height: int, vectors: int) -> None:
-        lhs, rhs, lanes = self.plan.lhs, self.plan.rhs, self.instruction.lanes
+        is_quantized, lanes = isinstance(self.plan.rhs, ir.Decoded), self.instruction.lanes
         rows = [row + i for i in range(height)]
         columns = [column + j * lanes for j in range(vectors)]
-        step = rhs.format.group if isinstance(rhs, ir.Decoded) else self.instruction.depth
+        step = STRETCH if is_quantized else self.instruction.depth
         steps = (self.frame.spans[self.dot.axis].length + (step - 1)) // step
         with self._accumulators(rows, columns) as block, self.code.loop(0, steps) as i:
             if height == self.instruction.block[0]:
                 self._prefetch_panel(column, row // height * steps + i)
                 self._prefetch_rows(row, column, i)
-            if isinstance(lhs, ir.Decoded) and isinstance(rhs, ir.Decoded):
-                self._add_group(block, rows, columns, i, lhs, rhs)
+            if is_quantized:
+                Stretch(self, rows, columns, i).add_to(block)
             else:
                 self._add_word(block, rows, i, [self._words(1, j, i, lanes) for j in columns])
 
@@ -192,7 +190,7 @@ class RegisterBlocking:
         for i, row in enumerate(rows):
             own = self._words(0, row, word, 1)
             for j, weight in enumerate(weights):
-                self._multiply(block[i, j], own, weight)
+                self.multiply(block[i, j], own, weight)
 
     def _locate(self, side: int, own: Expr, word: Expr) -> tuple[Memory, Expr]:
         """The memory that has a word of a factor, and its offset there."""
@@ -216,80 +214,9 @@ class RegisterBlocking:
         words = self.code.load(*self._locate(side, own, word), dtype, lanes)
         return ex.cast(words, self.dot.dtype)
 
-    def _multiply(self, total: Register, word: Expr, weights: Expr) -> None:
+    def multiply(self, total: Register, word: Expr, weights: Expr) -> None:
         factors = ex.broadcast(word, total.lanes), weights
         if self.instruction.depth > 1:
             lhs, rhs = self.instruction.lhs, self.instruction.rhs
             factors = ex.bitcast(factors[0], lhs), ex.bitcast(factors[1], rhs)
         self.code.set(total, self.instruction.emit(self.code.get(total), *factors))
-
-    def _add_group(
-        self,
-        block: Block,
-        rows: list[Expr],
-        columns: list[Expr],
-        group: Expr,
-        lhs: ir.Decoded,
-        rhs: ir.Decoded,
-    ) -> None:
-        """Multiply one group's codes in integers, and scale their sum once."""
-        frame, code, lanes = self.frame, self.code, self.instruction.lanes
-        group = frame.spans[self.dot.axis].start // rhs.format.group + group
-        bias = level_bias(self.instruction.rhs)
-
-        def of_row(i: int, name: str, item: int, dtype: DType) -> Expr:
-            index = [frame.element(x, Point({self.rows: rows[i]})) for x in lhs.index[:-1]]
-            address = frame.address(lhs.fields[name], [*index, group, item])
-            return code.load(address.memory, address.offset, dtype)
-
-        def of_columns(j: int, name: str, item: int) -> Expr:
-            column = frame.spans[self.columns].start + columns[j]
-            address = frame.address(rhs.fields[name], [column, group, item])
-            return code.load(address.memory, address.offset, address.dtype, lanes)
-
-        starts = [
-            of_row(i, "correction", 0, DType.INT32) if bias else ex.constant(0, DType.INT32)
-            for i in range(len(rows))
-        ]
-        sums = {(i, j): code.register(starts[i], lanes) for i, j in block}
-        words = [cache(partial(of_columns, j, "words")) for j in range(len(columns))]
-        for step in range(rhs.format.group // 4):
-            weights = [
-                _levels(rhs, read_quad(each, step, rhs.format.code_bits), bias) for each in words
-            ]
-            for i in range(len(rows)):
-                codes = of_row(i, "codes", 4 * step, DType.UINT32)
-                for j, weight in enumerate(weights):
-                    self._multiply(sums[i, j], codes, weight)
-
-        scales = [ex.cast(of_columns(j, "scale", 0), DType.FP32) for j in range(len(columns))]
-        is_shifted = lhs.format is INT8_SHIFTED
-        if is_shifted:
-            scales = [_ready_to_shift(scale) for scale in scales]
-        for i in range(len(rows)):
-            own = of_row(i, "shift" if is_shifted else "scale", 0, DType.FP32)
-            for j, scale in enumerate(scales):
-                both = _shifted(scale, own) if is_shifted else scale * own
-                exact = ex.convert(code.get(sums[i, j]), DType.FP32)
-                code.set(block[i, j], ex.fma(exact, both, code.get(block[i, j])))
-
-
-def _ready_to_shift(scales: Expr) -> Expr:
-    not_a_number = ex.bitcast(ex.constant(NAN_SHIFT, DType.UINT32), DType.FP32)
-    return ex.where(abs(scales) < math.inf, scales * 2.0**-SHIFT_BIAS, not_a_number)
-
-
-def _shifted(scales: Expr, shift: Expr) -> Expr:
-    """Add to the exponents. Halves add with saturation, so `NAN_SHIFT` in either gives NaN."""
-    a, b = (ex.bitcast(ex.broadcast(x, scales.lanes), DType.UINT16) for x in (scales, shift))
-    return ex.bitcast(a + ex.minimum(b, ~a), DType.FP32)
-
-
-def _levels(weights: ir.Decoded, words: Expr, bias: int) -> Expr:
-    """The bytes that the instruction takes, for the bytes or the low nibbles of `words`."""
-    levels = weights.format.levels
-    if levels is None:
-        return words
-    table = tuple(int(level + bias) % 256 for level in (*levels, *[0] * (16 - len(levels))))
-    codes = ex.bitcast(words, DType.UINT8)
-    return ex.operation("lookup_nibbles", DType.UINT8, ex.constant(table, DType.UINT8), codes)

@@ -80,6 +80,9 @@ class _Namespace:
     def block_sum(self, x: Tile) -> Tile:
         return self._reduce("add", x, self.group)
 
+    def run_sums(self, x: Tile, run: int) -> Tile:
+        return self._reduce("add", x, run)
+
     def pack(self, codes: Tile, bits: int) -> Tile:
         run = 8 // bits
         return self._reduce("add", codes << astype(self.along % run * bits, codes.dtype), run)
@@ -170,11 +173,16 @@ class BlockRef(_MemoryRef):
 class ScaledRef(_MemoryRef):
     """A quantized tensor with outer scales. Reading decodes to FP32."""
 
-    def __init__(self, buffer: ir.Parameter, shape: Shape, dtype: Quantized) -> None:
-        count = (dtype.scale_count(shape),)
+    def __init__(
+        self, buffer: ir.Parameter, shape: Shape, dtype: Quantized, packing: Packing | None
+    ) -> None:
+        count, stored = (
+            (dtype.scale_count(shape),),
+            packed_type(shape, dtype, packing)[1] if packing else shape,
+        )
         self.scales = PlainRef(ir.View(buffer, DType.FP32, count, Layout.row_major(count), None))
-        self.blocks = BlockRef(buffer, shape, dtype, None, dtype.scale_bytes(shape))
-        super().__init__(self.scales.view, shape, dtype)
+        self.blocks = BlockRef(buffer, shape, dtype, packing, dtype.scale_bytes(stored))
+        super().__init__(replace(self.scales.view, packing=packing), shape, dtype)
         self.format, self.axis = dtype.format, len(shape) + dtype.axis
         self._span = dtype.scale_span(len(shape))
 
@@ -207,7 +215,7 @@ def memory_ref(
         layout = Layout.row_major(shape) if packing is None else _panel_layout(shape, packing)
         return PlainRef(ir.View(buffer, dtype, shape, layout, packing))
     if dtype.format.outer:
-        return ScaledRef(buffer, shape, dtype)
+        return ScaledRef(buffer, shape, dtype, packing)
     if packing is not None:
         dtype = Quantized(panel_format(dtype.format, packing))
     return BlockRef(buffer, shape, dtype, packing, 0)

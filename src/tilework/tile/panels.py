@@ -1,16 +1,18 @@
 """The form that a block format takes in panels, where integer dot instructions read it.
 
-An instruction takes a quad: four neighbours, one in each byte of a 32-bit word. Narrower codes
-share words:
+An instruction takes a quad: four neighbours, one in each byte of a 32-bit word. The eight quads of
+32 elements take as many words as a code has bits:
 
-- 4 bits, which index the format's table: quad 2w is in the low halves of the bytes of word w, and
-  quad 2w + 1 in the high halves.
-- 6 bits: quads 0 to 5 are in the top bits of the bytes of words 0 to 5. The two bits that are left
-  in each hold quad 6 in words 0 to 2, and quad 7 in words 3 to 5, highest bits first.
+- Codes that index a table: quad 2w is in the low halves of the bytes of word w, and quad 2w + 1 in
+  the high halves.
+- Others: the first quads are in the top bits of the bytes of one word each. The low bits that are
+  left over, word after word and highest first, hold the other quads.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
+import operator
+from collections.abc import Callable, Iterator
+from dataclasses import fields
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -20,51 +22,66 @@ from tilework.dtypes.host import to_numpy_dtype
 from tilework.dtypes.reference import NumpyNamespace
 from tilework.tile.layout import Packing
 
+# The elements that eight quads hold.
+STRETCH = 32
+EACH_BYTE = 0x01010101
+
 
 @cache
-def _probe(format: BlockFormat) -> Affine:
-    """Decode a block of zeros, to learn the types of the parts."""
+def part_types(format: BlockFormat) -> dict[str, DType]:
+    """The type of each part that the format's `Affine` has, from decoding a block of zeros."""
 
     def block(name: str, index: Any = 0) -> Any:
         return np.zeros(np.shape(index) or 1, to_numpy_dtype(format.field(name).dtype))
 
-    return format.decode(NumpyNamespace(), block, np.arange(format.group))
+    affine = format.decode(NumpyNamespace(), block, np.arange(format.group))
+    parts = {part.name: getattr(affine, part.name) for part in fields(affine)}
+    return {name: from_numpy_dtype(x.dtype) for name, x in parts.items() if x is not None}
 
 
 @cache
 def has_byte_levels(format: BlockFormat) -> bool:
-    """Whether every element is a scale times a signed byte, stored as such or in a small table."""
-    affine = _probe(format)
-    if affine.offset is not None or format.group % 32:
+    """Whether its levels are bytes, stored as such or in a small table."""
+    if format.outer or format.group % STRETCH:
         return False
     if format.levels is None:
-        return from_numpy_dtype(affine.codes.dtype) is DType.INT8
+        return part_types(format)["codes"] in (DType.INT8, DType.UINT8)
     return len(format.levels) <= 16 and all(level in range(-128, 128) for level in format.levels)
 
 
-def scale_dtype(format: BlockFormat) -> DType:
-    return from_numpy_dtype(_probe(format).scale.dtype)
+def is_unsigned(format: BlockFormat) -> bool:
+    """Whether its codes count from zero in their low bits. Panels move those to the top."""
+    return format.levels is None and part_types(format)["codes"] is DType.UINT8
 
 
-def read_quad(word: Callable[[int], Any], quad: int, bits: int) -> Any:
-    """A quad from its block's words. Above a 4-bit code, the byte holds anything."""
-    if bits == 4:
+def _pieces(bits: int) -> Iterator[tuple[int, int, int, int]]:
+    """A quad, a word that has bits of it, their mask there, and how far up they belong."""
+    spare = 8 - bits
+    for quad in range(bits):
+        yield quad, quad, (255 >> spare << spare) * EACH_BYTE, 0
+    masks: dict[tuple[int, int, int], int] = {}
+    for place in range(spare * bits):
+        source, target = spare - 1 - place % spare, 7 - place % bits
+        key = bits + place // bits, place // spare, target - source
+        masks[key] = masks.get(key, 0) | EACH_BYTE << source
+    for (quad, word, shift), mask in masks.items():
+        yield quad, word, mask, shift
+
+
+def read_quad(word: Callable[[int], Any], quad: int, format: BlockFormat) -> Any:
+    """A quad from its stretch's words. Above an index into a table, the byte holds anything."""
+    if format.levels:
         return word(quad // 2) >> 4 if quad % 2 else word(quad // 2)
-    if bits == 8:
-        return word(quad)
-    if quad < 6:
-        return word(quad) & 0xFCFCFCFC
-    high, middle, low = (word(3 * (quad - 6) + i) & 0x03030303 for i in range(3))
-    return high << 6 | middle << 4 | low << 2
+    pieces = _pieces(format.code_bits)
+    return reduce(operator.or_, ((word(w) & mask) << up for q, w, mask, up in pieces if q == quad))
 
 
-def write_word(quad: Callable[[int], Any], word: int, bits: int) -> Any:
+def write_word(quad: Callable[[int], Any], word: int, format: BlockFormat) -> Any:
     """The inverse of `read_quad`."""
-    if bits == 4:
+    if format.levels:
         return quad(2 * word) | quad(2 * word + 1) << 4
-    if bits == 8:
-        return quad(word)
-    return quad(word) | quad(6 + word // 3) >> 6 - 2 * (word % 3) & 0x03030303
+    pieces = _pieces(format.code_bits)
+    return reduce(operator.or_, (quad(q) >> up & mask for q, w, mask, up in pieces if w == word))
 
 
 def level_bias(levels: DType | None) -> int:
@@ -73,27 +90,45 @@ def level_bias(levels: DType | None) -> int:
 
 
 def panel_format(format: BlockFormat, packing: Packing) -> BlockFormat:
-    return _panel_format(format, level_bias(packing.levels))
+    """Without an integer instruction to suit, panels interleave the format's own fields."""
+    return format if packing.levels is None else _panel_format(format, level_bias(packing.levels))
 
 
 @cache
 def _panel_format(format: BlockFormat, bias: int) -> BlockFormat:
-    bits = format.code_bits
-    words = Field("words", DType.UINT32, format.group * bits // 32)
-    scale = Field("scale", scale_dtype(format))
-    name = f"{format.name} in panels{', biased' if bias else ''}"
-    decode = partial(_decode, format, bias)
+    words = Field("words", DType.UINT32, format.group // STRETCH * format.code_bits)
+    others = [
+        Field(name, dtype, format.group // format.run if name.endswith("factor") else 1)
+        for name, dtype in part_types(format).items()
+        if name != "codes"
+    ]
     return BlockFormat(
-        name, format.group, (words, scale), levels=format.levels, code_bits=bits, decode=decode
+        f"{format.name} in panels{', biased' if bias else ''}",
+        format.group,
+        (words, *sorted(others, key=lambda field: -field.dtype.bits)),
+        levels=format.levels,
+        code_bits=format.code_bits,
+        zero=format.zero,
+        run=format.run,
+        decode=partial(_decode, format, bias),
     )
 
 
 def _decode(format: BlockFormat, bias: int, xp: Namespace, block: Block, index: Any) -> Affine:
-    word = cache(partial(block, "words"))
-    quad = read_quad(word, 0, format.code_bits)
-    for number in range(1, format.group // 4):
-        quad = xp.where(index // 4 == number, read_quad(word, number, format.code_bits), quad)
+    word = cache(lambda number: block("words", index // STRETCH * format.code_bits + number))
+    quad = read_quad(word, 0, format)
+    for number in range(1, 8):
+        quad = xp.where(index % STRETCH // 4 == number, read_quad(word, number, format), quad)
     code = quad >> xp.astype(index % 4 * 8, DType.UINT32)
-    return Affine(
-        code & 15 if format.levels else xp.astype(code ^ bias, DType.INT8), block("scale")
-    )
+    if format.levels:
+        code = code & 15
+    elif is_unsigned(format):
+        code = xp.astype(code ^ bias ^ 128, DType.UINT8) >> 8 - format.code_bits
+    else:
+        code = xp.astype(code ^ bias, DType.INT8)
+    others = {
+        name: block(name, index // format.run if name.endswith("factor") else 0)
+        for name in part_types(format)
+        if name != "codes"
+    }
+    return Affine(code, **others)

@@ -1,0 +1,128 @@
+"""The dot driver's step for quantized factors: codes meet in integers, and sums are scaled once."""
+
+import math
+from functools import cache, partial
+from typing import TYPE_CHECKING
+
+from tilework.dtypes import INT8_SHIFTED, DType
+from tilework.dtypes.formats import NAN_SHIFT, SHIFT_BIAS
+from tilework.lower import expressions as ex
+from tilework.lower.expressions import Expr
+from tilework.lower.frame import Point
+from tilework.tile import ir
+from tilework.tile.panels import STRETCH, is_unsigned, level_bias, part_types, read_quad
+
+if TYPE_CHECKING:
+    from tilework.lower.vector_dot import Block, RegisterBlocking
+
+FP32 = DType.FP32
+
+
+class Stretch:
+    """One block of each row's activations, and the weights in panels that it meets."""
+
+    def __init__(
+        self, driver: "RegisterBlocking", rows: list[Expr], columns: list[Expr], number: Expr
+    ) -> None:
+        lhs, rhs = driver.plan.lhs, driver.plan.rhs
+        assert isinstance(lhs, ir.Decoded) and isinstance(rhs, ir.Decoded)
+        self._driver, self._frame, self._code = driver, driver.frame, driver.code
+        self._lhs, self._rhs, self._format = lhs, rhs, rhs.format
+        self._rows, self._columns = rows, columns
+        self._number = self._frame.spans[driver.dot.axis].start // STRETCH + number
+        self._bias = level_bias(driver.instruction.rhs)
+        per_block = self._format.group // STRETCH
+        self._block, self._place = self._number // per_block, self._number % per_block
+        self._word = cache(self._load_word)
+
+    def add_to(self, block: "Block") -> None:
+        code, lanes = self._code, self._driver.instruction.lanes
+        runs, zero = STRETCH // self._format.run, ex.constant(0, DType.INT32)
+        rows, columns = range(len(self._rows)), range(len(self._columns))
+        for run in range(runs):
+            correction = cache(partial(self._of_row, "correction", run, DType.INT32))
+            sums = {
+                (i, j): code.register(correction(i) if self._bias else zero, lanes)
+                for i, j in block
+            }
+            for quad in range(run * 8 // runs, (run + 1) * 8 // runs):
+                weights = [self._levels(j, quad) for j in columns]
+                for i in rows:
+                    codes = self._of_row("codes", 4 * quad, DType.UINT32, i)
+                    for j in columns:
+                        self._driver.multiply(sums[i, j], codes, weights[j])
+            affines = [self._scale_and_offset(j, self._place * runs + run) for j in columns]
+            is_shifted = self._lhs.format is INT8_SHIFTED
+            for i in rows:
+                own = self._of_row("shift" if is_shifted else "scale", 0, FP32, i)
+                if any(offset is not None for _, offset in affines):
+                    # The correction is -128 times the sum of the codes.
+                    exact = self._of_row("correction", run, DType.INT32, i)
+                    row_sum = ex.convert(ex.broadcast(exact, lanes), FP32) * own
+                for j, (scale, offset) in enumerate(affines):
+                    both = _shifted(scale, own) if is_shifted else scale * own
+                    total = ex.fma(
+                        ex.convert(code.get(sums[i, j]), FP32), both, code.get(block[i, j])
+                    )
+                    code.set(
+                        block[i, j], total if offset is None else ex.fma(offset, row_sum, total)
+                    )
+
+    def _of_row(self, name: str, item: int, dtype: DType, i: int) -> Expr:
+        frame, point = self._frame, Point({self._driver.rows: self._rows[i]})
+        index = [frame.element(x, point) for x in self._lhs.index[:-1]]
+        address = frame.address(self._lhs.fields[name], [*index, self._number, item])
+        return self._code.load(address.memory, address.offset, dtype)
+
+    def _of_columns(self, name: str, item: ex.Operand, j: int) -> Expr:
+        column = self._frame.spans[self._driver.columns].start + self._columns[j]
+        address = self._frame.address(self._rhs.fields[name], [column, self._block, item])
+        lanes = self._driver.instruction.lanes
+        return self._code.load(address.memory, address.offset, address.dtype, lanes)
+
+    def _load_word(self, j: int, number: int) -> Expr:
+        return self._of_columns("words", self._place * self._format.code_bits + number, j)
+
+    def _levels(self, j: int, quad: int) -> Expr:
+        """The bytes that the instruction takes."""
+        words, levels = read_quad(partial(self._word, j), quad, self._format), self._format.levels
+        if levels is None:
+            return ex.lift(words)
+        table = tuple(
+            int(level + self._bias) % 256 for level in (*levels, *[0] * (16 - len(levels)))
+        )
+        codes = ex.bitcast(words, DType.UINT8)
+        return ex.operation("lookup_nibbles", DType.UINT8, ex.constant(table, DType.UINT8), codes)
+
+    def _scale_and_offset(self, j: int, run: Expr) -> tuple[Expr, Expr | None]:
+        """What multiplies the sum of the products, and what multiplies the row's correction."""
+        format, parts = self._format, part_types(self._format)
+
+        def part(name: str) -> Expr:
+            whole, factor = ex.cast(self._of_columns(name, 0, j), FP32), f"{name}_factor"
+            return (
+                whole * ex.cast(self._of_columns(factor, run, j), FP32)
+                if factor in parts
+                else whole
+            )
+
+        scale, offset = part("scale"), part("offset") if "offset" in parts else None
+        if is_unsigned(format):
+            # In the top bits of a signed byte, a code counts from the middle of its range.
+            if middle := (1 << format.code_bits - 1) - format.zero:
+                offset = scale * middle if offset is None else ex.fma(scale, middle, offset)
+            scale = scale * 2.0 ** (format.code_bits - 8)
+        if self._lhs.format is INT8_SHIFTED:
+            scale = _ready_to_shift(scale)
+        return scale, None if offset is None else offset * (-1 / 128)
+
+
+def _ready_to_shift(scales: Expr) -> Expr:
+    not_a_number = ex.bitcast(ex.constant(NAN_SHIFT, DType.UINT32), FP32)
+    return ex.where(abs(scales) < math.inf, scales * 2.0**-SHIFT_BIAS, not_a_number)
+
+
+def _shifted(scales: Expr, shift: Expr) -> Expr:
+    """Add to the exponents. Halves add with saturation, so `NAN_SHIFT` in either gives NaN."""
+    a, b = (ex.bitcast(ex.broadcast(x, scales.lanes), DType.UINT16) for x in (scales, shift))
+    return ex.bitcast(a + ex.minimum(b, ~a), FP32)
