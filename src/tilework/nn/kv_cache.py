@@ -36,11 +36,22 @@ class LayerCache:
             TensorSpec((pages, heads, page_tokens, width), dtype),
         )
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, *, scale: float | None = None) -> Tensor:
-        """Store k and v [T, H, D], then let each of q[T, Hq, D] see its request up to itself."""
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+    ) -> Tensor:
+        """Store k and v [T, H, D], then let each of q[T, Hq, D] see its request up to itself.
+
+        The options are those of `paged_attention`.
+        """
         at = self.placement
         self.keys = write_pages(self.keys, k, at.slots, transposed=True)
         self.values = write_pages(self.values, v, at.slots)
-        return paged_attention(
-            q, self.keys, self.values, at.positions, at.starts, at.page_table, scale=scale
-        )
+        operands = q, self.keys, self.values, at.positions, at.starts, at.page_table
+        return paged_attention(*operands, scale=scale, window=window, softcap=softcap)

@@ -1,3 +1,4 @@
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -70,6 +71,22 @@ def test_paged_attention_is_right_however_tokens_are_batched(
             assert_same(alone, whole[part])
         else:
             assert_close(alone, whole[part], scale=np.abs(values[0].astype(float)).max())
+
+
+@pytest.mark.parametrize(("window", "softcap"), [(21, None), (1, None), (None, 1.5)])
+def test_paged_attention_keeps_to_its_window_and_caps_its_scores(device, window, softcap):
+    k, v, q = normal(90, 1, 16), normal(90, 1, 16, seed=1), normal(30, 2, 16, seed=2)
+    positions = np.arange(60, 90, dtype=np.int32)
+    key_pages, value_pages, table = paginate([k], [v], 16)
+    table[0, : (61 - (window or 61)) // 16] = -1
+    scores = q.astype(float).swapaxes(0, 1) @ k[:, 0].T / 4
+    scores = softcap * np.tanh(scores / softcap) if softcap else scores
+    age = positions[:, None] - np.arange(90)
+    weights = np.exp(scores) * ((age >= 0) & (age < (window or 90)))
+    expected = (weights / weights.sum(-1, keepdims=True) @ v[:, 0]).swapaxes(0, 1)
+    attend = partial(tw.nn.paged_attention, window=window, softcap=softcap)
+    y = run(device, attend, q, key_pages, value_pages, positions, np.int32([0, 30]), table)
+    assert_close(y, expected, scale=np.abs(v).max())
 
 
 def test_paged_attention_flags_indices_outside_their_tensors(device):

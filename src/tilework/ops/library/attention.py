@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from tilework import tile
 from tilework.dtypes import DType
@@ -70,8 +71,11 @@ def _attend_span(
     head: Tile,
     part: Operand,
     parts: Operand,
+    *,
     scale: float,
-    narrow: bool,
+    window: int | None = None,
+    softcap: float | None = None,
+    narrow: bool = False,
 ) -> Iterator[tuple[Position, _WeightedMean]]:
     """For each tile of a span's queries: its place, and its mean over one part of the keys."""
     q, keys, values, positions, starts, page_table = inputs
@@ -85,21 +89,27 @@ def _attend_span(
         query, position = widen(q[token, query_head, e]) * scale, positions[token]
         length = tile.astype(tile.max(position, row), DType.INT64) + 1
         mean = _WeightedMean(query, row, d, _narrow_type(keys, narrow))
-        blocks = (length + page_size - 1) // page_size
-        for block in tile.loop(blocks * (part + 1) // parts, start=blocks * part // parts, size=1):
+        oldest = tile.astype(tile.min(position, row), DType.INT64) + 1 - window if window else 0
+        skipped = tile.maximum(oldest, 0) // page_size
+        blocks = (length + page_size - 1) // page_size - skipped
+        start, stop = (skipped + blocks * i // parts for i in (part, part + 1))
+        for block in tile.loop(stop, start=start, size=1):
             page, base = page_table[span, block], block * page_size
             for j in tile.loop(tile.minimum(length - base, page_size)):
                 scores = mean.scores(keys[page, head, e, j], e)
-                is_seen = tile.astype(j, DType.INT32) <= position - tile.astype(base, DType.INT32)
+                if softcap:
+                    scores = softcap * tile.tanh(scores / softcap)
+                age = position - tile.astype(base, DType.INT32) - tile.astype(j, DType.INT32)
+                is_seen = (age >= 0) & (age < window) if window else age >= 0
                 mean.add(mean.hide(scores, is_seen), values[page, head, j, d], j)
         yield (token, query_head, d), mean
 
 
 @tile.kernel
-def paged_attention(out: Ref, *inputs: Ref, scale: float, narrow: bool = False) -> None:
+def paged_attention(out: Ref, *inputs: Ref, **options: Any) -> None:
     """The inputs are q, keys, values, positions, starts and the page table."""
     for span, head in tile.grid(inputs[-1].shape[0], inputs[1].shape[1], scalars=2):
-        for at, mean in _attend_span(inputs, span, head, 0, 1, scale, narrow):
+        for at, mean in _attend_span(inputs, span, head, 0, 1, **options):
             out[at] = mean.result()
 
 
@@ -110,14 +120,12 @@ def _parts(page_table: Ref, heads: int, busy_groups: int) -> Tile:
 
 
 @tile.kernel
-def attention_parts(
-    out: Ref, *inputs: Ref, scale: float, heads: int, busy_groups: int, narrow: bool = False
-) -> None:
+def attention_parts(out: Ref, *inputs: Ref, heads: int, busy_groups: int, **options: Any) -> None:
     """out[part, token, head] is a mean over one part of the keys, and then that part's score."""
     parts = _parts(inputs[-1], heads, busy_groups)
     for span, head, part in tile.grid(inputs[-1].shape[0], heads, parts, scalars=3):
         for (token, query_head, d), mean in _attend_span(
-            inputs, span, head, part, parts, scale, narrow
+            inputs, span, head, part, parts, **options
         ):
             out[part, token, query_head, d] = mean.result()
             out[part, token, query_head, out.shape[3] - 1] = mean.score()
@@ -133,9 +141,9 @@ def merge_parts(out: Ref, parts: Ref, page_table: Ref, *, heads: int, busy_group
         out[token, head, d] = total / tile.sum(weights, part)
 
 
-def _split_keys(busy_groups: int, q: Node, keys: Node, *others: Node, scale: float) -> Node:
+def _split_keys(busy_groups: int, q: Node, keys: Node, *others: Node, **options: Any) -> Node:
     builder, (tokens, query_heads, width) = q.builder, q.shape
-    settings = {"scale": scale, "heads": keys.shape[1], "busy_groups": busy_groups}
+    settings = {**options, "heads": keys.shape[1], "busy_groups": busy_groups}
     means = TensorType((_MOST_PARTS, tokens, query_heads, width + 1), plain_dtype(q.dtype).compute)
     (parts,) = builder.custom("attention_parts", [q, keys, *others], [means], settings)
     return builder.custom("merge_parts", [parts, others[-1]], [q.type], settings)[0]
