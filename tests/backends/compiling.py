@@ -59,7 +59,7 @@ def _operations(dtype, device):
         if dtype.is_float:
             for function in _FLOAT_FUNCTIONS:
                 z = function(z)
-            z = z / x if dtype is DType.FP64 else tw.pow(tw.sin(z), tw.cos(tw.erf(tw.tanh(y)))) / x
+            z = tw.pow(tw.sin(z), tw.cos(tw.erf(tw.tanh(y)))) / x
         else:
             for function in _INTEGER_FUNCTIONS:
                 z = function(z, y)
