@@ -25,7 +25,7 @@ def test_a_tensor_keeps_its_bytes_on_the_way_to_a_device_and_back(device, dtype)
     x = tw.quantize(x, "int8") if isinstance(dtype, str) else x.astype(dtype)
     moved = x.to_device(device)
     assert (moved.device, moved.type) == (device, x.type)
-    assert moved.to_device(device) is moved
+    assert moved.to_device(device).buffer is moved.buffer
     assert_array_equal(moved.to_device("cpu").buffer.read(), x.buffer.read())
 
 

@@ -60,8 +60,8 @@ def test_a_buffer_can_be_wrapped_without_a_copy():
     [
         (lambda x: x + tw.ones(4), tw.ShapeError),
         (lambda x: x @ x, tw.ShapeError),
-        (lambda x: x + np.ones(3), tw.DTypeError),
-        (lambda x: np.ones(3) + x, tw.DTypeError),
+        (lambda x: x + "one", tw.DTypeError),
+        (lambda x: np.ones(4) + x, tw.ShapeError),
         (lambda x: x & x, tw.DTypeError),
         (lambda x: x[2], tw.IndexOutOfRangeError),
         (lambda x: bool(x), tw.ShapeError),
