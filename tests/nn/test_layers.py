@@ -12,9 +12,11 @@ from torch.nn import functional
 
 import tilework as tw
 from tilework import nn
+from tilework.compiler.context import Context
+from tilework.compiler.pipeline import Compilation
 from tilework.dtypes import DType, cast
 from tilework.errors import ArgumentError, DTypeError, IndexOutOfRangeError, ShapeError
-from tilework.runtime import DeviceType
+from tilework.runtime import DeviceType, get_device
 
 
 def deform_by_sampling(x, offset, weight, bias, stride, padding, dilation, mask):
@@ -322,3 +324,14 @@ def test_every_float_type_is_summed_wide_and_rounded_once(device, dtype):
 def test_a_mistake_raises_at_its_call(call, error, message):
     with pytest.raises(error, match=message):
         call(tw.ones((1, 4, 5, 5)), tw.ones((4, 4, 3, 3)))
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_bias_residual_and_activation_run_inside_the_convolution(stride):
+    def block(x, w, b, residual):
+        return nn.relu(nn.conv2d(x, w, b, stride, 1) + residual)
+
+    shapes = (1, 3, 8, 8), (6, 3, 3, 3), (6,), (1, 6, 8 // stride, 8 // stride)
+    graph = tw.trace(block, *map(tw.ones, shapes))
+    last = Compilation(graph, frozenset(), Context(get_device("cpu"))).groups[-1]
+    assert {"dense_conv", "add", "relu"} <= {step.op.name for step in last.steps}

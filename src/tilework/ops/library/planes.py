@@ -78,11 +78,14 @@ def lay_out(x: Node, axes: Sequence[Axis]) -> list[Node]:
     lead = _distance([a.behind for a in axes], axes)
     length = lead + element_count(plane) + _distance([a.beyond for a in axes], axes)
     runs = TensorType((*x.shape[:2], *phases, length), x.dtype)
-    if length == element_count(plane) and x.shape[2:] == plane:
-        x = x.reshape(runs.shape)
-    else:
-        settings = {"lead": lead, "stride": tuple(a.stride for a in axes), "plane": plane}
+    settings = {"lead": lead, "stride": tuple(a.stride for a in axes), "plane": plane}
+    if length != element_count(plane):
+        (margins,) = x.builder.custom("zero_margins", [], [runs], settings)
+        (x,) = x.builder.custom("flatten_between_margins", [margins, x], [runs], settings)
+    elif x.shape[2:] != plane:
         (x,) = x.builder.custom("flatten_planes", [x], [runs], settings)
+    else:
+        x = x.reshape(runs.shape)
     table = TensorType((element_count(plane),), DType.UINT32)
     masked = ({"plane": plane, "axis": axis} for axis in _masked(axes))
     return [x, *(x.builder.custom("plane_coordinate", [], [table], each)[0] for each in masked)]
@@ -108,16 +111,21 @@ def read(x: Ref, coordinates: Sequence[Ref], axes: Sequence[Axis], at: Position,
 
 
 @tile.kernel
+def zero_margins(out: Ref, *, lead: Dim, plane: Shape) -> None:
+    for run in tile.grid(*out.shape[:-1]):
+        for start, stop in ((0, lead), (lead + element_count(plane), out.shape[-1])):
+            if start != stop:
+                out[(*run, start + tile.axis(stop - start))] = 0.0
+
+
+@tile.kernel
 def flatten_planes(out: Ref, x: Ref, *, lead: Dim, stride: Steps, plane: Shape) -> None:
-    rank, end = len(plane), lead + element_count(plane)
+    rank = len(plane)
     for at in tile.grid(*out.shape[:-1], *plane):
         run, phases, places = at[:-rank], at[2:-rank], at[-rank:]
-        number = sum(i * element_count(plane[a + 1 :]) for a, i in enumerate(places))
-        out[(*run, lead + number)] = x[at[:2] + under_tap(places, phases, stride, (1,) * rank)]
-        with tile.when(sum(tile.first(i, i) for i in places) == 0):
-            for start, stop in ((0, lead), (end, out.shape[-1])):
-                for i in tile.loop(stop, start=start) if start != stop else ():
-                    out[(*run, i)] = 0.0
+        line = sum(i * element_count(plane[a + 1 :]) for a, i in enumerate(places[:-1]))
+        element = x[at[:2] + under_tap(places, phases, stride, (1,) * rank)]
+        out[(*run, lead + line + places[-1])] = element
 
 
 def _plane_coordinate(at: Position, result: TensorType, *, plane: Shape, axis: int) -> Tile:
@@ -125,6 +133,8 @@ def _plane_coordinate(at: Position, result: TensorType, *, plane: Shape, axis: i
 
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
+    "zero_margins": Kernel(zero_margins, takes_epilogue=False),
     "flatten_planes": Kernel(flatten_planes, streams=(0,), takes_epilogue=False),
+    "flatten_between_margins": Kernel(flatten_planes, (1,), takes_epilogue=False, updates=0),
     "plane_coordinate": Element(_plane_coordinate),
 }

@@ -48,7 +48,8 @@ def digits(number: Tile, sizes: Shape) -> list[Tile]:
 def under_tap(at: Sequence[Tile], tap: Tap, stride: Steps, dilation: Steps) -> Position:
     """Where in the padded image a tap of the window number `at` lies."""
     return tuple(
-        i * step + t * gap for i, t, step, gap in zip(at, tap, stride, dilation, strict=True)
+        t * gap + (i if step == 1 else i * step)
+        for i, t, step, gap in zip(at, tap, stride, dilation, strict=True)
     )
 
 
