@@ -88,6 +88,29 @@ def test_carried_variables_are_read_before_they_are_assigned(run):
     assert_array_equal(run(fibonacci, np.zeros_like(X), X), 2 * X + 5)
 
 
+def test_a_scan_continues_from_the_end_of_the_last_tile(run):
+    def running_sums(out, x):
+        for (m,) in tile.grid(x.shape[0]):
+            carry = tile.var((m,), 0.0)
+            for n in tile.loop(x.shape[1], size=40):
+                sums = tile.scan("add", x[m, n], n)
+                out[m, n] = carry.value + sums - tile.first(x[m, n], n)
+                carry += tile.last(sums, n)
+
+    expected = X.cumsum(1) - X[:, np.arange(150) // 40 * 40]
+    assert_array_equal(run(running_sums, np.zeros_like(X), X), expected)
+
+
+def test_stores_together_follow_their_loads_and_obey_their_condition(run):
+    def order_pairs(out):
+        for m, n in tile.grid(out.shape[0], out.shape[1] // 2):
+            a, b = out[m, 2 * n], out[m, 2 * n + 1]
+            with tile.together(where=a > b):
+                out[m, 2 * n], out[m, 2 * n + 1] = b, a
+
+    assert_array_equal(run(order_pairs, X.copy()), np.sort(X.reshape(-1, 2)).reshape(X.shape))
+
+
 def test_a_loaded_tile_keeps_its_value_when_memory_changes(run):
     def reverse_and_add(out):
         for (row,) in tile.grid(out.shape[0], scalars=1):

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilework.compiler.context import Context
 from tilework.compiler.simplify import Operands, rewrite
-from tilework.ir import Custom, Graph, GraphBuilder, Node, OperationIr, plain_dtype
+from tilework.ir import Graph, GraphBuilder, Node, OperationIr, plain_dtype
 from tilework.ops import Kernel
 
 
@@ -34,8 +34,9 @@ def copy_before_updates(graph: Graph, context: Context) -> Graph:
             return builder.copy(op, operands)
         nodes, position = [x for x in operands if isinstance(x, Node)], copies[op.results[0].id]
         old, dtype = nodes[position], plain_dtype(op.results[0].dtype)
-        if not dtype.is_packed or isinstance(op, Custom):
-            (nodes[position],) = builder.custom("copy", [old], [old.type])
+        if not dtype.is_packed:
+            # As a formula, the copy fuses with whatever made the tensor.
+            nodes[position] = builder.apply("reshape", old, shape=old.shape)
             return builder.copy(op, nodes)
         # Elements that share a byte cannot be written one by one, so the copy is a wider one.
         wide = [x.astype(dtype.compute) if x.dtype is dtype else x for x in nodes]

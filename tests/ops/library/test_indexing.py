@@ -71,3 +71,17 @@ def test_an_expression_may_have_more_inputs_than_a_kernel_can_bind(device):
     joined, total = run(device, lambda *xs: (tw.concat(xs), sum(x * 2 for x in xs)), *parts)
     assert_same(joined, np.concatenate(parts))
     assert total.tolist() == [2 * sum(range(60))] * 3
+
+
+@pytest.mark.parametrize("dtype", [DType.FP64, DType.BF16, DType.BOOL], ids=name_of)
+def test_strided_and_transposed_reads_match_numpy(device, dtype):
+    if dtype is DType.FP64 and device.id.type != tw.runtime.DeviceType.CPU:
+        dtype = DType.INT64
+    x = cast(np.round(normal(2, 83, 150)), dtype)
+
+    def views(xp, x):
+        strided = [x[..., ::step] for step in (-3, -1, 2, 4, 5)]
+        return [*strided, x.mT, xp.permute_dims(x, (2, 0, 1)), xp.repeat(x[0, 0], 2)]
+
+    for y, expected in zip(run(device, lambda x: views(tw, x), x), views(np, x), strict=True):
+        assert_same(y, expected)

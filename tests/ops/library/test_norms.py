@@ -53,3 +53,10 @@ def test_softmax_takes_a_row_of_any_length(device):
         x = normal(2, length)
         y = run(device, tw.nn.softmax, x, symbolic={0: {1: "length"}})
         assert_close(y, doubles(x)[0].softmax(-1).numpy())
+
+
+@pytest.mark.parametrize("shape", [(140_001,), (700, 37)], ids=str)
+def test_softmax_takes_rows_that_outgrow_the_cache(device, shape):
+    x = normal(*shape) + 1000
+    y = run(device, lambda x: tw.nn.softmax(x, 0), x)
+    assert_close(y, doubles(x)[0].softmax(0).numpy())

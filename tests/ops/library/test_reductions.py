@@ -41,3 +41,16 @@ def test_reducing_nothing_gives_the_identity(device):
     x = np.ones((2, 0), np.float32)
     results = run(device, lambda x: [f(x, axis=1) for f in (tw.sum, tw.prod, tw.any, tw.all)], x)
     assert [y.tolist() for y in results] == [[0, 0], [1, 1], [False, False], [True, True]]
+
+
+@pytest.mark.parametrize("shape", [(2, 150_001, 1), (2, 1300, 3), (1, 1300, 70)], ids=str)
+def test_a_long_axis_gives_its_first_extreme_element(device, shape):
+    x = np.clip(normal(*shape), -2, 9)
+    x[-1, -300::100, 0] = np.nan
+
+    def extremes(x):
+        return *tw.max_with_indices(x, axis=1), tw.argmin(x, axis=1)
+
+    expected = x.max(axis=1), x.argmax(axis=1), x.argmin(axis=1)
+    for actual, wanted in zip(run(device, extremes, x), expected, strict=True):
+        assert_same(actual, wanted)
