@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from tilework.llm.options import WEIGHT_MODES
+from tilework.llm.modes import WEIGHT_MODES
 
 ModelName = Annotated[
     str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")

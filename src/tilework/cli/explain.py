@@ -9,7 +9,8 @@ from tilework.cli.arguments import DeviceName, ModelName, Revision, Variant, Wei
 from tilework.cli.terminal import print_table
 from tilework.errors import ArgumentError
 from tilework.llm.loading import open_model
-from tilework.llm.options import check_variant, parse_weights
+from tilework.llm.modes import parse_weights
+from tilework.llm.options import check_variant
 from tilework.ops import DEFAULT_VARIANT
 from tilework.runtime import get_device
 

@@ -4,6 +4,7 @@ The tracer, the models and the compiler are imported only on a miss in the disk 
 """
 
 import os
+from functools import partial
 
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, OutOfMemoryError
@@ -13,12 +14,12 @@ from tilework.llm.chat import read_chat_template
 from tilework.llm.engine import Engine
 from tilework.llm.manifest import Manifest
 from tilework.llm.model import Model
+from tilework.llm.modes import parse_weights
 from tilework.llm.options import (
     Progress,
     check_integer,
     check_variant,
     parse_kv_dtype,
-    parse_weights,
 )
 from tilework.llm.pages import pages_for
 from tilework.llm.step import PAGE_TOKENS
@@ -73,7 +74,11 @@ def load(
     check_variant(variant)
     checkpoint = open_model(name, revision)
     tokenizer, template = Tokenizer(checkpoint.folder), read_chat_template(checkpoint.folder)
-    manifest = _load_manifest(checkpoint, weights, kv_dtype, device, variant, progress)
+    build = partial(_load_manifest, checkpoint, weights, kv_dtype, device, variant, progress)
+    manifest = build(extended=False)
+    if context is not None and context > manifest.context:
+        # Some models have other RoPE frequencies for long contexts.
+        manifest = build(extended=True)
     context, page_limit = _limits(manifest, device.properties.memory_bytes, context, kv_memory)
     buffers = load_weights(checkpoint, manifest, device, progress)
     engine = Engine(manifest, buffers, device, threads, page_limit)
@@ -98,11 +103,13 @@ def _load_manifest(
     device: Device,
     variant: str,
     progress: Progress,
+    *,
+    extended: bool,
 ) -> Manifest:
     def build() -> bytes:
         from tilework.llm.tracing import trace_step
 
-        step = trace_step(checkpoint, weights, kv_dtype)
+        step = trace_step(checkpoint, weights, kv_dtype, extended=extended)
         progress("Compiling the model (once)", None)
         return step.compile(device, variant).to_bytes()
 
@@ -116,6 +123,7 @@ def _load_manifest(
         weights,
         kv_dtype,
         variant,
+        extended,
     )
     return Manifest.from_bytes(DiskCache.instance().get_or_build(key, build))
 

@@ -7,19 +7,13 @@ from tilework.llm.step import STEP_INPUTS
 from tilework.runtime import BufferSpec, Program
 
 
-class Weight(msgspec.Struct, frozen=True):
-    """Where in the checkpoint one of the Program's weights comes from."""
-
-    key: str
-    transposed: bool
-
-
 class Manifest(msgspec.Struct, frozen=True):
     """See `llm.step` for the order of the Program's buffers."""
 
     program: Program
     scalars: tuple[Scalar, ...]
-    weights: tuple[Weight, ...]
+    # The names of the model's parameters.
+    weights: tuple[str, ...]
     # The small tables that the trace captured, such as RoPE's frequencies.
     constants: tuple[bytes, ...]
     # The most tokens that the model was made for.

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypedDict, cast
 
-from tilework.dtypes import INT4_BLOCKS, INT6_BLOCKS, INT8_BLOCKS, BlockFormat, DType
+from tilework.dtypes import DType
 from tilework.errors import ArgumentError
 from tilework.ops import DEFAULT_VARIANT, OperationRegistry
 
@@ -15,34 +15,7 @@ from tilework.ops import DEFAULT_VARIANT, OperationRegistry
 Progress: TypeAlias = Callable[[str, float | None], None]
 
 
-@dataclass(frozen=True)
-class WeightMode:
-    """How a model's matrices are stored. `None` keeps the checkpoint's own type."""
-
-    matrices: DType | BlockFormat | None
-    # The output layer, and with it a tied embedding. Its errors reach the logits undamped.
-    output: DType | BlockFormat | None
-    # Whether the output layer takes its input as two 8-bit terms. With one, that input's rounding
-    # is a third of all the error of `int8`.
-    refines_output: bool = False
-
-
-WEIGHT_MODES = {
-    "auto": WeightMode(None, output=None),
-    "fp32": WeightMode(DType.FP32, output=DType.FP32),
-    "bf16": WeightMode(DType.BF16, output=DType.BF16),
-    "int8": WeightMode(INT8_BLOCKS, output=INT8_BLOCKS, refines_output=True),
-    "int4": WeightMode(INT4_BLOCKS, output=INT6_BLOCKS),
-}
-
 KV_DTYPES = (DType.FP32, DType.FP16, DType.BF16)
-
-
-def parse_weights(weights: str) -> str:
-    """The key in `WEIGHT_MODES`."""
-    if (name := str(weights).lower()) not in WEIGHT_MODES:
-        raise ArgumentError(f"Unknown weights {weights!r}. Use one of {', '.join(WEIGHT_MODES)}.")
-    return name
 
 
 def check_variant(variant: str) -> None:

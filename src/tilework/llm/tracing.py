@@ -1,18 +1,21 @@
 """A checkpoint's model, traced to the one graph that `llm.step` describes."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import tilework.tensor as tw
 from tilework import compiler, nn
-from tilework.dtypes import INT8_ACTIVATIONS, BlockFormat, DType, ElementType, Quantized
+from tilework.dtypes import INT8_ACTIVATIONS, DType, ElementType, Quantized
 from tilework.formats.checkpoint import Checkpoint
 from tilework.formats.safetensors import StoredTensor
-from tilework.ir import Graph
-from tilework.llm.manifest import Manifest, Weight
-from tilework.llm.options import WEIGHT_MODES, WeightMode
+from tilework.ir import Dim, Graph
+from tilework.llm.forward import forward
+from tilework.llm.manifest import Manifest
+from tilework.llm.modes import WEIGHT_MODES, WeightMode
 from tilework.llm.step import PAGE_TOKENS, PAGES, STEP_INPUTS
 from tilework.models import LanguageModel, read_model
-from tilework.nn.kv_cache import LayerCache, Placement
+from tilework.nn.kv_cache import LayerCache
 from tilework.ops.registry import Precision
 from tilework.runtime import Device, default_device
 from tilework.tensor import Tensor, TensorSpec
@@ -22,7 +25,7 @@ from tilework.tensor import Tensor, TensorSpec
 class TracedStep:
     graph: Graph
     precision: Precision
-    weights: tuple[Weight, ...]
+    weights: tuple[str, ...]
     # The weights' positions among the graph's inputs.
     constants: frozenset[int]
     context: int
@@ -42,15 +45,18 @@ class TracedStep:
 
 # The tables that a model makes are read back at once, so they need no other device.
 @default_device("cpu")
-def trace_step(checkpoint: Checkpoint, weights: str, kv_dtype: DType | None = None) -> TracedStep:
+def trace_step(
+    checkpoint: Checkpoint, weights: str, kv_dtype: DType | None = None, *, extended: bool = False
+) -> TracedStep:
     """Trace on types alone. Of the weights, this needs only the files' headers."""
     model, stored = read_model(checkpoint)
     mode = WEIGHT_MODES[weights]
-    specs = {
-        name: TensorSpec(parameter.shape, _element_type(model, name, stored[name], mode))
-        for name, parameter in model.named_parameters().items()
-    }
-    is_exact = (mode.matrices or specs[model.output_key].dtype) is DType.FP32
+    types = weight_types(model, stored, mode)
+    specs = {name: TensorSpec(x.shape, types[name]) for name, x in model.named_parameters().items()}
+    matrices = {types[name] for name in specs if _is_matrix(model, name, stored[name])}
+    is_exact = matrices == {DType.FP32}
+    if matrices == {WEIGHT_MODES["int8"].matrices}:
+        mode = WEIGHT_MODES["int8"]
 
     geometry = model.geometry
     kv_dtype = kv_dtype or (DType.FP32 if is_exact else DType.FP16)
@@ -61,7 +67,7 @@ def trace_step(checkpoint: Checkpoint, weights: str, kv_dtype: DType | None = No
     def step(*arguments: Tensor) -> list[Tensor]:
         model.load_parameters(dict(zip(specs, arguments[first_weight:], strict=True)))
         inputs = dict(zip(STEP_INPUTS, arguments, strict=False))
-        return _step(model, mode, arguments[first_page:first_weight], **inputs)
+        return forward(model, partial(_project, mode=mode), arguments[first_page:first_weight], inputs)
 
     graph = tw.trace(
         step,
@@ -73,34 +79,10 @@ def trace_step(checkpoint: Checkpoint, weights: str, kv_dtype: DType | None = No
     return TracedStep(
         graph,
         Precision.ACCURACY if is_exact else Precision.SPEED,
-        tuple(Weight(stored[name].key, name.endswith(model.transposed_keys)) for name in specs),
+        tuple(specs),
         frozenset(range(first_weight, first_weight + len(specs))),
         geometry.context,
     )
-
-
-def _step(
-    model: LanguageModel,
-    mode: WeightMode,
-    pages: tuple[Tensor, ...],
-    *,
-    tokens: Tensor,
-    positions: Tensor,
-    slots: Tensor,
-    starts: Tensor,
-    page_table: Tensor,
-    rows: Tensor,
-    temperature: Tensor,
-    top_k: Tensor,
-    top_p: Tensor,
-    seeds: Tensor,
-) -> list[Tensor]:
-    placement = Placement(positions, slots, starts, page_table)
-    caches = [LayerCache(k, v, placement) for k, v in zip(pages[::2], pages[1::2], strict=True)]
-    output = nn.loaded(model.named_parameters()[model.output_key])
-    logits = _project(model(tokens, positions, caches, rows), output, mode)
-    sampled = nn.sample(logits, temperature, top_k, top_p, seeds, tw.take(positions, rows))
-    return [logits, sampled, *(pages for cache in caches for pages in (cache.keys, cache.values))]
 
 
 def _project(x: Tensor, weight: Tensor, mode: WeightMode) -> Tensor:
@@ -112,14 +94,21 @@ def _project(x: Tensor, weight: Tensor, mode: WeightMode) -> Tensor:
     return terms[0] + terms[1]
 
 
-def _element_type(
-    model: LanguageModel, name: str, stored: StoredTensor, mode: WeightMode
-) -> ElementType:
-    if len(stored.shape) != 2 or name in model.position_keys:
-        return stored.dtype
-    wanted = mode.output if name == model.output_key else mode.matrices
-    if not isinstance(wanted, BlockFormat):
-        return wanted or stored.dtype
-    inputs = stored.shape[0 if name.endswith(model.transposed_keys) else 1]
-    # Rows that do not divide into blocks stay as they are.
-    return stored.dtype if inputs % wanted.group else Quantized(wanted)
+def weight_types(
+    model: LanguageModel, stored: Mapping[str, StoredTensor], mode: WeightMode
+) -> dict[str, ElementType]:
+    """The type that each parameter is held in."""
+
+    def choose(name: str, inputs: Dim) -> ElementType:
+        own = stored[name].dtype
+        if not _is_matrix(model, name, stored[name]):
+            return own if isinstance(own, DType) else DType.FP32
+        wanted = (mode.output if name == model.output_key else mode.matrices) or own
+        # Rows that do not divide into blocks stay as they are.
+        return own if isinstance(wanted, Quantized) and inputs % wanted.format.group else wanted
+
+    return {name: choose(name, x.shape[-1]) for name, x in model.named_parameters().items()}
+
+
+def _is_matrix(model: LanguageModel, name: str, stored: StoredTensor) -> bool:
+    return len(stored.shape) == 2 and not name.endswith(model.unquantized_keys)

@@ -11,24 +11,33 @@ from tilework.llm.options import Progress
 from tilework.runtime import Buffer, Device, DiskCache, source_fingerprint
 from tilework.runtime.memory import ALIGNMENT
 
+_STAGE = "Converting the weights (once)"
+
 
 def load_weights(
     checkpoint: Checkpoint, manifest: Manifest, device: Device, progress: Progress
 ) -> list[Buffer]:
     """A buffer for each of the manifest's weights, converted first if they are not yet cached."""
     places = _places(manifest)
+    total = sum(map(len, places.values()))
 
     def write(file: BinaryIO) -> bytes:
-        from tilework.llm.conversion import convert
+        from tilework import compiler
+        from tilework.llm.conversion import convert_weights
 
-        stored, specs = checkpoint.tensors(), manifest.weight_specs
-        total = max(place.stop for place in places.values())
-        for index, place in places.items():
-            progress("Converting the weights (once)", place.start / total)
-            weight = manifest.weights[index]
-            buffer = convert(stored[weight.key], specs[index], device, transposed=weight.transposed)
+        indices = {name: index for index, name in enumerate(manifest.weights)}
+        types = {name: manifest.weight_specs[index].dtype for name, index in indices.items()}
+        done = 0.0
+        progress(_STAGE, done)
+        for name, x in convert_weights(checkpoint, types):
+            spec, place = manifest.weight_specs[indices[name]], places[indices[name]]
+            buffer = x.to_device(device).buffer
+            if spec.packing is not None:
+                buffer = compiler.pack(buffer, spec, device)
             file.seek(place.start)
             file.write(buffer.read(len(place)).data)
+            done += len(place)
+            progress(_STAGE, done / total)
         device.device_memory.trim()
         return b""
 
