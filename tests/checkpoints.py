@@ -2,6 +2,7 @@
 
 import json
 
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
@@ -36,16 +37,24 @@ def save_tokenizer(folder, chat_template=TEMPLATE):
     return tokenizer
 
 
+TINY_SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+}
+
+
+def save_decoder(folder, model_type, dtype=torch.float32, shard_size="1GB", **settings):
+    config_class = transformers.CONFIG_MAPPING[model_type]
+    settings = TINY_SIZES | {"pad_token_id": None} | settings
+    return _save(folder, config_class, settings, dtype, shard_size)
+
+
 def save_llama(folder, dtype=torch.float32, shard_size="1GB", **settings):
-    defaults = {
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 1024,
-    }
-    return _save(folder, transformers.LlamaConfig, defaults | settings, dtype, shard_size)
+    return save_decoder(folder, "llama", dtype, shard_size, **settings)
 
 
 def save_gpt2(folder, dtype=torch.float32, shard_size="1GB", **settings):
@@ -55,6 +64,10 @@ def save_gpt2(folder, dtype=torch.float32, shard_size="1GB", **settings):
 
 def _save(folder, config_class, settings, dtype, shard_size):
     config = config_class(vocab_size=VOCABULARY, bos_token_id=START, eos_token_id=END, **settings)
+    return save_random(folder, config, dtype, shard_size)
+
+
+def save_random(folder, config, dtype=torch.float32, shard_size="1GB"):
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
     # Fresh biases are 0, norms 1 and attention all but uniform, which would hide mistakes.
@@ -71,12 +84,21 @@ def edit_json(path, **changes):
     path.write_text(json.dumps({key: value for key, value in values.items() if value is not ...}))
 
 
+def edit_tensors(folder, edit):
+    """Replace a one-file checkpoint's tensors with what `edit` makes of them."""
+    path = folder / "model.safetensors"
+    tensors = edit(safetensors.torch.load(path.read_bytes()))
+    path.write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
+
+
 def random_tokens(count, seed=0):
     return torch.randint(256, (count,), generator=torch.Generator().manual_seed(seed)).tolist()
 
 
 def reference_model(name, dtype=torch.float32):
-    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype).eval()
+    # PyTorch's grouped product refuses experts of odd sizes.
+    options = {"dtype": dtype, "experts_implementation": "eager"}
+    return transformers.AutoModelForCausalLM.from_pretrained(name, **options).eval()
 
 
 @torch.no_grad()

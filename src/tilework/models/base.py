@@ -2,7 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar
 
@@ -11,6 +11,7 @@ import msgspec
 import tilework.tensor as tw
 from tilework import nn
 from tilework.errors import FormatError, UnsupportedError
+from tilework.models.sources import Source
 from tilework.nn.kv_cache import LayerCache
 from tilework.tensor import Tensor
 
@@ -44,16 +45,18 @@ class LanguageModel(nn.Module, ABC):
     config_type: ClassVar[type[Any]]
     # The parameter that embeds tokens, and that is also the output layer if `lm_head` is None.
     embedding_key: ClassVar[str]
-    # Tables that are only ever indexed, and so keep the checkpoint's type.
-    position_keys: ClassVar[tuple[str, ...]] = ()
+    # The endings of the keys of the matrices that keep the checkpoint's type in every mode.
+    unquantized_keys: ClassVar[tuple[str, ...]] = ()
     # The endings of the keys of the matrices that checkpoints hold as [inputs, outputs].
     transposed_keys: ClassVar[tuple[str, ...]] = ()
 
     geometry: Geometry
     lm_head: nn.Linear | None
+    logit_cap: float | None = None
 
     @abstractmethod
-    def __init__(self, config: Any) -> None: ...
+    def __init__(self, config: Any, *, extended: bool = False) -> None:
+        """If the model has a second form for long contexts, `extended` chooses it."""
 
     @abstractmethod
     def __call__(
@@ -64,6 +67,20 @@ class LanguageModel(nn.Module, ABC):
     @property
     def output_key(self) -> str:
         return self.embedding_key if self.lm_head is None else "lm_head.weight"
+
+    def spellings(self, key: str) -> Iterator[str]:
+        """What a checkpoint may call a tensor. One saved without a head lacks the first part."""
+        yield key
+        yield key.partition(".")[2]
+
+    def sources(self, name: str, shape: tuple[int, ...]) -> Iterator[Source]:
+        """The ways in which a checkpoint may hold a parameter. The first is as one tensor."""
+        yield Source([name], shape, is_transposed=name.endswith(self.transposed_keys))
+
+    def capped(self, logits: Tensor) -> Tensor:
+        """The model's logits, from the result of its output layer."""
+        cap = self.logit_cap
+        return logits if cap is None else tw.tanh(logits / cap) * cap
 
 
 def wanted(x: Tensor, rows: Tensor | None) -> Tensor:

@@ -1,18 +1,40 @@
 """From a checkpoint to the model that it describes, checked against the tensors that it holds."""
 
 from collections.abc import Mapping
+from typing import Any, TypeAlias
 
 from tilework.dtypes import DType
 from tilework.errors import FormatError, UnsupportedError
 from tilework.formats.checkpoint import Checkpoint
 from tilework.formats.safetensors import StoredTensor
+from tilework.ir import evaluate
 from tilework.models.base import LanguageModel
+from tilework.models.gemma3 import Gemma3, MultimodalGemma3
 from tilework.models.gpt2 import GPT2
 from tilework.models.llama import Llama
+from tilework.models.mistral import Mistral
+from tilework.models.phi3 import Phi3
+from tilework.models.qwen2 import Qwen2
+from tilework.models.qwen3 import Qwen3
+from tilework.models.qwen3_moe import Qwen3Moe
+from tilework.models.sources import GatheredRows
 
-ARCHITECTURES: dict[str, type[LanguageModel]] = {"llama": Llama, "gpt2": GPT2}
+Stored: TypeAlias = StoredTensor | GatheredRows
 
-# Settings that no architecture here implements, each with the value at which it does nothing.
+ARCHITECTURES: dict[str, type[LanguageModel]] = {
+    "llama": Llama,
+    "gpt2": GPT2,
+    "mistral": Mistral,
+    "ministral": Mistral,
+    "qwen2": Qwen2,
+    "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "gemma3_text": Gemma3,
+    "gemma3": MultimodalGemma3,
+    "phi3": Phi3,
+}
+
+# Settings that not every architecture implements, each with the value at which it does nothing.
 _NEUTRAL = {
     "quantization_config": None,
     "sliding_window": None,
@@ -21,11 +43,14 @@ _NEUTRAL = {
     "partial_rotary_factor": 1,
     "rope_interleaved": False,
     "is_causal": True,
+    "use_bidirectional_attention": False,
 }
-_STORED_TYPES = (DType.FP32, DType.FP16, DType.BF16)
+_FLOAT_TYPES = (DType.FP32, DType.FP16, DType.BF16)
 
 
-def build_model(checkpoint: Checkpoint, *, untie: bool = False) -> LanguageModel:
+def build_model(
+    checkpoint: Checkpoint, *, extended: bool = False, untie: bool = False
+) -> LanguageModel:
     """The model that the config describes, with no weights yet."""
     settings = checkpoint.config(dict)
     kind = str(settings.get("model_type"))
@@ -34,47 +59,76 @@ def build_model(checkpoint: Checkpoint, *, untie: bool = False) -> LanguageModel
             f"The model's architecture is {kind!r}, which is not supported. "
             f"Choose a model whose model_type is one of {', '.join(ARCHITECTURES)}."
         )
+    config = checkpoint.config(ARCHITECTURES[kind].config_type)
+    _refuse_unread(settings, config)
+    config.tie_word_embeddings &= not untie
+    return ARCHITECTURES[kind](config, extended=extended)
+
+
+def _refuse_unread(settings: Mapping[str, Any], config: object) -> None:
+    if settings.get("use_sliding_window") is False:
+        settings = {**settings, "sliding_window": None}
     for name, neutral in _NEUTRAL.items():
-        if settings.get(name) not in (None, neutral):
+        if settings.get(name) not in (None, neutral) and not hasattr(config, name):
             raise UnsupportedError(
                 f"The model's config sets {name}, which is not supported and would change its "
                 "results. Choose a checkpoint without it."
             )
-    config = checkpoint.config(ARCHITECTURES[kind].config_type)
-    config.tie_word_embeddings &= not untie
-    return ARCHITECTURES[kind](config)
+    if text := getattr(config, "text_config", None):
+        _refuse_unread(settings.get("text_config", {}), text)
 
 
-def read_model(checkpoint: Checkpoint) -> tuple[LanguageModel, dict[str, StoredTensor]]:
-    """The model, and the stored tensor for each of its parameters."""
-    model, tensors = build_model(checkpoint), checkpoint.tensors()
+def read_model(
+    checkpoint: Checkpoint, *, extended: bool = False
+) -> tuple[LanguageModel, dict[str, Stored]]:
+    """The model, and what is stored for each of its parameters.
+
+    A model that has a second set of RoPE factors for long contexts uses them if it is `extended`.
+    """
+    model, tensors = build_model(checkpoint, extended=extended), checkpoint.tensors()
     # As in transformers, an output layer that has values of its own overrides the config.
-    if model.lm_head is None and (head := tensors.get("lm_head.weight")):
-        embedding = _find(tensors, model.embedding_key, checkpoint)
-        model = build_model(checkpoint, untie=head.read() != embedding.read())
+    if model.lm_head is None and (head := _look_up(model, tensors, "lm_head.weight")):
+        embedding = _look_up(model, tensors, model.embedding_key)
+        untie = embedding is not None and head.read() != embedding.read()
+        model = build_model(checkpoint, extended=extended, untie=untie)
 
     stored = {}
     for name, parameter in model.named_parameters().items():
-        tensor = stored[name] = _find(tensors, name, checkpoint)
-        shape = parameter.shape[::-1] if name.endswith(model.transposed_keys) else parameter.shape
-        if tensor.shape != shape:
-            raise FormatError(
-                f"{tensor.key} has shape {list(tensor.shape)} in {tensor.path}, but the config "
-                f"asks for {list(shape)}. Use the config.json that came with these weights."
-            )
-        if tensor.dtype not in _STORED_TYPES:
+        shape = tuple(evaluate(size, {}) for size in parameter.shape)
+        tensor = stored[name] = _find(model, tensors, name, shape)
+        if isinstance(tensor.dtype, DType) and tensor.dtype not in _FLOAT_TYPES:
             raise UnsupportedError(
-                f"{tensor.key} is stored as {tensor.dtype}. "
-                f"Choose a checkpoint in one of {', '.join(map(str, _STORED_TYPES))}."
+                f"{tensor.key} is stored as {tensor.dtype}, with no scales. Choose a checkpoint "
+                f"that is quantized, or in one of {', '.join(map(str, _FLOAT_TYPES))}."
             )
     return model, stored
 
 
-def _find(tensors: Mapping[str, StoredTensor], name: str, checkpoint: Checkpoint) -> StoredTensor:
-    # A decoder that was saved without its head lacks the first part of each key.
-    if tensor := tensors.get(name) or tensors.get(name.partition(".")[2]):
-        return tensor
-    raise FormatError(
-        f"The weights in {checkpoint.folder} have no tensor {name}. "
-        "Check that they are a language model's, and that config.json came with them."
+def _look_up(
+    model: LanguageModel, tensors: Mapping[str, StoredTensor], key: str
+) -> StoredTensor | None:
+    return next((tensors[each] for each in model.spellings(key) if each in tensors), None)
+
+
+def _find(
+    model: LanguageModel, tensors: Mapping[str, StoredTensor], name: str, shape: tuple[int, ...]
+) -> Stored:
+    """The parameter, from the first of its sources that the checkpoint has."""
+    missing, misfit = name, None
+    for place, source in enumerate(model.sources(name, shape)):
+        found = {key: _look_up(model, tensors, key) for key in source.keys}
+        parts = [tensor for tensor in found.values() if tensor]
+        if wrong := [tensor for tensor in parts if tensor.shape != source.shape_of(tensor)]:
+            misfit = FormatError(
+                f"{wrong[0].key} has shape {list(wrong[0].shape)} in {wrong[0].path}, but the "
+                f"config asks for {list(source.shape_of(wrong[0]))}. "
+                "Use the config that came with these weights."
+            )
+        elif len(parts) == len(found):
+            return parts[0] if place == 0 else GatheredRows(name, shape, parts, source.rows)
+        else:
+            missing = next(key for key, tensor in found.items() if not tensor)
+    raise misfit or FormatError(
+        f"The model's weights have no tensor {missing}. "
+        "Check that they are a language model's, and that the config came with them."
     )

@@ -94,10 +94,10 @@ class Decoder(nn.Module):
 class GPT2(LanguageModel):
     config_type = Config
     embedding_key = "transformer.wte.weight"
-    position_keys = ("transformer.wpe.weight",)
+    unquantized_keys = ("transformer.wpe.weight",)
     transposed_keys = (".c_attn.weight", ".c_proj.weight", ".c_fc.weight")
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, *, extended: bool = False) -> None:
         self.geometry = Geometry(
             config.n_positions, config.n_layer, config.n_head, config.head_width
         )

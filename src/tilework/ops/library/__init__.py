@@ -7,6 +7,7 @@ from tilework.ops.library import (
     attention,
     convolution,
     elementwise,
+    groups,
     indexing,
     layers,
     matmul,
@@ -40,6 +41,7 @@ def register(registry: OperationRegistry) -> None:
         sorting,
         norms,
         layers,
+        groups,
         convolution,
         pooling,
         resampling,
@@ -54,6 +56,7 @@ def register(registry: OperationRegistry) -> None:
         | scans.FACTORIES
         | updates.FACTORIES
         | matmul.FACTORIES
+        | groups.FACTORIES
         | attention.FACTORIES
     ).items():
         registry.register(name, factory)
