@@ -117,7 +117,7 @@ def test_language_model_operations_keep_a_symbolic_length():
     assert apply("rope", [q, (T, 4), (T, 4)], {}) == [q]
     assert apply("write_pages", [keys, (T, 2, 8), indices], {"transposed": True}) == [keys]
     assert apply("paged_attention", [q, keys, values, indices, *tables], {"scale": 1.0}) == [q]
-    assert apply("sample", [(T, 9), (T,), indices, (T,), ints(T), indices], {}) == [indices]
+    assert apply("sample", [(T, 9), (T,), indices, (T,), (T,), ints(T), indices], {}) == [indices]
     assert apply("reshape", [q], {"shape": (-1, 16)})[0].shape == (3 * T, 16)
 
 

@@ -11,7 +11,7 @@ import msgspec
 
 from tilework.dtypes import DType, ElementType, Quantized
 from tilework.errors import ArgumentError, DTypeError, RegistryError, ShapeError, TileworkError
-from tilework.ir import image_rules, module_rules, rules
+from tilework.ir import group_rules, image_rules, module_rules, rules, sampling_rules
 from tilework.ir.values import Attributes, Scalar, TensorType
 
 
@@ -193,9 +193,14 @@ for _n in (1, 2, 3):
     _module(image_rules.resize, f"adaptive_avg_pool{_n}d", rank=_n + 2)
     _module(image_rules.max_pool, f"max_pool{_n}d", rank=_n + 2)
     _module(image_rules.max_pool_with_indices, f"max_pool{_n}d_with_indices", rank=_n + 2)
+_rows(Family.INT, group_rules.group_starts, "group_starts")
+_rows(Family.INT, group_rules.group_order, "group_order")
+_rows(Family.MODULE, group_rules.grouped_linear, "grouped_linear", takes_quantized=True)
 _rows(Family.MODULE, module_rules.write_pages, "write_pages")
 _rows(Family.MODULE, module_rules.paged_attention, "paged_attention")
-_rows(Family.MODULE, module_rules.sample, "sample")
+_rows(Family.MODULE, sampling_rules.penalize, "penalize")
+_rows(Family.MODULE, sampling_rules.sample, "sample")
+_rows(Family.MODULE, sampling_rules.score_tokens, "score_tokens")
 
 
 def definition(name: str) -> Definition:

@@ -19,7 +19,6 @@ from tilework.nn.functions import (
     paged_attention,
     relu,
     rope,
-    sample,
     sigmoid,
     silu,
     softmax,
@@ -49,6 +48,7 @@ from tilework.nn.pooling import (
     max_pool3d,
 )
 from tilework.nn.resampling import grid_sample, interpolate
+from tilework.nn.sampling import penalize, sample, score_tokens
 
 __all__ = [
     "Embedding",
@@ -86,11 +86,13 @@ __all__ = [
     "max_pool2d",
     "max_pool3d",
     "paged_attention",
+    "penalize",
     "parameter",
     "relu",
     "rms_norm",
     "rope",
     "sample",
+    "score_tokens",
     "sigmoid",
     "silu",
     "softmax",

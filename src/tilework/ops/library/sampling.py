@@ -4,50 +4,110 @@ from tilework import tile
 from tilework.dtypes import DType
 from tilework.ops.implementation import Implementation, Kernel
 from tilework.ops.library.random import threefry, words
-from tilework.ops.library.reductions import index_if_equal
 from tilework.tile import Ref, Tile, astype, where
 
 INT32, UINT32, FP32 = DType.INT32, DType.UINT32, DType.FP32
 
+# Noise is drawn for this many tokens at once, and only if one of them can win.
+_BLOCK = 256
+# No noise exceeds this, as it is made from 23 bits.
+_MOST_NOISE = 16.7
+_INFINITY_BITS = 0x7F800000
+
+
+@tile.kernel
+def penalize(
+    logits: Ref,
+    starts: Ref,
+    tokens: Ref,
+    counts: Ref,
+    biases: Ref,
+    repetition: Ref,
+    presence: Ref,
+    frequency: Ref,
+) -> None:
+    for (row,) in tile.grid(logits.shape[0], scalars=1):
+        for entry in tile.loop(starts[row + 1], start=starts[row]):
+            with tile.together():
+                token, count = tokens[entry], counts[entry]
+                x = logits[row, token] + biases[entry]
+                repeated = where(x < 0.0, x * repetition[row], x / repetition[row])
+                penalty = astype(count, FP32) * frequency[row] + presence[row]
+                logits[row, token] = where(count < 0, x, repeated - where(count > 0, penalty, 0.0))
+
 
 @tile.kernel
 def sample(
-    out: Ref, logits: Ref, temperature: Ref, top_k: Ref, top_p: Ref, seeds: Ref, positions: Ref
+    out: Ref,
+    logits: Ref,
+    temperature: Ref,
+    top_k: Ref,
+    top_p: Ref,
+    min_p: Ref,
+    seeds: Ref,
+    positions: Ref,
 ) -> None:
     """The largest of the logits plus Gumbel noise is a draw from their softmax."""
+    vocabulary = logits.shape[1]
     for (row,) in tile.grid(logits.shape[0], scalars=1):
-        token = tile.axis(logits.shape[1])
+        token = tile.axis(vocabulary)
         x = astype(logits[row, token], FP32)
-        peak = tile.max(x, token)
-        choice = tile.var((), _first(x, peak, token))
+        # On bits, since some GPUs assume that NaN and infinity never occur.
+        peak = tile.max(where(_bits(x) > _INFINITY_BITS, FP32.max, x), token)
+        choice = tile.var((), _first(x == peak, token))
         with tile.when(temperature[row] > 0.0):
-            # The bits of floats that are not negative are in the floats' order.
-            gap = tile.bitcast(abs(peak - x), INT32)
-            scaled = (x - peak) / temperature[row]
-            cutoff = tile.var((), astype(INT32.max, INT32))
+            gap = _bits(peak - x)
+            cutoff = tile.var((), astype(_INFINITY_BITS, INT32))
             with tile.when(top_k[row] > 0):
-                cutoff.value = _least_cutoff(gap, astype(1, INT32), top_k[row], token)
+                cutoff.value = _least_cutoff(gap, astype(1, INT32), top_k[row], cutoff.value, token)
             with tile.when(top_p[row] < 1.0):
-                mass = where(gap <= cutoff.value, tile.exp(scaled), 0.0)
-                cutoff.value = _least_cutoff(gap, mass, top_p[row] * tile.sum(mass, token), token)
-            noise = _gumbel(seeds[row], positions[row], token)
-            scores = where(gap <= cutoff.value, scaled + noise, FP32.min)
-            choice.value = _first(scores, tile.max(scores, token), token)
-        out[row] = choice.value
+                mass = where(gap <= cutoff.value, tile.exp((x - peak) / temperature[row]), 0.0)
+                needed = top_p[row] * tile.sum(mass, token)
+                cutoff.value = _least_cutoff(gap, mass, needed, cutoff.value, token)
+            with tile.when(min_p[row] > 0.0):
+                widest = _bits(tile.log(min_p[row]) * temperature[row])
+                cutoff.value = tile.minimum(cutoff.value, widest)
+
+            best = tile.var((), astype(FP32.min, FP32))
+            for block in tile.loop(vocabulary, size=_BLOCK):
+                below = astype(logits[row, block], FP32) - peak
+                top = tile.max(below, block)
+                can_win = top / temperature[row] + _MOST_NOISE > best.value
+                with tile.when(can_win & (_bits(top) <= cutoff.value)):
+                    noisy = below / temperature[row] + _gumbel(seeds[row], positions[row], block)
+                    scores = where(_bits(below) <= cutoff.value, noisy, FP32.min)
+                    score = tile.max(scores, block)
+                    winner = _first(scores == score, block)
+                    choice.value = where(score > best.value, winner, choice.value)
+                    best.value = tile.maximum(best.value, score)
+        out[row] = where(_bits(peak) < _INFINITY_BITS - 1, choice.value, -1)
 
 
-def _first(x: Tile, peak: Tile, token: Tile) -> Tile:
-    return tile.min(index_if_equal(peak, x, astype(token, INT32)), token)
+def _bits(x: Tile) -> Tile:
+    """The magnitude's bits, which are in the magnitudes' order, with NaN last."""
+    return tile.bitcast(x, INT32) & INT32.max
 
 
-def _least_cutoff(gap: Tile, weight: Tile, needed: Tile, token: Tile) -> Tile:
-    """The least gap within which the weights come to `needed`, found a bit at a time."""
-    cutoff = tile.var((), astype(INT32.max, INT32))
-    for step in tile.loop(31, size=1):
-        lower = cutoff.value - astype(1 << 30 - step, INT32)
-        is_enough = tile.sum(where(gap <= lower, weight, 0), token) >= needed
-        cutoff.value = where(is_enough, lower, cutoff.value)
-    return cutoff.value
+def _first(is_found: Tile, token: Tile) -> Tile:
+    return tile.min(where(is_found, astype(token, INT32), INT32.max), token)
+
+
+def _least_cutoff(gap: Tile, weight: Tile, needed: Tile, most: Tile, token: Tile) -> Tile:
+    """The least gap, up to `most`, within which the weights come to `needed`.
+
+    It lies from `low` to `high`. Each pass halves that range, and then moves the new end to the
+    nearest gap that a token has, so that few passes are needed.
+    """
+    low, high = tile.var((), astype(0, INT32)), tile.var((), most)
+    for _ in tile.loop(31, size=1):
+        with tile.when(low.value < high.value):
+            middle = low.value + (high.value - low.value >> 1)
+            is_enough = tile.sum(where(gap <= middle, weight, 0), token) >= needed
+            with tile.when(is_enough):
+                high.value = tile.max(where(gap <= middle, gap, 0), token)
+            with tile.when(~is_enough):
+                low.value = tile.min(where(gap > middle, gap, INT32.max), token)
+    return high.value
 
 
 def _gumbel(seed: Tile, position: Tile, token: Tile) -> Tile:
@@ -57,4 +117,34 @@ def _gumbel(seed: Tile, position: Tile, token: Tile) -> Tile:
     return -tile.log(-tile.log(uniform))
 
 
-IMPLEMENTATIONS: dict[str, Implementation] = {"sample": Kernel(sample)}
+@tile.kernel
+def score_tokens(out: Ref, logits: Ref, tokens: Ref, counts: Ref, *, most: int) -> None:
+    vocabulary = logits.shape[1]
+    for (row,) in tile.grid(logits.shape[0], scalars=1):
+        count = tile.minimum(astype(counts[row], tile.INDEX), tile.minimum(vocabulary, most))
+        for rank in tile.loop(1 + most, start=1 + tile.maximum(count, 0)):
+            out[row, rank, tile.axis(2)] = 0.0
+        own = tile.var((), astype(0, FP32))
+        with tile.when(count >= 0):
+            token = tile.axis(vocabulary)
+            x = astype(logits[row, token], FP32)
+            peak = tile.max(x, token)
+            log_total = tile.log(tile.sum(tile.exp(x - peak), token))
+            chosen = logits[row, tile.clamp(tokens[row], vocabulary)]
+            own.value = astype(chosen, FP32) - peak - log_total
+            value, index = tile.var((), peak), tile.var((), astype(-1, INT32))
+            for rank in tile.loop(1 + count, start=1, size=1):
+                is_tied = (x == value.value) & (astype(token, INT32) > index.value)
+                is_left = (x < value.value) | is_tied
+                largest = tile.max(where(is_left, x, -float("inf")), token)
+                index.value, value.value = _first(is_left & (x == largest), token), largest
+                out[row, rank, 0] = astype(index.value, FP32)
+                out[row, rank, 1] = largest - peak - log_total
+        out[row, 0, 0], out[row, 0, 1] = astype(tokens[row], FP32), own.value
+
+
+IMPLEMENTATIONS: dict[str, Implementation] = {
+    "penalize": Kernel(penalize, takes_epilogue=False, updates=0, may_copy=True),
+    "sample": Kernel(sample),
+    "score_tokens": Kernel(score_tokens, takes_epilogue=False),
+}

@@ -1,0 +1,26 @@
+"""The step that `llm.step` describes, as tensor code."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import tilework.tensor as tw
+from tilework import nn
+from tilework.models import LanguageModel
+from tilework.nn.kv_cache import LayerCache, Placement
+from tilework.tensor import Tensor
+
+
+def forward(
+    model: LanguageModel,
+    project: Callable[[Tensor, Tensor], Tensor],
+    pages: Sequence[Tensor],
+    inputs: Mapping[str, Tensor],
+) -> list[Tensor]:
+    """`project` multiplies by the output layer's weight."""
+    positions, rows = inputs["positions"], inputs["rows"]
+    placement = Placement(positions, inputs["slots"], inputs["starts"], inputs["page_table"])
+    caches = [LayerCache(k, v, placement) for k, v in zip(pages[::2], pages[1::2], strict=True)]
+    output = nn.loaded(model.named_parameters()[model.output_key])
+    logits = model.capped(project(model(inputs["tokens"], positions, caches, rows), output))
+    settings = (inputs[name] for name in ("temperature", "top_k", "top_p", "seeds"))
+    sampled = nn.sample(logits, *settings, tw.take(positions, rows))
+    return [logits, sampled, *(pages for cache in caches for pages in (cache.keys, cache.values))]
