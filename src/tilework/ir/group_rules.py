@@ -2,35 +2,43 @@
 
 from tilework.dtypes import DType
 from tilework.errors import ShapeError
-from tilework.ir.dims import exact_div
-from tilework.ir.module_rules import linear
-from tilework.ir.rules import expect_dtype, expect_rank
+from tilework.ir.dims import element_count, exact_div, is_nonnegative
+from tilework.ir.module_rules import _expect_indices, linear
+from tilework.ir.rules import expect_rank
 from tilework.ir.values import TensorType
 
 
-def group_starts(groups: TensorType, *, count: int) -> TensorType:
-    """For each g from 0 to `count`, how many of groups[M] are below g."""
-    _expect_index_vectors(groups=groups)
+def choose_groups(scores: TensorType, *, chosen: int) -> TensorType:
+    """The places of each row's greatest scores[T, G], the greatest first."""
+    expect_rank("the scores", scores, 2)
+    if not (chosen > 0 and is_nonnegative(scores.shape[1] - chosen)):
+        raise ShapeError(f"{chosen} of {scores.shape[1]} groups cannot be chosen.")
+    return TensorType((scores.shape[0], chosen), DType.INT32)
+
+
+def group_starts(choices: TensorType, *, count: int) -> TensorType:
+    """For each g from 0 to `count`, how many of choices[T, C] are below g."""
+    _expect_indices("the choices", choices, rank=2)
     return TensorType((count + 1,), DType.INT32)
 
 
-def group_order(groups: TensorType, starts: TensorType, *, inverse: bool) -> TensorType:
-    """The indices that sort groups[M] stably, or, with `inverse`, the place that each goes to."""
-    _expect_index_vectors(groups=groups, starts=starts)
-    return groups
+def group_places(choices: TensorType, starts: TensorType) -> TensorType:
+    """Where each of choices[T, C] goes when all are sorted stably."""
+    _expect_indices("the choices", choices, rank=2)
+    _expect_indices("the starts", starts, rank=1)
+    return choices
+
+
+def group_rows(choices: TensorType, starts: TensorType) -> TensorType:
+    """For each of those places, the row of the choice that goes there."""
+    return TensorType((element_count(group_places(choices, starts).shape),), DType.INT32)
 
 
 def grouped_linear(x: TensorType, weight: TensorType, starts: TensorType) -> TensorType:
-    """Rows starts[g] to starts[g + 1] of x[M, K], times matrix g of weight[G * N, K], transposed."""
+    """`linear` of rows starts[g] to starts[g + 1] of x[M, K] and matrix g of weight[G * N, K]."""
     expect_rank("x", x, 2)
-    _expect_index_vectors(starts=starts)
+    _expect_indices("the starts", starts, rank=1)
     whole, count = linear(x, weight), starts.shape[0] - 1
     if count == 0 or (width := exact_div(weight.shape[0], count)) is None:
         raise ShapeError(f"the weight's {weight.shape[0]} rows must be {count} equal matrices.")
     return TensorType((x.shape[0], width), whole.dtype)
-
-
-def _expect_index_vectors(**vectors: TensorType) -> None:
-    for name, vector in vectors.items():
-        expect_dtype(f"the {name}", vector, DType.INT32)
-        expect_rank(f"the {name}", vector, 1)

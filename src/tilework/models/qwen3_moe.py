@@ -8,7 +8,7 @@ from tilework.errors import FormatError
 from tilework.models import qwen3
 from tilework.models.base import Count, activation
 from tilework.models.sources import Source
-from tilework.nn.experts import Experts
+from tilework.nn.experts import Experts, choose_experts
 from tilework.tensor import Tensor
 
 
@@ -52,9 +52,12 @@ class Mixture(nn.Module):
         self.experts = Experts(count, hidden, inner, activation(config.hidden_act))
 
     def __call__(self, x: Tensor) -> Tensor:
-        shares, choices = tw.top_k(nn.softmax(self.gate(x)), self.chosen)
+        scores = self.gate(x)
+        choices = choose_experts(scores, self.chosen)
         if self.renormalizes:
-            shares = shares / tw.sum(shares, axis=1, keepdims=True)
+            shares = nn.softmax(tw.take_along_axis(scores, choices, axis=1))
+        else:
+            shares = tw.take_along_axis(nn.softmax(scores), choices, axis=1)
         return self.experts(x, choices, shares)
 
 

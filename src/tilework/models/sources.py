@@ -25,7 +25,7 @@ class Source(NamedTuple):
     is_transposed: bool = False
 
     def shape_of(self, tensor: StoredTensor) -> tuple[int, ...]:
-        """The shape that it must have. Blocks run along the inputs, so they are never transposed."""
+        """The shape that it must have. Blocks run along the inputs, so are never transposed."""
         is_plain = not isinstance(tensor.dtype, Quantized)
         return self.shape[::-1] if self.is_transposed and is_plain else self.shape
 

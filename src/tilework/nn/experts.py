@@ -3,9 +3,15 @@
 from collections.abc import Callable
 
 import tilework.tensor as tw
+from tilework.ir import evaluate
 from tilework.nn.module import Module, loaded, parameter
 from tilework.tensor import Tensor
 from tilework.tensor.tensor import apply
+
+
+def choose_experts(scores: Tensor, count: int) -> Tensor:
+    """The indices of `top_k` of scores[T, E], in one launch. It suits only short rows."""
+    return apply("choose_groups", scores, chosen=count)
 
 
 class GroupedLinear(Module):
@@ -32,19 +38,15 @@ class Experts(Module):
 
     def __call__(self, x: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
         """For each row of x[T, H], the sum of its experts choices[T, C], times shares[T, C]."""
-        tokens, chosen = choices.shape
-        assert isinstance(chosen, int)
         # Each pair of a token and a choice becomes a row, and an expert's rows lie together.
-        experts = choices.astype(tw.int32).reshape(tokens * chosen)
-        starts = apply("group_starts", experts, count=self.count)
-        order = apply("group_order", experts, starts, inverse=False)
-        places = apply("group_order", experts, starts, inverse=True).reshape(tokens, chosen)
-
-        rows = tw.take(x, order // chosen, axis=0)
+        starts = apply("group_starts", choices, count=self.count)
+        tokens, places = (apply(name, choices, starts) for name in ("group_rows", "group_places"))
+        rows = tw.take(x, tokens, axis=0)
         rows = self.activation(self.gate_proj(rows, starts)) * self.up_proj(rows, starts)
         rows = self.down_proj(rows, starts)
         # Added in the order of choice, so that no bit of a token depends on its neighbours.
         first, *others = (
-            tw.take(rows, places[:, i], axis=0) * shares[:, i : i + 1] for i in range(chosen)
+            tw.take(rows, places[:, i], axis=0) * shares[:, i : i + 1]
+            for i in range(evaluate(choices.shape[1], {}))
         )
         return sum(others, start=first)
