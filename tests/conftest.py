@@ -32,6 +32,7 @@ def isolated_settings(tmp_path_factory):
         patch.setenv("TILEWORK_CACHE", str(tmp_path_factory.mktemp("cache")))
         patch.delenv("TILEWORK_CACHE_SIZE", raising=False)
         patch.delenv("TILEWORK_DEVICE", raising=False)
+        patch.delenv("TILEWORK_ISA", raising=False)
         patch.delenv("TILEWORK_THREADS", raising=False)
         yield
 

@@ -40,6 +40,11 @@ def device() -> str | None:
     return os.environ.get("TILEWORK_DEVICE", "").strip() or None
 
 
+def instruction_set() -> str | None:
+    """`TILEWORK_ISA`: the instruction set that CPU code is held to. By default, the host's own."""
+    return os.environ.get("TILEWORK_ISA", "").strip().lower() or None
+
+
 def rocm_folder() -> Path:
     """`ROCM_PATH`, or else where ROCm installs itself."""
     return Path(os.environ.get("ROCM_PATH") or "/opt/rocm")

@@ -8,22 +8,14 @@ import pytest
 from conformance import missing
 from conformance.emulation import EmulatedExecutable, require_emulator
 from tilework.backends.cpu.device import CpuDevice
+from tilework.backends.cpu.instruction_sets import named_processor
 from tilework.backends.cpu.llvm import Processor, host_processor
 from tilework.errors import DeviceError
 from tilework.runtime import DeviceId, DeviceRegistry, DeviceType, get_device
 
-_AVX2 = "sse4.2 avx avx2 fma f16c bmi2"
-_AVX512 = f"{_AVX2} avx512f avx512bw avx512dq avx512vl"
-# LLVM's name for the processor, and its features.
-_X86 = {
-    "vnni": ("x86-64-v4", f"{_AVX512} avx512vnni avx512bf16 avx512vbmi"),
-    "avx512": ("x86-64-v4", _AVX512),
-    "avxvnni": ("x86-64-v3", f"{_AVX2} avxvnni"),
-    "avx2": ("x86-64-v3", _AVX2),
-    "portable": ("x86-64-v2", "sse4.2"),
-}
-# qemu knows these processors by the same names.
-_ARM = {"sdot": ("neoverse-n1", "neon dotprod"), "neon": ("cortex-a72", "neon")}
+# Each device's instruction set. qemu knows the Arm processors by LLVM's names for them.
+_X86 = {"vnni": "avx512vnni", "portable": "sse4"} | {x: x for x in ("avx512", "avxvnni", "avx2")}
+_ARM = ("sdot", "neon")
 
 
 class SelfContainedCpu(CpuDevice):
@@ -42,11 +34,9 @@ class EmulatedCpu(SelfContainedCpu):
 
 def processor_of(name):
     if name in _ARM:
-        model, features = _ARM[name]
-        return Processor("aarch64-unknown-linux-gnu", model, frozenset(features.split()))
+        return named_processor(name, "aarch64-unknown-linux-gnu")
     if name in _X86:
-        model, features = _X86[name]
-        return Processor("x86_64-unknown-linux-gnu", model, frozenset(features.split()))
+        return named_processor(_X86[name], "x86_64-unknown-linux-gnu")
     return host_processor()
 
 

@@ -17,6 +17,7 @@ from tilework.ir.rules import check_blocks
 from tilework.ir.table import OPERATIONS
 from tilework.ir.validation import check_attributes, check_sizes
 from tilework.ir.values import (
+    Attributes,
     Operand,
     Scalar,
     TensorIr,
@@ -230,5 +231,7 @@ def _check_operation(op: OperationIr) -> None:
             check_attributes(op)
             ids = chain([x.id for x in op.results], repeat(-1))
             expected = make_operation(op.name, op.operands, op.attributes, ids)
+            # A file may be older than an attribute that has a default.
+            op.attributes = Attributes({**expected.attributes, **op.attributes})
     if op != expected:
         raise FormatError(f"`{op}` should be `{expected}`.")

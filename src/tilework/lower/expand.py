@@ -43,7 +43,7 @@ def expand(node: Operation, natives: Mapping[str, Callable[..., Expr | None]]) -
         case "cast", (x,):
             return expand_cast(x, node.dtype, natives)
         case "lookup", (codes,):
-            return _lookup(codes, node.attribute, node.dtype)
+            return _lookup(codes, node.attribute, node.dtype, "lookup_nibbles" in natives)
         case "lookup_nibbles", (table, codes):
             return _choose([shuffle(table, [i]) for i in range(16)], codes, 8)
         case "floor_divide" | "remainder", (a, b):
@@ -72,10 +72,14 @@ def branch_statements(node: Operation, is_taken: Expr) -> tuple[list[Statement],
     return code.body, code.get(result)
 
 
-def _lookup(codes: Expr, table: Sequence[float], dtype: DType) -> Expr:
+def _lookup(codes: Expr, table: Sequence[float], dtype: DType, shuffles: bool = False) -> Expr:
     if dtype.is_float and len(table) == 16 and all(entry in range(-128, 128) for entry in table):
-        # Four bytes to a word make it four choices and a shift, rather than sixteen choices.
         codes = where(bitcast(codes, unsigned(codes.dtype)) < 16, codes, 0)
+        if shuffles and codes.lanes == 16:
+            entries = constant(tuple(map(int, table)), DType.INT8)
+            found = operation("lookup_nibbles", DType.UINT8, entries, convert(codes, DType.UINT8))
+            return convert(bitcast(found, DType.INT8), dtype)
+        # Four bytes to a word make it four choices and a shift, rather than sixteen choices.
         words = np.array(table, np.int8).view("<i4").tolist()
         word = _lookup(codes >> 2, words, codes.dtype)
         return convert(apply("shl", word, 24 - (codes & 3) * 8) >> 24, dtype)

@@ -1,9 +1,13 @@
 import subprocess
 import sys
 
+import pytest
+
 from tilework.backends.cpu.device import CpuDevice
+from tilework.backends.cpu.instruction_sets import chosen_processor
 from tilework.backends.cpu.llvm import host_processor
 from tilework.backends.cpu.target import CpuTarget
+from tilework.errors import DeviceError
 from tilework.runtime import DeviceId, DeviceRegistry, DeviceType
 from tilework.tile import TileTargetRegistry
 
@@ -25,7 +29,17 @@ def test_cached_code_is_shared_unless_the_target_was_replaced():
 
 def test_loaded_code_can_be_collected_from_a_reference_cycle():
     script = (
-        "import gc; from tilework.backends.cpu.llvm import Library\n"
+        "import gc; from tilework.backends.cpu.instruction_sets import chosen_processor
+from tilework.backends.cpu.llvm import Library\n"
         "cycle = [Library([])]; cycle.append(cycle); del cycle; gc.collect()"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_code_is_held_to_the_named_instruction_set(monkeypatch):
+    name = "sse4" if host_processor().architecture == "x86_64" else "neon"
+    monkeypatch.setenv("TILEWORK_ISA", name.upper())
+    assert chosen_processor().features == {{"sse4": "sse4.2"}.get(name, name)}
+    monkeypatch.setenv("TILEWORK_ISA", "neon" if name == "sse4" else "sse4")
+    with pytest.raises(DeviceError, match=f"use one of .*{name}"):
+        chosen_processor()

@@ -8,8 +8,8 @@ def register() -> None:
 
     def build(key: ConstructionKey) -> Device:
         from tilework.backends.cpu.device import CpuDevice
-        from tilework.backends.cpu.llvm import host_processor
+        from tilework.backends.cpu.instruction_sets import chosen_processor
 
-        return CpuDevice(key, id, host_processor())
+        return CpuDevice(key, id, chosen_processor())
 
     DeviceRegistry.instance().register_device(id, build)

@@ -72,6 +72,7 @@ NATIVES = (
     Native("lookup_nibbles", "avx512vbmi", _byte_shuffle("x86.avx512.permvar.qi.512", 64, 6)),
     Native("lookup_nibbles", "avx512bw", _byte_shuffle("x86.avx512.pshuf.b.512", 64, 8)),
     Native("lookup_nibbles", "avx2", _byte_shuffle("x86.avx2.pshuf.b", 32, 8)),
+    Native("lookup_nibbles", "avx2", _byte_shuffle("x86.ssse3.pshuf.b.128", 16, 8)),
     Native("lookup_nibbles", "neon", _byte_shuffle("aarch64.neon.tbl1.v16i8", 16, 8)),
     Native("ldexp", "avx512f", _scalef),
     *(Native("quotient", name, partial(_quotient, 64)) for name in ("avx512dq", "neon")),

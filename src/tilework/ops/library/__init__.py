@@ -12,6 +12,8 @@ from tilework.ops.library import (
     layers,
     matmul,
     norms,
+    paged_attention,
+    pages,
     pooling,
     quantization,
     random,
@@ -46,6 +48,8 @@ def register(registry: OperationRegistry) -> None:
         pooling,
         resampling,
         attention,
+        pages,
+        paged_attention,
         sampling,
         random,
     ):
@@ -57,13 +61,14 @@ def register(registry: OperationRegistry) -> None:
         | updates.FACTORIES
         | matmul.FACTORIES
         | groups.FACTORIES
-        | attention.FACTORIES
+        | paged_attention.FACTORIES
     ).items():
         registry.register(name, factory)
     for entry in registry.entries():
         if entry.name in ("linear", "gated_linear", "matmul", "attention", "attention_parts"):
             registry.register(entry.name, _on_matrix_unit(entry.factory), variant=MATRIX_VARIANT)
-    registry.register_fused(matmul.GATED_LINEAR)
+    for pattern in matmul.GATED_LINEARS:
+        registry.register_fused(pattern)
 
 
 def _on_matrix_unit(factory: Factory) -> Factory:

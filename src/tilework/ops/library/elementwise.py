@@ -13,7 +13,7 @@ from tilework.tile import Position, Ref, Tile, apply, where
 from tilework.tile.ir import ARITHMETIC, COMPARISONS, FLOAT_OPERATIONS
 
 
-def _gelu(x: Tile, *, approximate: str) -> Tile:
+def gelu(x: Tile, *, approximate: str) -> Tile:
     if approximate == "tanh":
         # (1 + tanh(y)) / 2 is sigmoid(2y), which does not cancel for negative y.
         return x * tile.sigmoid(x * (1.0 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
@@ -70,7 +70,7 @@ _FORMULAS: dict[str, Callable[..., Tile]] = {
     "rsqrt": lambda x: 1.0 / tile.sqrt(x),
     "relu": lambda x: tile.maximum(x, 0.0),
     "sigmoid": tile.sigmoid,
-    "gelu": _gelu,
+    "gelu": gelu,
 }
 
 IMPLEMENTATIONS: dict[str, Implementation] = {

@@ -10,6 +10,7 @@ from tilework.lower import activation_formats
 from tilework.lower.instructions import byte_types
 from tilework.ops.fused import FusedOpMeta, Pattern
 from tilework.ops.implementation import Kernel
+from tilework.ops.library.elementwise import gelu
 from tilework.ops.registry import Factory, Precision
 from tilework.runtime import ExecutionContext
 from tilework.tile import Ref, Tile, TileTarget, silu, widen
@@ -47,12 +48,18 @@ def linear(out: Ref, x: Ref, weight: Ref, *, narrow: bool = False) -> None:
 
 
 @tile.kernel
-def gated_linear(out: Ref, x: Ref, gate: Ref, up: Ref, *, narrow: bool = False) -> None:
-    """silu(linear(x, gate)) * linear(x, up), each step rounded as it would be alone."""
+def gated_linear(
+    out: Ref, x: Ref, gate: Ref, up: Ref, *, approximate: str | None = None, narrow: bool = False
+) -> None:
+    """f(linear(x, gate)) * linear(x, up), each step rounded as it would be alone.
+
+    `f` is SiLU, or GELU if the pattern held one, which brings `approximate`.
+    """
+    activation = silu if approximate is None else partial(gelu, approximate=approximate)
     rounded = partial(tile.astype, dtype=plain_dtype(out.dtype))
     out, x = out.rows(), x.rows()
     for m, n in tile.grid(*out.shape):
-        opening = rounded(silu(widen(rounded(_product(x, gate, m, n, narrow)))))
+        opening = rounded(activation(widen(rounded(_product(x, gate, m, n, narrow)))))
         out[m, n] = opening * rounded(_product(x, up, m, n, narrow))
 
 
@@ -175,12 +182,15 @@ def _matmul(context: ExecutionContext, precision: Precision) -> Kernel:
     return Kernel(matmul, writes_rows=True, prepare=_sum_long_vectors, options=options)
 
 
-GATED_LINEAR = FusedOpMeta(
-    Pattern(
-        "multiply", Pattern("silu", Pattern("linear", "x", "gate")), Pattern("linear", "x", "up")
-    ),
-    "gated_linear",
-)
+GATED_LINEARS = [
+    FusedOpMeta(
+        Pattern(
+            "multiply", Pattern(name, Pattern("linear", "x", "gate")), Pattern("linear", "x", "up")
+        ),
+        "gated_linear",
+    )
+    for name in ("silu", "gelu")
+]
 
 FACTORIES: dict[str, Factory] = {
     "linear": _linear,
