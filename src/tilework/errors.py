@@ -67,3 +67,7 @@ class ExchangeError(TileworkError, BufferError, ValueError):
 
 class UnsupportedError(TileworkError, NotImplementedError):
     """The input is valid, but Tilework cannot run it."""
+
+
+class NumericalError(TileworkError, ArithmeticError):
+    """A result is NaN or infinite where a number is needed."""

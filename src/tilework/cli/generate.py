@@ -43,7 +43,7 @@ def generate(
         ignore_eos=ignore_eos,
     )
     # A mistake should show before a download, not after it.
-    GenerationOptions.parse(options)
+    GenerationOptions().updated(options)
     with ProgressDisplay() as progress:
         model = llm.load(
             name,

@@ -1,8 +1,18 @@
 """Language models: `load` one, then `generate`, `stream` or ask for `logits`."""
 
-from tilework.llm.generation import Completion, Timings
+from tilework.llm.generation import Completion, Stream, Timings
 from tilework.llm.loading import load
 from tilework.llm.model import Model, Prompt
 from tilework.llm.options import GenerationOptions
+from tilework.llm.request import TokenLogprobs
 
-__all__ = ["Completion", "GenerationOptions", "Model", "Prompt", "Timings", "load"]
+__all__ = [
+    "Completion",
+    "GenerationOptions",
+    "Model",
+    "Prompt",
+    "Stream",
+    "Timings",
+    "TokenLogprobs",
+    "load",
+]

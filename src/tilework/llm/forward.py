@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 import tilework.tensor as tw
 from tilework import nn
+from tilework.llm.step import MOST_LOGPROBS
 from tilework.models import LanguageModel
 from tilework.nn.kv_cache import LayerCache, Placement
 from tilework.tensor import Tensor
@@ -21,6 +22,11 @@ def forward(
     caches = [LayerCache(k, v, placement) for k, v in zip(pages[::2], pages[1::2], strict=True)]
     output = nn.loaded(model.named_parameters()[model.output_key])
     logits = model.capped(project(model(inputs["tokens"], positions, caches, rows), output))
-    settings = (inputs[name] for name in ("temperature", "top_k", "top_p", "seeds"))
-    sampled = nn.sample(logits, *settings, tw.take(positions, rows))
-    return [logits, sampled, *(pages for cache in caches for pages in (cache.keys, cache.values))]
+
+    entries = (inputs[f"entry_{name}"] for name in ("starts", "tokens", "counts", "biases"))
+    penalties = (inputs[f"{name}_penalty"] for name in ("repetition", "presence", "frequency"))
+    logits = nn.penalize(logits, *entries, *penalties)
+    settings = (inputs[name] for name in ("temperature", "top_k", "top_p", "seed"))
+    sampled = nn.sample(logits, *settings, tw.take(positions, rows), min_p=inputs["min_p"])
+    results = nn.score_tokens(logits, sampled, inputs["logprobs"], most=MOST_LOGPROBS)
+    return [logits, results, *(pages for cache in caches for pages in (cache.keys, cache.values))]

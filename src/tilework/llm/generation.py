@@ -1,18 +1,20 @@
-"""One prompt's way to its completion: when it ends, and what text it has produced."""
+"""The caller's side of a request: its tokens become text, in the caller's own thread."""
 
-from collections.abc import Sequence, Set
-from typing import Literal
+from collections.abc import Generator, Iterator, Sequence
+from typing import Literal, Self
 
 import msgspec
 
-from tilework.llm.options import Sampling
-from tilework.llm.pages import Request
+from tilework.llm.engine import Engine
+from tilework.llm.request import Request, TokenLogprobs
 from tilework.llm.tokenizer import Detokenizer, StopFilter, Tokenizer
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "cancelled"]
 
 
 class Timings(msgspec.Struct, frozen=True):
+    """The steps that the request took part in. Waiting for one, or for a reader, does not count."""
+
     # Running the prompt, which gives the first token.
     prompt_seconds: float
     # Producing all the tokens after the first.
@@ -24,56 +26,116 @@ class Completion(msgspec.Struct, frozen=True):
     text: str
     # Every sampled token, the one that ended the generation among them.
     token_ids: list[int]
-    # "stop" for an end token or a stop string, "length" for `max_tokens` or a full context.
-    finish_reason: FinishReason
+    # "stop" for an end token or a stop string, "length" for `max_tokens` or a full context, and
+    # None for a stream that is still going.
+    finish_reason: FinishReason | None
+    # One for each token, if they were asked for.
+    logprobs: list[TokenLogprobs] | None
     prompt_tokens: int
+    # The prompt's tokens that the prefix cache supplied.
+    cached_tokens: int
+    # The guesses that speculation checked, and those that were right.
+    drafted_tokens: int
+    accepted_tokens: int
     timings: Timings
 
 
 class Generation:
-    def __init__(
-        self,
-        prompt: Sequence[int],
-        tokenizer: Tokenizer,
-        sampling: Sampling,
-        max_tokens: int,
-        end_tokens: Set[int],
-        stops: Sequence[str],
-    ) -> None:
-        self.request = Request(list(prompt), sampling)
-        self.longest = len(prompt) + max_tokens
-        self.finished = max_tokens == 0
-        self._prompt_tokens = len(prompt)
-        self._end_tokens = end_tokens
-        self._detokenizer = Detokenizer(tokenizer, prompt)
+    def __init__(self, request: Request, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
+        self.request = request
+        self.finish_reason: FinishReason | None = None
+        if len(request.tokens) == request.longest:
+            self.finish_reason = "length"
+        self._detokenizer = Detokenizer(tokenizer, request.tokens)
         self._stop_filter = StopFilter(stops)
-        self._stopped = False
         self._pieces: list[str] = []
-        self._step_seconds: list[float] = []
 
-    def accept(self, token: int) -> str:
-        """Append a sampled token, and return the text that has become certain."""
-        self.request.tokens.append(token)
-        is_end = token in self._end_tokens
-        is_last = is_end or len(self.request.tokens) == self.longest
-        text = "" if is_end else self._detokenizer.push(token)
-        if is_last:
+    def read(self) -> Iterator[str]:
+        """The text that each new token makes certain. The engine may be past a stop string."""
+        request = self.request
+        # Asked first, since tokens may arrive meanwhile.
+        is_over = request.is_over
+        while self.finish_reason is None and request.seen < len(request.tokens):
+            token = request.tokens[request.seen]
+            request.seen += 1
+            if token in request.end_tokens:
+                yield self._pass_on("", "stop")
+            else:
+                reason: FinishReason | None = "length" if request.seen == request.longest else None
+                yield self._pass_on(self._detokenizer.push(token), reason)
+        if is_over and self.finish_reason is None:
+            if request.error is not None:
+                raise request.error
+            yield self._pass_on("", "cancelled")
+
+    def _pass_on(self, text: str, reason: FinishReason | None) -> str:
+        if reason is not None:
             text += self._detokenizer.rest()
-        piece = self._stop_filter.push(text, last=is_last)
+        piece = self._stop_filter.push(text, last=reason is not None)
         self._pieces.append(piece)
-        self._stopped = is_end or self._stop_filter.stopped
-        self.finished = is_last or self._stopped
+        if self._stop_filter.stopped or reason is not None:
+            self._finish("stop" if self._stop_filter.stopped else reason)
         return piece
 
-    def record(self, seconds: float) -> None:
-        """Note how long the latest token took."""
-        self._step_seconds.append(seconds)
+    def cancel(self) -> None:
+        self._finish(self.finish_reason or "cancelled")
+
+    def _finish(self, reason: FinishReason | None) -> None:
+        self.finish_reason = reason
+        self.request.close()
 
     def completion(self) -> Completion:
+        request = self.request
+        positions = range(request.prompt_tokens, request.seen)
+        has_logprobs = request.sampling.logprobs >= 0
         return Completion(
             text="".join(self._pieces),
-            token_ids=self.request.tokens[self._prompt_tokens :],
-            finish_reason="stop" if self._stopped else "length",
-            prompt_tokens=self._prompt_tokens,
-            timings=Timings(sum(self._step_seconds[:1], 0.0), sum(self._step_seconds[1:], 0.0)),
+            token_ids=request.tokens[positions.start : positions.stop],
+            finish_reason=self.finish_reason,
+            logprobs=[request.logprobs[at] for at in positions] if has_logprobs else None,
+            prompt_tokens=request.prompt_tokens,
+            cached_tokens=request.cached_tokens,
+            drafted_tokens=request.drafted_tokens,
+            accepted_tokens=request.accepted_tokens,
+            timings=Timings(request.prompt_seconds, request.generation_seconds),
         )
+
+
+class Stream:
+    """A completion's text in pieces. It starts when first read, and may be dropped at any time."""
+
+    def __init__(self, engine: Engine, generation: Generation) -> None:
+        self._generation = generation
+        # Not a method, so that no cycle keeps a dropped stream's request running.
+        self._pieces = _follow(engine, generation)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancel what is left. Any thread may do so, even while another is reading."""
+        self._generation.cancel()
+
+    def completion(self) -> Completion:
+        """All that has been read so far."""
+        return self._generation.completion()
+
+
+def _follow(engine: Engine, generation: Generation) -> Generator[str, None, None]:
+    request = generation.request
+    try:
+        engine.submit(request)
+        while generation.finish_reason is None:
+            engine.wait(request.inbox)
+            yield from filter(None, generation.read())
+    finally:
+        generation.cancel()

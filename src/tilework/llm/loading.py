@@ -4,24 +4,31 @@ The tracer, the models and the compiler are imported only on a miss in the disk 
 """
 
 import os
+from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, OutOfMemoryError
 from tilework.formats.checkpoint import Checkpoint
 from tilework.formats.hub import open_checkpoint
 from tilework.llm.chat import read_chat_template
+from tilework.llm.drafting import check_vocabulary
 from tilework.llm.engine import Engine
 from tilework.llm.manifest import Manifest
 from tilework.llm.model import Model
 from tilework.llm.modes import parse_weights
 from tilework.llm.options import (
     Progress,
+    check_flag,
     check_integer,
     check_variant,
     parse_kv_dtype,
+    read_defaults,
 )
 from tilework.llm.pages import pages_for
+from tilework.llm.runner import Network, Runner
+from tilework.llm.speculation import Speculator
 from tilework.llm.step import PAGE_TOKENS
 from tilework.llm.tokenizer import Tokenizer
 from tilework.llm.weights import load_weights
@@ -31,6 +38,8 @@ from tilework.runtime import Device, DeviceId, DiskCache, get_device, source_fin
 
 # For the interpreter, the libraries, the tokenizer and one step's activations.
 _RESERVED_BYTES = 250 * 10**6
+# The KV cache does not grow to keep more idle prefixes than this, or than an eighth of the memory.
+_IDLE_BYTES = 10**9
 
 
 def load(
@@ -43,6 +52,9 @@ def load(
     context: int | None = None,
     kv_memory: int | None = None,
     kv_dtype: DType | str | None = None,
+    draft: str | os.PathLike[str] | Model | None = None,
+    speculate: bool = True,
+    prefix_cache: bool = True,
     variant: str = DEFAULT_VARIANT,
     progress: Progress | None = None,
 ) -> Model:
@@ -58,6 +70,10 @@ def load(
         context: The most tokens of one request. By default the model's own, or as many as fit.
         kv_memory: The most bytes that the KV cache may grow to. By default, those that are left.
         kv_dtype: By default FP32 if the weights are, and FP16 if not.
+        draft: A small model with the same vocabulary, whose guesses speed this one up. A name is
+            loaded with the same `weights`, `device`, `threads` and `kv_dtype`.
+        speculate: Whether to check several guessed tokens in a step. It changes no token.
+        prefix_cache: Whether to reuse what earlier requests computed. It changes no token.
         variant: Each operation gets its implementation of this variant, if it has one.
         progress: Is told of each slow stage.
     """
@@ -68,21 +84,39 @@ def load(
     )
     if progress is not None and not callable(progress):
         raise ArgumentError(f"progress is {progress!r}. Pass a function of a stage and a fraction.")
+    check_flag("speculate", speculate)
+    check_flag("prefix_cache", prefix_cache)
     device = get_device(device)
     progress = progress or (lambda stage, fraction: None)
 
     check_variant(variant)
     checkpoint = open_model(name, revision)
-    tokenizer, template = Tokenizer(checkpoint.folder), read_chat_template(checkpoint.folder)
+    tokenizer, template = Tokenizer(checkpoint), read_chat_template(checkpoint)
+    defaults = read_defaults(checkpoint)
     build = partial(_load_manifest, checkpoint, weights, kv_dtype, device, variant, progress)
     manifest = build(extended=False)
     if context is not None and context > manifest.context:
         # Some models have other RoPE frequencies for long contexts.
         manifest = build(extended=True)
-    context, page_limit = _limits(manifest, device.properties.memory_bytes, context, kv_memory)
+    if draft is not None and not isinstance(draft, Model):
+        shared: dict[str, Any] = {"device": device, "threads": threads, "kv_dtype": kv_dtype}
+        draft = load(draft, weights=weights, variant=variant, progress=progress, **shared)
+    if draft is not None:
+        check_vocabulary(tokenizer, manifest, draft.tokenizer, draft.network.manifest)
+    small = draft.network if speculate and draft else None
+
+    memory, manifests = (
+        device.properties.memory_bytes,
+        [manifest, *([small.manifest] if small else [])],
+    )
+    context, page_limit = _limits(manifests, memory, context, kv_memory)
+    most_idle = max(min(_IDLE_BYTES, memory // 8) // _page_bytes(manifests), 1) * prefix_cache
     buffers = load_weights(checkpoint, manifest, device, progress)
-    engine = Engine(manifest, buffers, device, threads, page_limit)
-    return Model(manifest, engine, tokenizer, template, checkpoint.end_tokens(), context)
+    network = Network(manifest, buffers, device, threads)
+    runner = Runner(network, page_limit, most_idle)
+    draft_runner = small and Runner(small, page_limit, most_idle, is_draft=True)
+    engine = Engine(runner, Speculator(runner, draft_runner) if speculate else None)
+    return Model(network, engine, tokenizer, template, checkpoint.end_tokens(), defaults, context)
 
 
 def open_model(name: str | os.PathLike[str], revision: str | None) -> Checkpoint:
@@ -128,16 +162,24 @@ def _load_manifest(
     return Manifest.from_bytes(DiskCache.instance().get_or_build(key, build))
 
 
+def _page_bytes(manifests: Sequence[Manifest]) -> int:
+    return sum(sum(manifest.page_bytes.values()) for manifest in manifests)
+
+
 def _limits(
-    manifest: Manifest, memory: int, context: int | None, kv_memory: int | None
+    manifests: Sequence[Manifest], memory: int, context: int | None, kv_memory: int | None
 ) -> tuple[int, int]:
-    """The most tokens of one request, and the most pages of all requests together."""
+    """The most tokens of one request, and the most pages of all requests together.
+
+    A second manifest is the draft model's, which has a page for each of the first one's.
+    """
+    manifest, weight_bytes = manifests[0], sum(each.weight_bytes for each in manifests)
     if context is not None and context > manifest.context:
         raise ArgumentError(
             f"context is {context:,}, but this model takes at most {manifest.context:,} tokens. "
             "Lower it, or leave it out."
         )
-    page_bytes = sum(manifest.page_bytes.values())
+    page_bytes = _page_bytes(manifests)
     tokens = context or PAGE_TOKENS
     least = pages_for(tokens) * page_bytes
     if kv_memory is not None and kv_memory < least:
@@ -145,11 +187,11 @@ def _limits(
             f"kv_memory is {kv_memory:,} bytes, but a context of {tokens:,} tokens takes "
             f"{least:,}. Raise it{', or lower context' if context else ''}."
         )
-    left = memory - manifest.weight_bytes - _RESERVED_BYTES
+    left = memory - weight_bytes - _RESERVED_BYTES
     if left < least:
         raise OutOfMemoryError(
             f"The model needs {(memory - left + least) / 1e6:,.0f} MB with a context of {tokens:,} "
-            f"tokens, {manifest.weight_bytes / 1e6:,.0f} MB of it for weights, but there are only "
+            f"tokens, {weight_bytes / 1e6:,.0f} MB of it for weights, but there are only "
             f"{memory / 1e6:,.0f} MB. Use narrower weights, a shorter context or a smaller model."
         )
     page_limit = min(left, kv_memory or left) // page_bytes

@@ -1,9 +1,10 @@
 """A loaded language model, as its user sees it."""
 
+import itertools
 import operator
 import reprlib
-import time
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
+from queue import SimpleQueue
 from typing import Any, TypeAlias, Unpack
 
 import numpy as np
@@ -11,19 +12,20 @@ from numpy.typing import NDArray
 
 from tilework.errors import ArgumentError, IndexOutOfRangeError
 from tilework.llm.chat import ChatTemplate, Message
-from tilework.llm.engine import STEP_TOKENS, Engine
-from tilework.llm.generation import Completion, Generation
-from tilework.llm.manifest import Manifest
+from tilework.llm.engine import Engine
+from tilework.llm.generation import Completion, Generation, Stream
 from tilework.llm.options import GenerationArguments, GenerationOptions, check_integer
-from tilework.llm.pages import pages_for
+from tilework.llm.request import Inbox, Request
+from tilework.llm.runner import STEP_TOKENS, Network
+from tilework.llm.scheduler import BATCH_REQUESTS
 from tilework.llm.tokenizer import Tokenizer
 from tilework.runtime import Program
 
 TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 Prompt: TypeAlias = str | TokenIds | Sequence[Message]
 
-# Past this many requests a step is compute-bound, and more would only take more memory.
-_BATCH_REQUESTS = 32
+# One call leaves half of the batch to other callers.
+_CALL_REQUESTS = BATCH_REQUESTS // 2
 
 
 class Model:
@@ -31,18 +33,22 @@ class Model:
 
     def __init__(
         self,
-        manifest: Manifest,
+        network: Network,
         engine: Engine,
         tokenizer: Tokenizer,
         chat_template: ChatTemplate | None,
         end_tokens: Set[int],
+        defaults: GenerationOptions,
         context: int,
     ) -> None:
-        self._manifest = manifest
+        self.network = network
+        self._manifest = network.manifest
         self._engine = engine
         self.tokenizer = tokenizer
         self.chat_template = chat_template
         self.end_tokens = end_tokens
+        # What the checkpoint asks for, where a call does not say.
+        self.defaults = defaults
         # The most tokens that a prompt and its completion may have together.
         self.context = context
 
@@ -58,14 +64,24 @@ class Model:
     @property
     def kv_bytes(self) -> int:
         """The memory that the KV cache has grown to."""
-        return self._engine.pages.nbytes
+        return self._engine.kv_bytes
 
     def logits(
         self, token_ids: TokenIds, *, chunk_tokens: int = STEP_TOKENS
     ) -> NDArray[np.float32]:
         """The logits after each token, [tokens, vocabulary]. `chunk_tokens` changes no bit."""
         chunk_tokens = check_integer("chunk_tokens", chunk_tokens, 1)
-        return self._engine.logits(self._checked(token_ids, room=0), chunk_tokens)
+        tokens = self._checked(token_ids, room=0)
+        logits = np.empty((len(tokens), self._manifest.vocabulary), np.float32)
+        request = Request(tokens, len(tokens) + 1, logits=logits, chunk_tokens=chunk_tokens)
+        try:
+            self._engine.submit(request)
+            self._engine.wait(request.inbox)
+        finally:
+            request.close()
+        if request.error is not None:
+            raise request.error
+        return logits
 
     def encode(self, prompt: Prompt) -> list[int]:
         """The token ids that `generate` starts from."""
@@ -89,43 +105,49 @@ class Model:
         """What `generate` gives for each prompt, with the weights read once for many."""
         if isinstance(prompts, str) or not isinstance(prompts, Iterable):
             raise ArgumentError("generate_batch takes a list of prompts. For one, call generate.")
-        settings = GenerationOptions.parse(options)
-        generations = [self._start(prompt, settings) for prompt in prompts]
-        for batch in _batches(generations, self._engine.pages.limit):
-            for _ in self._run(batch):
-                pass
-        return [generation.completion() for generation in generations]
-
-    def stream(
-        self, prompt: Prompt, **options: Unpack[GenerationArguments]
-    ) -> Generator[str, None, None]:
-        """The text of `generate`, in pieces as it comes. The stream may be dropped at any time."""
-        return self._run([self._start(prompt, GenerationOptions.parse(options))])
-
-    def _start(self, prompt: Prompt, options: GenerationOptions) -> Generation:
-        tokens = self._checked(self.encode(prompt), room=1)
-        return Generation(
-            tokens,
-            self.tokenizer,
-            options.sampling(),
-            max_tokens=min(options.max_tokens, self.context - len(tokens)),
-            end_tokens=frozenset() if options.ignore_eos else self.end_tokens,
-            stops=options.stops(),
-        )
-
-    def _run(self, generations: Sequence[Generation]) -> Generator[str, None, None]:
-        """Step the generations together until all have finished, and yield their text."""
+        settings, inbox = self._options(options), SimpleQueue[Request | None]()
+        generations = [self._start(prompt, settings, inbox) for prompt in prompts]
+        waiting, running = iter(generations), dict[Request, Generation]()
         try:
-            while running := [generation for generation in generations if not generation.finished]:
-                start = time.perf_counter()
-                tokens = self._engine.next_tokens([generation.request for generation in running])
-                pieces = list(map(Generation.accept, running, tokens))
-                for generation in running:
-                    generation.record(time.perf_counter() - start)
-                yield from filter(None, pieces)
+            while True:
+                for generation in itertools.islice(waiting, _CALL_REQUESTS - len(running)):
+                    running[generation.request] = generation
+                    self._engine.submit(generation.request)
+                if not running:
+                    return [generation.completion() for generation in generations]
+                if (request := self._engine.wait(inbox)) in running:
+                    for _ in running[request].read():
+                        pass
+                    if running[request].finish_reason is not None:
+                        del running[request]
         finally:
-            for generation in generations:
-                self._engine.pages.release(generation.request)
+            for request in running:
+                request.close()
+
+    def stream(self, prompt: Prompt, **options: Unpack[GenerationArguments]) -> Stream:
+        """The text of `generate`, in pieces as it comes. The stream may be dropped at any time."""
+        generation = self._start(prompt, self._options(options), SimpleQueue())
+        generation.request.is_followed = True
+        return Stream(self._engine, generation)
+
+    def _options(self, arguments: GenerationArguments) -> GenerationOptions:
+        options = self.defaults.updated(arguments)
+        for token in options.logit_bias:
+            self._check_token(token, "in logit_bias")
+        return options
+
+    def _start(self, prompt: Prompt, options: GenerationOptions, inbox: Inbox) -> Generation:
+        tokens, stops = self._checked(self.encode(prompt), room=1), options.stops()
+        request = Request(
+            tokens,
+            min(len(tokens) + options.max_tokens, self.context),
+            options.sampling(),
+            frozenset() if options.ignore_eos else self.end_tokens,
+            inbox=inbox,
+            is_followed=bool(stops),
+            cancel=options.cancel,
+        )
+        return Generation(request, self.tokenizer, stops)
 
     def _checked(self, token_ids: TokenIds, *, room: int) -> list[int]:
         """The ids, if the model can run them and leave `room` in its context."""
@@ -137,17 +159,20 @@ class Model:
                 f"The prompt has {len(tokens):,} tokens, but the context of {self.context:,} "
                 f"takes at most {self.context - room:,}. {self._how_to_fit()}"
             )
-        for index, token in enumerate(tokens):
-            if not 0 <= token < self._manifest.vocabulary:
-                raise IndexOutOfRangeError(
-                    f"Token id {token}, at index {index}, is out of range. "
-                    f"This model's ids run from 0 to {self._manifest.vocabulary - 1}."
-                )
+        for token in (min(tokens), max(tokens)):
+            self._check_token(token, f"at index {tokens.index(token)}")
         return tokens
+
+    def _check_token(self, token: int, place: str) -> None:
+        if not 0 <= token < self._manifest.vocabulary:
+            raise IndexOutOfRangeError(
+                f"Token id {token}, {place}, is out of range. "
+                f"This model's ids run from 0 to {self._manifest.vocabulary - 1}."
+            )
 
     def _how_to_fit(self) -> str:
         if self.context == self._manifest.context:
-            return "Shorten it."
+            return "Shorten it, or, if the model can extend its context, load it with a larger one."
         return "Shorten it, or load the model with a larger context or kv_memory."
 
 
@@ -161,15 +186,3 @@ def _integers(values: Any) -> list[int]:
         f"Cannot read token ids from {reprlib.repr(values)}. Pass a flat list of integers, "
         "or, to generate, a string or a list of chat messages."
     )
-
-
-def _batches(generations: Iterable[Generation], page_limit: int) -> Iterator[list[Generation]]:
-    """Groups that fit in the KV cache together, however long their completions turn out."""
-    batch: list[Generation] = []
-    for generation in generations:
-        pages = sum(pages_for(member.longest) for member in (*batch, generation))
-        if pages > page_limit or len(batch) == _BATCH_REQUESTS:
-            yield batch
-            batch = []
-        batch.append(generation)
-    yield batch

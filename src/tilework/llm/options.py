@@ -3,19 +3,26 @@
 import math
 import numbers
 import os
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+import reprlib
+import threading
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypedDict, cast
 
+import msgspec
+
 from tilework.dtypes import DType
-from tilework.errors import ArgumentError
+from tilework.errors import ArgumentError, FormatError
+from tilework.formats.checkpoint import GENERATION_CONFIG, Checkpoint
+from tilework.llm.request import Sampling
+from tilework.llm.step import MOST_LOGPROBS
 from tilework.ops import DEFAULT_VARIANT, OperationRegistry
 
 # Is given a stage's name, and the part of it that is done if that is known.
 Progress: TypeAlias = Callable[[str, float | None], None]
 
 
-KV_DTYPES = (DType.FP32, DType.FP16, DType.BF16)
+KV_DTYPES = (DType.FP32, DType.FP16, DType.BF16, DType.INT16, DType.INT8)
 
 
 def check_variant(variant: str) -> None:
@@ -50,70 +57,106 @@ def _is_number(value: object, kind: type = numbers.Real) -> bool:
     return isinstance(value, kind) and not isinstance(value, bool)
 
 
-@dataclass(frozen=True)
-class Sampling:
-    """How a request's next token is chosen. The noise depends only on the seed and the position."""
-
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    seed: int = 0
+def check_flag(name: str, value: Any) -> None:
+    if value not in (False, True):
+        raise ArgumentError(f"{name} is {value!r}. Use True or False.")
 
 
 class GenerationArguments(TypedDict, total=False):
-    """The fields of `GenerationOptions`, as keyword arguments."""
+    """The fields of `GenerationOptions`, as keyword arguments. `None` leaves the default."""
 
-    max_tokens: int
-    temperature: float
+    max_tokens: int | None
+    temperature: float | None
     top_k: int | None
-    top_p: float
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
     seed: int | None
     stop: str | Sequence[str] | None
-    ignore_eos: bool
+    ignore_eos: bool | None
+    cancel: threading.Event | None
+
+
+_LARGEST, _LEAST = DType.FP32.max, 2.0**-126
+# The least and the most of each number, and how to say so.
+_RANGES = {
+    "temperature": (0, _LARGEST, "0 for greedy, or a positive number"),
+    "top_p": (math.ulp(0), 1, "a number above 0, up to 1 for all"),
+    "min_p": (0, 1, "a number from 0 for all, up to 1"),
+    "repetition_penalty": (_LEAST, _LARGEST, "a positive number, or 1 for none"),
+    "presence_penalty": (-_LARGEST, _LARGEST, "a finite number, or 0 for none"),
+    "frequency_penalty": (-_LARGEST, _LARGEST, "a finite number, or 0 for none"),
+}
 
 
 @dataclass(frozen=True)
 class GenerationOptions:
+    """The bias comes first, then the penalties, the temperature, `top_k`, `top_p` and `min_p`."""
+
     # Generation also ends when the context is full.
     max_tokens: int = 256
     # 0 always takes the likeliest token.
     temperature: float = 0.0
-    # Sample among this many of the likeliest tokens; 0 or None for all.
-    top_k: int | None = None
+    # Sample among this many of the likeliest tokens; 0 for all.
+    top_k: int = 0
     # Sample among the fewest likeliest tokens whose probabilities add up to this.
     top_p: float = 1.0
+    # Sample among the tokens that have at least this share of the likeliest one's probability.
+    min_p: float = 0.0
+    # Divides the logit of each token in the prompt or the completion, or multiplies a negative one.
+    repetition_penalty: float = 1.0
+    # Taken from the logit of each token in the completion: once, and for each time that it occurs.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    # Added to the logits of these token ids. Minus infinity bans a token.
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    # Report each token's log-probability, and those of this many of the likeliest.
+    logprobs: int | None = None
     # None draws a new one for each prompt.
     seed: int | None = None
     # The text ends before the first of these.
     stop: str | Sequence[str] | None = None
     # Go on past the model's end tokens.
     ignore_eos: bool = False
+    # Setting it, from any thread, ends the generation.
+    cancel: threading.Event | None = None
 
-    @classmethod
-    def parse(cls, arguments: GenerationArguments) -> "GenerationOptions":
+    def updated(self, arguments: GenerationArguments) -> "GenerationOptions":
         known = GenerationArguments.__annotations__
         for name in arguments.keys() - known.keys():
             raise ArgumentError(f"Unknown option {name!r}. The options are {', '.join(known)}.")
-        return cls(**arguments)
+        given: dict[str, Any] = {name: x for name, x in arguments.items() if x is not None}
+        return replace(self, **given)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "max_tokens", check_integer("max_tokens", self.max_tokens, 0))
-        if not (_is_number(self.temperature) and 0 <= self.temperature <= DType.FP32.max):
+        for name, (least, most, remedy) in _RANGES.items():
+            if not (_is_number(value := getattr(self, name)) and least <= value <= most):
+                raise ArgumentError(f"{name} is {value!r}. Use {remedy}.")
+        check_integer("top_k", self.top_k, 0, DType.INT32.max)
+        if not isinstance(self.logit_bias, Mapping) or not all(
+            _is_number(token, numbers.Integral) and _is_number(bias) and bias < _LARGEST
+            for token, bias in self.logit_bias.items()
+        ):
             raise ArgumentError(
-                f"temperature is {self.temperature!r}. Use 0 for greedy, or a positive number."
+                f"logit_bias is {reprlib.repr(self.logit_bias)}. "
+                "Map token ids to finite numbers, or to minus infinity."
             )
-        if self.top_k is not None:
-            check_integer("top_k", self.top_k, 0, DType.INT32.max)
-        if not (_is_number(self.top_p) and 0 < self.top_p <= 1):
-            raise ArgumentError(f"top_p is {self.top_p!r}. Use a number above 0, up to 1 for all.")
+        if self.logprobs is not None:
+            check_integer("logprobs", self.logprobs, 0, MOST_LOGPROBS)
         if self.seed is not None:
             check_integer("seed", self.seed, DType.INT64.min, DType.INT64.max)
         if not all(isinstance(stop, str) and stop for stop in self.stops()):
             raise ArgumentError(
                 f"stop is {self.stop!r}. Use a non-empty string, or a list of them."
             )
-        if self.ignore_eos not in (False, True):
-            raise ArgumentError(f"ignore_eos is {self.ignore_eos!r}. Use True or False.")
+        check_flag("ignore_eos", self.ignore_eos)
+        if self.cancel is not None and not isinstance(self.cancel, threading.Event):
+            raise ArgumentError(f"cancel is {self.cancel!r}. Pass a threading.Event.")
 
     def stops(self) -> tuple[str, ...]:
         if self.stop is None:
@@ -122,5 +165,35 @@ class GenerationOptions:
         return tuple(self.stop) if is_many else (cast(str, self.stop),)
 
     def sampling(self) -> Sampling:
-        seed = int.from_bytes(os.urandom(7)) if self.seed is None else self.seed
-        return Sampling(self.temperature, self.top_k or 0, self.top_p, seed)
+        return Sampling(
+            top_k=int(self.top_k),
+            seed=int.from_bytes(os.urandom(7)) if self.seed is None else int(self.seed),
+            logit_bias={int(token): float(bias) for token, bias in self.logit_bias.items()},
+            logprobs=-1 if self.logprobs is None else int(self.logprobs),
+            **{name: float(getattr(self, name)) for name in _RANGES},
+        )
+
+
+class _GenerationConfig(msgspec.Struct):
+    do_sample: bool | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+
+
+def read_defaults(checkpoint: Checkpoint) -> GenerationOptions:
+    """The options that a checkpoint asks for. Without `do_sample` it is greedy."""
+    config = checkpoint.json(GENERATION_CONFIG, _GenerationConfig) or _GenerationConfig()
+    given = msgspec.structs.asdict(config)
+    if not given.pop("do_sample"):
+        given["temperature"] = 0.0
+    elif given["temperature"] is None:
+        given["temperature"] = 1.0
+    # Some checkpoints write -1 for all tokens.
+    given["top_k"] = max(given["top_k"] or 0, 0)
+    try:
+        return GenerationOptions().updated(cast(GenerationArguments, given))
+    except ArgumentError as error:
+        raise FormatError(f"In {checkpoint.source(GENERATION_CONFIG)}, {error}") from error

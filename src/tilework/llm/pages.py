@@ -1,121 +1,191 @@
-"""The KV cache's memory, and which request holds which of its pages."""
+"""The KV cache's pages: who holds each, and what the idle ones still know."""
 
-import itertools
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-import numpy as np
-
-from tilework.errors import OutOfMemoryError
-from tilework.llm.options import Sampling
+from tilework.llm.page_store import PageStore
+from tilework.llm.request import Request
 from tilework.llm.step import PAGE_TOKENS
-from tilework.runtime import Buffer, Executable, MemoryResource
 
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_TOKENS)
 
 
-@dataclass(eq=False)
-class Request:
-    """A sequence of tokens. The keys and values of the first `cached` are in `pages`."""
+@dataclass(eq=False, slots=True)
+class _Page:
+    """A node in the tree of prefixes. Whoever holds a page holds all the pages before it."""
 
-    tokens: list[int]
-    sampling: Sampling = field(default_factory=Sampling)
+    index: int
+    parent: "_Page | None"
+    # Those whose keys and values it is known to hold. This may lag behind a running request.
+    tokens: list[int] = field(default_factory=list)
+    children: dict["_Page", None] = field(default_factory=dict)
+    holders: int = 0
+
+
+@dataclass(eq=False, slots=True)
+class Lease:
+    """A request's pages, which hold the keys and values of its first `cached` tokens."""
+
+    request: Request
     cached: int = 0
-    pages: list[int] = field(default_factory=list)
+    pages: list[_Page] = field(default_factory=list)
+    # The pages' indices.
+    table: "array[int]" = field(default_factory=lambda: array("i"))
 
 
 class PagePool:
-    """At most `limit` pages, allocated as they are needed.
+    """Lends the pages of a store. Requests with a common prefix share its full pages.
 
-    When they run out, a request that is not running loses its pages. That costs it only time,
-    since running its tokens again gives the same bits, and so no idle stream can block another.
+    A page that nobody holds is idle, and keeps its contents for a later request. Before the store
+    grows, the least recently used of them give way until `most_idle` are left; with none allowed,
+    nothing is shared. Losing pages costs only time: running the tokens again gives the same bits.
     """
 
-    def __init__(
-        self,
-        executable: Executable,
-        memory: MemoryResource,
-        page_bytes: dict[int, int],
-        limit: int,
-    ) -> None:
-        """`page_bytes` gives the size of a page in each of the Program's buffers that hold them."""
-        self._executable = executable
-        self._memory = memory
-        self._page_bytes = page_bytes
-        self._buffers: dict[int, Buffer] = {}
-        # Oldest first. The free pages are those that no holder lists.
-        self._holders: dict[Request, None] = {}
-        self.limit = limit
-        self.capacity = 0
-
-    @property
-    def nbytes(self) -> int:
-        return self.capacity * sum(self._page_bytes.values())
-
-    def reserve(self, requests: Sequence[Request]) -> None:
-        """Give these requests pages for all their tokens. Together they must fit in `limit`."""
-        missing = sum(pages_for(len(request.tokens)) - len(request.pages) for request in requests)
-        if not missing:
-            return
-        self._holders.update(dict.fromkeys(requests))
-        holders = list(self._holders)
-        taken = {page for holder in holders for page in holder.pages}
-        idle = (holder for holder in holders if holder not in requests)
-        while len(taken) + missing > self.limit:
-            loser = next(idle)
-            taken.difference_update(loser.pages)
-            self._evict(loser)
-
-        if (needed := len(taken) + missing) > self.capacity:
-            try:
-                # The spare pages keep the total cost of copying linear.
-                self._grow(min(needed + max(needed // 4, 2), self.limit))
-            except OutOfMemoryError as error:
-                self.reset()
-                raise OutOfMemoryError(
-                    f"The KV cache cannot grow to {needed * PAGE_TOKENS:,} tokens. Run fewer or "
-                    f"shorter prompts, or lower kv_memory to what is free. {error}"
-                ) from error
-        free = (page for page in range(self.capacity) if page not in taken)
-        for request in requests:
-            count = pages_for(len(request.tokens)) - len(request.pages)
-            request.pages += itertools.islice(free, count)
-
-    def release(self, request: Request) -> None:
-        """Take back a finished request's pages.
-
-        This is one atomic step and needs no lock, as the garbage collector may close a stream in
-        any thread at any moment.
-        """
-        self._holders.pop(request, None)
+    def __init__(self, store: PageStore, most_idle: int) -> None:
+        self.store = store
+        self._most_idle = most_idle
+        self.reset()
 
     def reset(self) -> None:
         """Forget what every page holds, and free them all."""
-        for holder in list(self._holders):
-            self._evict(holder)
-        for position in self._page_bytes:
-            self._executable.bind(position, None)
-        self._buffers.clear()
-        self.capacity = 0
+        # Whether a change was cut short, after which only this method may be called.
+        self.is_torn = True
+        self.leases: dict[Request, Lease] = {}
+        self._root = _Page(-1, None)
+        self._free: list[int] = []
+        # The least recently used first, and so each page before its parent.
+        self._idle: dict[_Page, None] = {}
+        self.store.clear()
+        self.is_torn = False
 
-    def _evict(self, request: Request) -> None:
-        request.cached, request.pages = 0, []
-        self.release(request)
+    @property
+    def available(self) -> int:
+        return self.store.limit - self.store.used + len(self._free) + len(self._idle)
 
-    def _grow(self, capacity: int) -> None:
-        # Attention weighs a page's unused end by zero, which would not hide a stray NaN.
-        added = capacity - self.capacity
-        zeros = self._memory.wrap(np.zeros(added * max(self._page_bytes.values()), np.uint8))
-        # One buffer at a time, so that the old cache and the new never both exist whole.
-        for position, page_bytes in self._page_bytes.items():
-            grown = self._memory.allocate(capacity * page_bytes)
-            if self.capacity:
-                grown.copy_from(self._buffers[position])
-            new_pages = grown.view(self.capacity * page_bytes, added * page_bytes)
-            new_pages.copy_from(zeros.view(0, new_pages.nbytes))
-            self._executable.bind(position, grown)
-            self._buffers[position] = grown
-            self._memory.trim()
-        self.capacity = capacity
+    def shares(self, request: Request) -> bool:
+        return self._most_idle > 0 and request.logits is None
+
+    def reusable(self, request: Request) -> int:
+        """How many of its tokens a request would find cached."""
+        return self._match(request)[1]
+
+    def admit(self, request: Request) -> Lease | None:
+        """Pages for all of a request's tokens, with its longest known prefix in them."""
+        last, cached = self._match(request)
+        path: list[_Page] = []
+        while last.parent is not None:
+            path.append(last)
+            last = last.parent
+        shared = path[::-1][: cached // PAGE_TOKENS]
+        needed = pages_for(len(request.tokens))
+        if needed - sum(page.holders > 0 for page in shared) > self.available:
+            return None
+
+        with self._changing():
+            lease = self.leases[request] = Lease(request, cached)
+            for page in shared:
+                self._hold(lease, page)
+            part = path[0] if cached % PAGE_TOKENS else None
+            if part in self._idle and len(part.tokens) == cached % PAGE_TOKENS:
+                # The copy would make it useless. Freed last, it is the very page that is taken.
+                self._discard(part)
+            self._add_pages(lease, needed)
+            if part is not None:
+                # Even if it has just been evicted, nothing has written to it yet.
+                self.store.copy(part.index, lease.table[len(shared)])
+        return lease
+
+    def extend(self, lease: Lease, tokens: int) -> bool:
+        """Make room for this many tokens, if there are pages enough."""
+        if tokens <= len(lease.table) * PAGE_TOKENS:
+            return True
+        if pages_for(tokens) - len(lease.table) > self.available:
+            return False
+        with self._changing():
+            self._add_pages(lease, pages_for(tokens))
+        return True
+
+    def release(self, request: Request) -> None:
+        if request not in self.leases:
+            return
+        with self._changing():
+            lease = self.leases.pop(request)
+            self._publish(lease)
+            for page in reversed(lease.pages):
+                page.holders -= 1
+                if not page.holders:
+                    self._idle[page] = None
+                    if not page.tokens:
+                        self._discard(page)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        self.is_torn = True
+        yield
+        self.is_torn = False
+
+    def _match(self, request: Request) -> tuple[_Page, int]:
+        """The last page and the length of the longest known prefix. The last token has to run."""
+        best, length = self._root, 0
+        if not self.shares(request):
+            return best, length
+        with self._changing():
+            for lease in self.leases.values():
+                self._publish(lease)
+        # Requests that ran side by side may have filled equal pages, so several paths can fit.
+        parents, end = [self._root], len(request.tokens) - 1
+        for start in range(0, end, PAGE_TOKENS):
+            wanted = request.tokens[start : min(start + PAGE_TOKENS, end)]
+            pages, parents = [page for parent in parents for page in parent.children], []
+            for page in pages:
+                common = _common_length(page.tokens, wanted)
+                if common and start + common > length:
+                    best, length = page, start + common
+                if common == PAGE_TOKENS:
+                    parents.append(page)
+        return best, length
+
+    def _publish(self, lease: Lease) -> None:
+        if not self.shares(lease.request):
+            return
+        for number in reversed(range(pages_for(lease.cached))):
+            page, start = lease.pages[number], number * PAGE_TOKENS
+            if len(page.tokens) == PAGE_TOKENS:
+                break
+            page.tokens = lease.request.tokens[start : min(start + PAGE_TOKENS, lease.cached)]
+
+    def _add_pages(self, lease: Lease, count: int) -> None:
+        used = self.store.used
+        while len(lease.pages) < count:
+            if not self._free and (len(self._idle) > self._most_idle or used == self.store.limit):
+                self._discard(next(iter(self._idle)))
+            if not self._free:
+                self._free.append(used)
+                used += 1
+            parent = lease.pages[-1] if lease.pages else self._root
+            page = _Page(self._free.pop(), parent)
+            parent.children[page] = None
+            self._hold(lease, page)
+        self.store.use(used)
+
+    def _hold(self, lease: Lease, page: _Page) -> None:
+        self._idle.pop(page, None)
+        page.holders += 1
+        lease.pages.append(page)
+        lease.table.append(page.index)
+
+    def _discard(self, page: _Page) -> None:
+        assert page.parent is not None and not page.children
+        del self._idle[page], page.parent.children[page]
+        self._free.append(page.index)
+
+
+def _common_length(a: list[int], b: list[int]) -> int:
+    if a == b:
+        return len(a)
+    differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
+    return next(differences, min(len(a), len(b)))
