@@ -43,9 +43,9 @@ def test_every_format_can_be_packed(name, precision):
 def check_packed(device, name, precision):
     data, values = random_weights(name, 37, 512)
     weight = tw.Tensor.from_storage(data, values.shape, Quantized(ggml.FORMATS[name]), device)
-    # Eight bits hold these exactly, under any kind of scale.
-    x = np.random.default_rng(1).integers(-127, 128, (7, 512)).astype(np.float32)
-    x[:, ::32], ids = 127, np.array([36, 0, 17])
+    # Every format for activations holds these exactly.
+    x = np.random.default_rng(1).integers(-1, 2, (7, 512)).astype(np.float32)
+    ids = np.array([36, 0, 17])
 
     def layer(x, ids):
         return tw.nn.linear(x, weight), tw.nn.embedding(weight, ids)

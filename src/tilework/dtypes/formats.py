@@ -1,8 +1,10 @@
 """Tilework's own block formats."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import TypeAlias
 
 from tilework.dtypes.blocks import Affine, Block, BlockFormat, Field, Namespace, Value
 from tilework.dtypes.dtype import DType
@@ -23,6 +25,23 @@ SHIFT_BIAS, NAN_SHIFT = 100, 0xFFFF0000
 _MOST_EXPONENT = 127 + 112
 
 
+Rounding: TypeAlias = Callable[[Namespace, Value], Value]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A format's encoder in parts, for a search that knows which errors matter. All is in FP32."""
+
+    # The two ranges of levels at which a block's signed peak is worth putting.
+    peaks: tuple[tuple[float, float], tuple[float, float]]
+    # To a scale that the format can store.
+    round_scale: Rounding
+    # From an element over its scale to the nearest level.
+    nearest: Rounding
+    # From elements and their scale to the block's fields.
+    fields: Callable[[Namespace, Value, Value], Mapping[str, Value]]
+
+
 def _decode_scaled(xp: Namespace, block: Block, index: Value) -> Affine:
     return Affine(block("codes", index), block("scale"))
 
@@ -38,9 +57,16 @@ def _encode_int4(xp: Namespace, x: Value) -> dict[str, Value]:
         best_ratio = xp.where(gain > best_gain, ratio, best_ratio)
         best_gain = xp.maximum(gain, best_gain)
 
-    scale = xp.astype(best_ratio * peak, DType.FP16)
-    codes = _nearest_level(xp, divide(xp, x, xp.astype(scale, DType.FP32)), range(len(_LEVELS)))
-    return {"codes": xp.astype(codes, DType.UINT4), "scale": scale}
+    return _int4_fields(xp, x, _to_half(xp, best_ratio * peak))
+
+
+def _int4_fields(xp: Namespace, x: Value, scale: Value) -> dict[str, Value]:
+    codes = _nearest_level(xp, divide(xp, x, scale), range(len(_LEVELS)))
+    return {"codes": xp.astype(codes, DType.UINT4), "scale": xp.astype(scale, DType.FP16)}
+
+
+def _to_half(xp: Namespace, scale: Value) -> Value:
+    return xp.astype(xp.astype(scale, DType.FP16), DType.FP32)
 
 
 def _fit_levels(xp: Namespace, unit: Value, target: int) -> tuple[Value, Value]:
@@ -59,16 +85,32 @@ def _nearest_level(xp: Namespace, x: Value, results: Sequence[int]) -> Value:
     return nearest
 
 
+def _nearest_int6(xp: Namespace, x: Value) -> Value:
+    return xp.minimum(xp.maximum(xp.round(x * 0.25), -32.0), 31.0) * 4.0
+
+
+def _nearest_int8(xp: Namespace, x: Value) -> Value:
+    # A subnormal FP16 scale can be rounded far down, which pushes codes out of range.
+    return xp.minimum(xp.maximum(xp.round(x), -127.0), 127.0)
+
+
 def _encode_int8(xp: Namespace, x: Value) -> dict[str, Value]:
-    codes, scale = _search_uniform(xp, x, _peak_magnitude(xp, x), _INT8_PEAKS, (-127, 127), step=1)
-    return {"codes": codes, "scale": scale}
+    scale = _search_scale(xp, x, _peak_magnitude(xp, x), _INT8_PEAKS, _nearest_int8)
+    codes = _nearest_int8(xp, divide(xp, x, scale))
+    return {"codes": xp.astype(codes, DType.INT8), "scale": xp.astype(scale, DType.FP16)}
 
 
 def _encode_int6(xp: Namespace, x: Value) -> dict[str, Value]:
-    codes, scale = _search_uniform(xp, x, _signed_peak(xp, x), _INT6_PEAKS, (-32, 31), step=4)
+    return _int6_fields(
+        xp, x, _search_scale(xp, x, _signed_peak(xp, x), _INT6_PEAKS, _nearest_int6)
+    )
+
+
+def _int6_fields(xp: Namespace, x: Value, scale: Value) -> dict[str, Value]:
+    codes = xp.astype(_nearest_int6(xp, divide(xp, x, scale)), DType.INT8)
     bits = xp.bitcast(codes, DType.UINT8)
-    high = xp.astype(bits >> 4, DType.UINT4)
-    return {"high": high, "low": xp.pack(bits >> 2 & 3, 2), "scale": scale}
+    high, low = xp.astype(bits >> 4, DType.UINT4), xp.pack(bits >> 2 & 3, 2)
+    return {"high": high, "low": low, "scale": xp.astype(scale, DType.FP16)}
 
 
 def _decode_int6(xp: Namespace, block: Block, index: Value) -> Affine:
@@ -77,19 +119,14 @@ def _decode_int6(xp: Namespace, block: Block, index: Value) -> Affine:
     return Affine(xp.bitcast(bits, DType.INT8), block("scale"))
 
 
-def _search_uniform(
-    xp: Namespace, x: Value, peak: Value, targets: Sequence[float], ends: tuple[int, int], step: int
-) -> tuple[Value, Value]:
-    """INT8 codes that are `step` apart, and the best FP16 scale that puts `peak` at a target."""
-
-    def codes_for(scale: Value) -> Value:
-        # A subnormal FP16 scale can be rounded far down, which pushes codes out of range.
-        steps = xp.round(divide(xp, x, scale * float(step)))
-        return xp.minimum(xp.maximum(steps, float(ends[0])), float(ends[1])) * float(step)
+def _search_scale(
+    xp: Namespace, x: Value, peak: Value, targets: Sequence[float], nearest: Rounding
+) -> Value:
+    """The best FP16 scale that puts `peak` at one of the targets."""
 
     def attempt(target: float) -> tuple[Value, Value]:
-        scale = xp.astype(xp.astype(peak / float(target), DType.FP16), DType.FP32)
-        error = x - codes_for(scale) * scale
+        scale = _to_half(xp, peak / float(target))
+        error = x - nearest(xp, divide(xp, x, scale)) * scale
         return scale, xp.block_sum(error * error)
 
     best_scale, best_error = attempt(targets[0])
@@ -97,14 +134,16 @@ def _search_uniform(
         scale, error = attempt(target)
         best_scale = xp.where(error < best_error, scale, best_scale)
         best_error = xp.where(error < best_error, error, best_error)
-    return xp.astype(codes_for(best_scale), DType.INT8), xp.astype(best_scale, DType.FP16)
+    return best_scale
 
 
-def _encode_activations(xp: Namespace, x: Value, run: int = 32) -> dict[str, Value]:
+def _encode_activations(
+    xp: Namespace, x: Value, run: int = 32, top: float = 127.0
+) -> dict[str, Value]:
     magnitude = xp.block_max(xp.abs(x))
     # The floor keeps the quotient finite for a block of zeros.
-    codes = xp.round(x * (127.0 / xp.maximum(magnitude, 2.0**-120)))
-    return {**_activation_codes(xp, codes, run), "scale": magnitude * (1 / 127)}
+    codes = xp.round(x * (top / xp.maximum(magnitude, 2.0**-120)))
+    return {**_activation_codes(xp, codes, run), "scale": magnitude * (1 / top)}
 
 
 def _encode_shifted(xp: Namespace, x: Value) -> dict[str, Value]:
@@ -169,6 +208,10 @@ INT8_BLOCKS = BlockFormat(
     decode=_decode_scaled,
     encode=_encode_int8,
 )
+INT4_GRID = Grid(
+    ((-112, -146), (90, 118)), _to_half, lambda xp, x: _nearest_level(xp, x, _LEVELS), _int4_fields
+)
+INT6_GRID = Grid(((-116, -131), (113, 127)), _to_half, _nearest_int6, _int6_fields)
 
 # The other operand of a quantized matmul. A dot instruction that wants unsigned weights gets them
 # raised by 128, and starts its accumulator at `correction` to cancel that.
@@ -182,6 +225,14 @@ INT8_ACTIVATIONS = BlockFormat(
     ),
     decode=_decode_scaled,
     encode=_encode_activations,
+)
+# The same for an instruction whose sums have too little room for the last bit.
+INT7_ACTIVATIONS = BlockFormat(
+    "int7_activations",
+    group=32,
+    fields=INT8_ACTIVATIONS.fields,
+    decode=_decode_scaled,
+    encode=partial(_encode_activations, top=63.0),
 )
 # The same for weights whose scales change in the middle of a block.
 INT8_HALVES = BlockFormat(

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tilework.dtypes import (
+    INT7_ACTIVATIONS,
     INT8_ACTIVATIONS,
     INT8_HALVES,
     INT8_SHIFTED,
@@ -17,7 +18,7 @@ from tilework.ir import Dim, Shape, ceil_div, exact_div, is_nonnegative, symbols
 from tilework.lower.expressions import Expr, fma
 from tilework.tile import DotInstruction, ImplementationType, Packing, TileTarget, Tiling, ir
 from tilework.tile.bounds import Bounds
-from tilework.tile.dot_tiling import grain, packed_view, runs_along
+from tilework.tile.dot_tiling import grain, lies_in_words, packed_view, runs_along
 from tilework.tile.panels import STRETCH, has_byte_levels, part_types
 
 # Rows that are more bytes apart than this fall in too few sets of the cache to be read many times:
@@ -74,16 +75,27 @@ def activation_formats(target: TileTarget, weight: ElementType) -> tuple[BlockFo
         not isinstance(weight, Quantized)
         or weight.axis != -1
         or not has_byte_levels(weight.format)
-        or _find(target, DType.INT8) is None
+        or (fastest := _find(target, DType.INT8)) is None
     ):
         return ()
     if weight.format.run < STRETCH:
         return (INT8_HALVES,)
-    # Beside the error of 4-bit weights, half a bit of the activations is not missed.
+    # Beside the error of 4-bit weights, a bit of the activations is not missed.
+    if fastest.takes_half_range and weight.format.code_bits == 4:
+        return INT7_ACTIVATIONS, INT8_ACTIVATIONS
     scales = {name: dtype for name, dtype in part_types(weight.format).items() if name != "codes"}
     if weight.format.levels and scales == {"scale": DType.FP16}:
         return INT8_SHIFTED, INT8_ACTIVATIONS
     return (INT8_ACTIVATIONS,)
+
+
+def _for_blocks(target: TileTarget, x: ElementType, weight: Quantized) -> DotInstruction | None:
+    """The integer instruction in which these quantized factors can meet."""
+    if x not in map(Quantized, activation_formats(target, weight)):
+        return None
+    is_small = x == Quantized(INT7_ACTIVATIONS)
+    usable = (each for each in target.dot_instructions if is_small or not each.takes_half_range)
+    return next((each for each in usable if each.lhs is DType.INT8), None)
 
 
 def choose_packing(
@@ -95,8 +107,7 @@ def choose_packing(
     if shape[0] == 1:
         return None
     if isinstance(weight, Quantized):
-        instruction = _find(target, DType.INT8)
-        if instruction and x in [Quantized(each) for each in activation_formats(target, weight)]:
+        if instruction := _for_blocks(target, x, weight):
             return Packing(instruction.panel, instruction.depth, instruction.rhs)
         # Decoding gives FP32, a vector of neighbouring rows at a time.
         is_along_rows = weight.axis == -1 or weight.format.group == 1
@@ -127,12 +138,11 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
     packed = packed_view(rhs)
 
     if isinstance(rhs, ir.Decoded) and isinstance(lhs, ir.Decoded):
-        integer = _find(target, DType.INT8)
+        integer = _for_blocks(target, Quantized(lhs.format), Quantized(rhs.format))
         if (
             integer
             and packed
             and packed.packing == Packing(integer.panel, integer.depth, integer.rhs)
-            and lhs.format in activation_formats(target, Quantized(rhs.format))
             and _spans(rhs.index[0], columns, packed.shape[0], bounds)
             and (depth := packed.shape[1] * rhs.format.group)
             == lhs.fields["codes"].shape[-2] * STRETCH
@@ -148,7 +158,13 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
         instruction = _deepest(target, lhs.dtype, rhs.dtype, dot.dtype)
         size = tiling.sizes.get(columns, instruction.panel)
         vectors = min(instruction.block[1], ceil_div(size, instruction.lanes))
-        is_in_place = _has_rows_in_place(dot, instruction, vectors, tiling, bounds)
+        # Narrower blocks that fit, such as for heads of 96, beat staging.
+        fitting = (
+            count
+            for count in range(vectors, vectors // 2, -1)
+            if _has_rows_in_place(dot, instruction, count, tiling, bounds)
+        )
+        vectors, is_in_place = next(((count, True) for count in fitting), (vectors, False))
     is_ready = lhs.dtype is instruction.lhs and has_whole_words(dot, instruction, tiling, bounds)
     is_transposed = grain(lhs) is dot.axes[0]
     is_far_apart = is_transposed and not _has_close_rows(lhs, _WIDEST_TRANSPOSED)
@@ -188,13 +204,22 @@ def _has_rows_in_place(
 ) -> bool:
     """Whether the right factor is as well read from its own rows as from a copy."""
     (rhs,), (rows, columns) = dot.operands[1].operands, dot.axes
-    if not isinstance(rhs, ir.Load) or instruction.depth > 1 or rhs.dtype is DType.BOOL:
+    if not isinstance(rhs, ir.Load) or rhs.dtype is DType.BOOL:
         return False
-    is_read_once = tiling.sizes.get(rows, math.inf) <= instruction.block[0]
+    if instruction.depth > 1:
+        is_laid_out = (
+            lies_in_words(rhs, dot.axis, columns, instruction.depth)
+            and bounds.of(dot.axis.start) == (0, 0)
+            and has_whole_words(dot, instruction, tiling, bounds)
+        )
+    else:
+        is_read_once = tiling.sizes.get(rows, math.inf) <= instruction.block[0]
+        is_laid_out = runs_along(rhs, columns) and (
+            is_read_once or _has_close_rows(rhs, _WIDEST_IN_PLACE)
+        )
     return (
-        is_safe(rhs.operands, rhs.view, bounds)
-        and runs_along(rhs, columns)
-        and (is_read_once or _has_close_rows(rhs, _WIDEST_IN_PLACE))
+        is_laid_out
+        and is_safe(rhs.operands, rhs.view, bounds)
         and bounds.of(columns.start) == (0, 0)
         # The driver reads whole blocks of columns, so the last one must not overhang the tensor.
         and (length := bounds.length(columns)) is not None

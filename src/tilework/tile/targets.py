@@ -83,6 +83,8 @@ class DotInstruction:
     requires: frozenset[str] = frozenset()
     # If not, its sums can overflow unless the left factor avoids the lowest value of its type.
     takes_any_value: bool = True
+    # Whether the left factor must even keep to half of its type's range.
+    takes_half_range: bool = False
 
     @property
     def panel(self) -> int:

@@ -29,8 +29,7 @@ def test_cached_code_is_shared_unless_the_target_was_replaced():
 
 def test_loaded_code_can_be_collected_from_a_reference_cycle():
     script = (
-        "import gc; from tilework.backends.cpu.instruction_sets import chosen_processor
-from tilework.backends.cpu.llvm import Library\n"
+        "import gc; from tilework.backends.cpu.llvm import Library\n"
         "cycle = [Library([])]; cycle.append(cycle); del cycle; gc.collect()"
     )
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

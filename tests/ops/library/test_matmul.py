@@ -19,10 +19,10 @@ from tilework.dtypes import (
     INT6_BLOCKS,
     INT8_ACTIVATIONS,
     INT8_BLOCKS,
-    INT8_SHIFTED,
     DType,
     cast,
 )
+from tilework.lower import activation_formats
 from tilework.ops import Precision
 
 ACCURACY, SPEED = Precision.ACCURACY, Precision.SPEED
@@ -35,7 +35,7 @@ def as_multiplied(x, weight, precision, device):
     if device.target.dot_instructions:
         # Only a CPU has integer instructions for quantized weights.
         narrower |= {
-            INT4_BLOCKS: INT8_SHIFTED,
+            INT4_BLOCKS: activation_formats(device.target, tw.Quantized(INT4_BLOCKS))[0],
             INT6_BLOCKS: INT8_ACTIVATIONS,
             INT8_BLOCKS: INT8_ACTIVATIONS,
         }

@@ -37,6 +37,16 @@ def _avx2_bytes(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
     return total + intrinsic("x86.avx2.pmadd.wd", INT32, 8, pairs, ex.constant((1,) * 16, INT16))
 
 
+def _small_bytes(pairs: str, halves: str) -> Callable[[Expr, Expr, Expr], Expr]:
+    """Against 7-bit activations, no sum of two products saturates: 2 * 255 * 63 fits in 16 bits."""
+
+    def emit(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
+        sums = intrinsic(pairs, INT16, 2 * total.lanes, rhs, lhs)
+        return _halves(halves)(total, sums, ex.constant((1,) * sums.lanes, INT16))
+
+    return emit
+
+
 def _neon_bytes(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
     low, high = (
         ex.convert(ex.shuffle(lhs, half), INT16) * ex.convert(ex.shuffle(rhs, half), INT16)
@@ -72,6 +82,22 @@ DOT_INSTRUCTIONS = (
     DotInstruction("vpdpbusd.512", 16, 4, UINT8, INT8, INT32, (6, 4), _vnni, _needs("avx512vnni")),
     DotInstruction("vpdpbusd.256", 8, 4, INT8, UINT8, INT32, (4, 2), _vnni, _needs("avxvnni")),
     DotInstruction("vpdpbusd.256", 8, 4, UINT8, INT8, INT32, (6, 2), _vnni, _needs("avxvnni")),
+    DotInstruction(
+        "vpmaddubsw.512, 7 bits",
+        *(16, 4, INT8, UINT8, INT32, (6, 2)),
+        _small_bytes("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
+        _needs("avx512bw"),
+        takes_any_value=False,
+        takes_half_range=True,
+    ),
+    DotInstruction(
+        "vpmaddubsw.256, 7 bits",
+        *(8, 4, INT8, UINT8, INT32, (4, 2)),
+        _small_bytes("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
+        _needs("avx2"),
+        takes_any_value=False,
+        takes_half_range=True,
+    ),
     DotInstruction(
         "vpmaddubsw.256", 8, 4, INT8, INT8, INT32, (4, 2), _avx2_bytes, _needs("avx2"), False
     ),
