@@ -12,10 +12,10 @@ from tilework.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from tilework.ir import Dim, as_shape, broadcast_shapes, element_count, normalize_axis
 from tilework.tensor import stream
 from tilework.tensor.arguments import dtype_of, expect_dtype, integer
-from tilework.tensor.creation import Sizes, asarray, beside
+from tilework.tensor.creation import Sizes, arange, asarray, beside
 from tilework.tensor.elementwise import Operand, log1p, minimum, nextafter, where
 from tilework.tensor.reductions import cumulative_sum
-from tilework.tensor.sorting import argsort, searchsorted
+from tilework.tensor.sorting import argsort, searchsorted, sort
 from tilework.tensor.tensor import DeviceLike, Tensor, apply
 
 __all__ = [
@@ -35,6 +35,8 @@ Seed: TypeAlias = int | Tensor | None
 FP32, INT64 = DType.FP32, DType.INT64
 
 _COUNTING = threading.Lock()
+
+_MOST_PACKED = 1 << 21
 
 
 class Generator:
@@ -134,7 +136,12 @@ class Generator:
         return _pick(x, self._order(_population(x, axis)), axis)
 
     def _order(self, count: Dim) -> Tensor:
-        return argsort(self._bits(count))
+        keys = self._bits(count)
+        if not isinstance(count, int) or count > _MOST_PACKED:
+            return argsort(keys)
+        # Sorting is quicker if each key holds its own position. Ties stay too rare to matter.
+        mask = _MOST_PACKED - 1
+        return sort(keys.astype(DType.INT64) & ~mask | arange(count, device=keys.device)) & mask
 
     def shuffle(self, x: Tensor, axis: int = 0) -> None:
         x[...] = self.permutation(x, axis)
