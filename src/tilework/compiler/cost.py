@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from tilework.dtypes import DType, storage_bytes
 from tilework.ir import Dim, element_count, symbol, symbols
+from tilework.lower.expressions import postorder
 from tilework.runtime.program import Cost
 from tilework.tile import ir
 
@@ -13,8 +14,9 @@ _POSITION = "_position"
 
 
 def count_cost(kernel: ir.Kernel, launches: int) -> Cost:
-    """Index arithmetic and casts are free, and a maths function is one operation."""
-    counter = _Counter()
+    """Indexing, casts and decoding are free, and a maths function is one operation."""
+    decoded = (x for x in kernel.statements() if isinstance(x, ir.Decoded))
+    counter = _Counter(free=set(postorder(decoded)))
     counter.visit(kernel.body, kernel.grid)
     traffic = tuple(
         (storage_bytes(view.dtype, view.shape), storage_bytes(view.dtype, (count,)))
@@ -25,7 +27,8 @@ def count_cost(kernel: ir.Kernel, launches: int) -> Cost:
 
 
 class _Counter:
-    def __init__(self) -> None:
+    def __init__(self, free: set[ir.Value]) -> None:
+        self._free = free
         self.operations: Dim = 0
         # By the view, and by whether it is written, the number of elements.
         self.accesses = defaultdict[tuple[ir.View, bool], Dim](int)
@@ -53,7 +56,9 @@ class _Counter:
                     self.operations += 2 * self._count(loops, (*statement.axes, axis))
                 case ir.Reduce(operands=(operand, *_)):
                     self.operations += self._count(loops, operand.axes)
-                case ir.Apply(name=name) if name not in ("cast", "bitcast"):
+                case ir.Apply(name=name) if (
+                    name not in ("cast", "bitcast") and statement not in self._free
+                ):
                     if not all(map(self._upper_bounds, statement.operands)):
                         self.operations += self._count(loops, statement.axes)
 
