@@ -21,7 +21,7 @@ def _gelu(x: Tile, *, approximate: str) -> Tile:
 
 
 def _sign(x: Tile) -> Tile:
-    return where(x > 0, 1, where(x < 0, tile.astype(-1, x.dtype), x))
+    return where(x > 0, 1, where(x < 0, tile.astype(-1, x.dtype), abs(x)))
 
 
 def _same(at: Position, result: TensorType, x: Ref) -> Tile:
