@@ -4,26 +4,46 @@ Each function imports its engine itself and is meant for `in_own_process`, so th
 threads or memory with another.
 """
 
+import itertools
 import json
 import multiprocessing
 import os
 import random
+import re
 import resource
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-PROMPT_TOKENS = 512
-GENERATED_TOKENS = 128
+PROMPT_TOKENS, GENERATED_TOKENS = 512, 128
+STREAMS, STREAM_TOKENS = 16, 64
+DEPTH = 4096
 REPEATS = 3
 STORY = "The history of the printing press begins in the fifteenth century, when"
 QUESTION = "Why is the sky blue?"
+# Ordinary requests, for speculation, whose gain depends on the text.
+REQUESTS = (
+    "Explain how vaccines train the immune system.",
+    "Write a short story about a lighthouse keeper who finds a letter.",
+    "What should I think about before adopting a dog?",
+    "Write a Python function that merges two sorted lists, with tests.",
+    "Write a JavaScript class for a least-recently-used cache.",
+    "Write a SQL query for each customer's three largest orders, and explain it.",
+)
+
+# The rows of the comparison. Each is in tokens a second; a turn and the streams count generated
+# tokens over the whole time, prompts included.
+TURN, PROMPT, GENERATION = "Chat turn: 512 in, 128 out", "512-token prompt", "Generation"
+DRAFTED_TURN, DRAFTED_GENERATION = "Chat turn with the draft", "Generation with the draft"
+BATCH = "16 streams of 64 in, 128 out"
+DEEP_PROMPT, DEEP_GENERATION = "Prompt at a depth of 4,096", "Generation at a depth of 4,096"
 
 # Importing OpenVINO would otherwise send a usage report.
 os.environ["OPENVINO_TELEMETRY_OPTOUT"] = "1"
@@ -38,15 +58,28 @@ class Setup:
     gguf: Path
     llama_cpp: Path
     threads: int
+    draft: str | None
+    # The optional rows: "streams" and "depth".
+    extras: tuple[str, ...]
+
+    @property
+    def source(self) -> str:
+        """What Tilework loads."""
+        return str(self.gguf) if self.weights == "gguf" else self.model
+
+    @property
+    def mode(self) -> str:
+        return "auto" if self.weights == "gguf" else self.weights
 
 
 @dataclass(frozen=True)
 class Speed:
-    """Tokens a second, and the continuation of `STORY` if the engine shows it."""
+    """Tokens a second by row, and the continuation of `STORY` if the engine shows it."""
 
-    prompt: float
-    generation: float
+    rows: dict[str, float]
     token_ids: tuple[int, ...] = ()
+    # Of the bandwidth that memory gave just after, in generation.
+    share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -69,19 +102,41 @@ def run(*command: object) -> str:
     return done.stdout
 
 
-def random_prompt(length: int, seed: int) -> list[int]:
-    """Prompts with different seeds share no prefix, so that no cache can answer for one."""
-    return random.Random(seed).choices(range(1000, 20000), k=length)
+_seeds = itertools.count()
 
 
-def prompt_speed(first_token: Callable[[list[int]], object]) -> float:
+def random_prompt(length: int) -> list[int]:
+    """No two share a prefix, so no cache can answer for one."""
+    return random.Random(next(_seeds)).choices(range(1000, 20000), k=length)
+
+
+def median_seconds(call: Callable[[], object], repeats: int = REPEATS) -> float:
     seconds = []
-    for seed in range(1 + REPEATS):
-        prompt = random_prompt(PROMPT_TOKENS, seed)
+    for _ in range(repeats):
         start = time.perf_counter()
-        first_token(prompt)
+        call()
         seconds.append(time.perf_counter() - start)
-    return PROMPT_TOKENS / statistics.median(seconds[1:])
+    return statistics.median(seconds)
+
+
+def common_rows(setup: Setup, generate: Callable[[list[list[int]], int], object]) -> dict:
+    """`generate` takes a batch of prompts and the number of tokens that each must get."""
+
+    def timed(prompts, length, count, repeats=REPEATS):
+        return median_seconds(
+            lambda: generate([random_prompt(length) for _ in range(prompts)], count), repeats
+        )
+
+    timed(1, PROMPT_TOKENS, 2, repeats=1)
+    rows = {
+        PROMPT: PROMPT_TOKENS / timed(1, PROMPT_TOKENS, 1),
+        TURN: GENERATED_TOKENS / timed(1, PROMPT_TOKENS, GENERATED_TOKENS),
+    }
+    if "streams" in setup.extras:
+        timed(STREAMS, STREAM_TOKENS, 2, repeats=1)
+        seconds = timed(STREAMS, STREAM_TOKENS, GENERATED_TOKENS, repeats=1)
+        rows[BATCH] = STREAMS * GENERATED_TOKENS / seconds
+    return rows
 
 
 def seconds_to_first_output(*command: object, **environment: str) -> float:
@@ -102,37 +157,100 @@ def seconds_to_first_output(*command: object, **environment: str) -> float:
     return seconds
 
 
-def tilework_speed(setup: Setup, story: list[int]) -> Speed:
+def load_tilework(setup: Setup, **options):
     import tilework as tw
 
-    model = tw.llm.load(setup.model, weights=setup.weights, threads=setup.threads)
+    options = {"speculate": False, "prefix_cache": False, **options}
+    return tw.llm.load(setup.source, weights=setup.mode, threads=setup.threads, **options)
 
-    def generate(prompt, count):
-        return model.generate(prompt, max_tokens=count, temperature=0, ignore_eos=True)
 
-    prompt = prompt_speed(lambda prompt: generate(prompt, 1))
-    completions = [generate(story, GENERATED_TOKENS) for _ in range(REPEATS)]
-    seconds = statistics.median(done.timings.generation_seconds for done in completions)
-    return Speed(prompt, (GENERATED_TOKENS - 1) / seconds, tuple(completions[-1].token_ids))
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+def generation_speed(completions: Sequence) -> float:
+    tokens = sum(len(done.token_ids) - 1 for done in completions)
+    return tokens / sum(done.timings.generation_seconds for done in completions)
+
+
+def tilework_speed(setup: Setup, story: list[int]) -> Speed:
+    model = load_tilework(setup)
+    rows = common_rows(
+        setup, lambda prompts, n: model.generate_batch(prompts, max_tokens=n, **GREEDY)
+    )
+    stories = [model.generate(story, max_tokens=GENERATED_TOKENS, **GREEDY) for _ in range(REPEATS)]
+    rows[GENERATION] = statistics.median(generation_speed([done]) for done in stories)
+    peak = bandwidth()
+    if "depth" in setup.extras:
+        rows |= tilework_deep_rows(load_tilework(setup, prefix_cache=True))
+    if setup.draft:
+        rows |= tilework_drafted_rows(load_tilework(setup, speculate=True, draft=setup.draft))
+    share = rows[GENERATION] * model.weight_bytes / peak
+    return Speed(rows, tuple(stories[-1].token_ids), share)
+
+
+def tilework_deep_rows(model) -> dict[str, float]:
+    """The prefix cache holds the first 4,096 tokens, as llama-bench's state does."""
+    context = random_prompt(DEPTH)
+    deep = [
+        model.generate(context, max_tokens=GENERATED_TOKENS // 4, **GREEDY) for _ in range(REPEATS)
+    ]
+    seconds = median_seconds(
+        lambda: model.generate(context + random_prompt(PROMPT_TOKENS), max_tokens=1)
+    )
+    return {DEEP_PROMPT: PROMPT_TOKENS / seconds, DEEP_GENERATION: generation_speed(deep)}
+
+
+def tilework_drafted_rows(model) -> dict[str, float]:
+    def ask(content):
+        return model.encode([{"role": "user", "content": content}])
+
+    answers = [
+        model.generate(ask(each), max_tokens=GENERATED_TOKENS, temperature=0) for each in REQUESTS
+    ]
+    # A turn's 512 tokens are a new request after the earlier answers.
+    history = ask("\n\n".join(answer.text for answer in answers))
+    prompts = [
+        ask(f"Thanks. {request}")
+        for request in (
+            "Now explain how tides work.",
+            "Now write a Python function that parses a date.",
+        )
+    ]
+    turns = [history[: PROMPT_TOKENS - len(prompt)] + prompt for prompt in prompts]
+    seconds = median_seconds(
+        lambda: [model.generate(x, max_tokens=GENERATED_TOKENS, **GREEDY) for x in turns], 1
+    )
+    return {
+        DRAFTED_GENERATION: generation_speed(answers),
+        DRAFTED_TURN: len(turns) * GENERATED_TOKENS / seconds,
+    }
+
+
+def bandwidth() -> float:
+    """In bytes a second, the best of several reads of a gigabyte."""
+    import tilework as tw
+
+    ones = tw.ones((1 << 16, 1 << 12))
+    tw.evaluate(ones)
+    return ones.nbytes / min(median_seconds(lambda: tw.evaluate(tw.sum(ones)), 5) for _ in range(3))
 
 
 def tilework_start(setup: Setup, cache: str) -> float:
     return seconds_to_first_output(
-        *(Path(sys.executable).with_name("tilework"), "generate", setup.model, QUESTION),
-        *("--weights", setup.weights, "--threads", setup.threads),
+        *(Path(sys.executable).with_name("tilework"), "generate", setup.source, QUESTION),
+        *("--weights", setup.mode, "--threads", setup.threads),
         *("--max-tokens", 16, "--temperature", 0),
         TILEWORK_CACHE=cache,
     )
 
 
 def tilework_footprint(setup: Setup) -> Footprint:
-    import tilework as tw
     from tilework.compiler import compilation_count
 
-    model = tw.llm.load(setup.model, weights=setup.weights, threads=setup.threads)
+    model = load_tilework(setup)
 
     def kv_bytes_after(length, count):
-        prompt = random_prompt(length, seed=length)
+        prompt = random_prompt(length)
         model.generate(prompt, max_tokens=count, temperature=0, ignore_eos=True)
         return model.kv_bytes
 
@@ -146,16 +264,34 @@ def tilework_footprint(setup: Setup) -> Footprint:
 
 def llama_cpp_speed(setup: Setup, story: list[int]) -> Speed:
     """Each figure is the better of those with and without flash attention."""
-    output = run(
-        *(setup.llama_cpp / "llama-bench", "-m", setup.gguf, "-t", setup.threads, "-o", "json"),
-        *("-p", PROMPT_TOKENS, "-n", GENERATED_TOKENS, "-r", REPEATS, "-fa", "on,off"),
-    )
-    tests = json.loads(output)
+    model = "-m", setup.gguf, "-t", setup.threads
 
-    def best(kind):
-        return max(statistics.median(test["samples_ts"]) for test in tests if test[kind])
+    def bench(*options):
+        command = setup.llama_cpp / "llama-bench", *model, "-o", "json", "-fa", "on,off"
+        speeds = defaultdict(float)
+        for test in json.loads(run(*command, "-p", PROMPT_TOKENS, *options)):
+            key = bool(test["n_prompt"]), bool(test["n_gen"])
+            speeds[key] = max(speeds[key], statistics.median(test["samples_ts"]))
+        return speeds[True, False], speeds[False, True], speeds[True, True]
 
-    return Speed(best("n_prompt"), best("n_gen"))
+    def streams(flash):
+        output = run(
+            *(setup.llama_cpp / "llama-batched-bench", *model, "-tb", setup.threads, "-fa", flash),
+            *("-npp", STREAM_TOKENS, "-ntg", GENERATED_TOKENS, "-npl", STREAMS),
+            *("-c", STREAMS * 256, "--output-format", "jsonl"),
+        )
+        return STREAMS * GENERATED_TOKENS / json.loads(re.search("{.*}", output)[0])["t"]
+
+    both = f"{PROMPT_TOKENS},{GENERATED_TOKENS}"
+    prompt, generation, turn = bench("-n", GENERATED_TOKENS, "-pg", both, "-r", 2)
+    turn *= GENERATED_TOKENS / (PROMPT_TOKENS + GENERATED_TOKENS)
+    rows = {PROMPT: prompt, GENERATION: generation, TURN: turn}
+    if "streams" in setup.extras:
+        rows[BATCH] = max(map(streams, ("on", "off")))
+    if "depth" in setup.extras:
+        deep = bench("-n", GENERATED_TOKENS // 4, "-d", DEPTH, "-r", 2)
+        rows[DEEP_PROMPT], rows[DEEP_GENERATION], _ = deep
+    return Speed(rows)
 
 
 def llama_cpp_start(setup: Setup, cache: str) -> float:
@@ -181,14 +317,14 @@ def openvino_speed(setup: Setup, story: list[int]) -> Speed:
         str(setup.gguf), "CPU", scheduler_config=scheduler, INFERENCE_NUM_THREADS=setup.threads
     )
 
-    def generate(prompt, count):
-        inputs = openvino.Tensor(np.array([prompt], np.int64))
+    def generate(prompts, count):
+        inputs = openvino.Tensor(np.array(prompts, np.int64))
         return pipeline.generate(inputs, max_new_tokens=count, do_sample=False, ignore_eos=True)
 
-    prompt = prompt_speed(lambda prompt: generate(prompt, 1))
-    results = [generate(story, GENERATED_TOKENS) for _ in range(REPEATS)]
+    rows = common_rows(setup, generate)
+    results = [generate([story], GENERATED_TOKENS) for _ in range(REPEATS)]
     milliseconds = statistics.median(result.perf_metrics.get_tpot().mean for result in results)
-    return Speed(prompt, 1000 / milliseconds, tuple(results[-1].tokens[0]))
+    return Speed(rows | {GENERATION: 1000 / milliseconds}, tuple(results[-1].tokens[0]))
 
 
 def openvino_start(setup: Setup, cache: str) -> float:

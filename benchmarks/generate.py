@@ -1,6 +1,6 @@
-"""Time Tilework, llama.cpp and OpenVINO GenAI in turn on one model, and print the ratios.
+"""Time Tilework, llama.cpp and OpenVINO GenAI in turn on each model, and print the ratios.
 
-Needs the `bench` extra, llama.cpp compiled for this CPU, and the same model as a GGUF file.
+Needs the `bench` extra, llama.cpp compiled for this CPU, and each model as a GGUF file.
 Run nothing else meanwhile.
 """
 
@@ -8,10 +8,10 @@ import argparse
 import os
 import sys
 import tempfile
-from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
+import chart
 import engines
 from engines import Footprint, Setup, Speed, in_own_process
 from rich.console import Console
@@ -29,46 +29,43 @@ ENGINES = {
 LEAST_AGREEMENT = 0.6
 
 
-@dataclass
-class Rounds:
-    speeds: list[Speed] = field(default_factory=list)
-    cold_starts: list[float] = field(default_factory=list)
-    warm_starts: list[float] = field(default_factory=list)
-
-
-# A title, the figure of each round, and how to choose the best of several figures.
 ROWS = [
-    ("512-token prompt, tokens/s", lambda rounds: [each.prompt for each in rounds.speeds], max),
-    ("Generation, tokens/s", lambda rounds: [each.generation for each in rounds.speeds], max),
-    ("First token, warm cache, ms", lambda rounds: [1e3 * s for s in rounds.warm_starts], min),
-    ("First token, cold cache, ms", lambda rounds: [1e3 * s for s in rounds.cold_starts], min),
+    *(engines.TURN, engines.DRAFTED_TURN, engines.PROMPT),
+    *(engines.GENERATION, engines.DRAFTED_GENERATION, engines.BATCH),
+    *(engines.DEEP_PROMPT, engines.DEEP_GENERATION),
 ]
+# The peers run without a draft.
+UNDRAFTED = {engines.DRAFTED_TURN: engines.TURN, engines.DRAFTED_GENERATION: engines.GENERATION}
 
 
-def measure(setup: Setup, story: list[int], names: list[str], count: int) -> dict[str, Rounds]:
+def measure(setup: Setup, story: list[int], names: list[str], count: int) -> dict[str, list[Speed]]:
     """Engines take turns in each round, so that a slow spell of the machine falls on them all."""
-    results = {name: Rounds() for name in names}
+    results = {name: [] for name in names}
     for index in range(count):
-        for name, rounds in results.items():
+        for name, speeds in results.items():
             print(f"Round {index + 1} of {count}: {name}", file=sys.stderr)
-            speed, start = ENGINES[name]
-            rounds.speeds.append(in_own_process(speed, setup, story))
-            with tempfile.TemporaryDirectory() as cache:
-                rounds.cold_starts.append(start(setup, cache))
-                rounds.warm_starts.append(start(setup, cache))
+            speeds.append(in_own_process(ENGINES[name][0], setup, story))
     return results
 
 
-def tabulate(results: dict[str, Rounds]) -> Table:
-    table = Table("Median (range)", *results, "To best peer")
-    for title, figures, best in ROWS:
-        samples = {name: figures(rounds) for name, rounds in results.items()}
-        cells = [f"{median(x):,.0f} ({min(x):,.0f}-{max(x):,.0f})" for x in samples.values()]
-        peers = [median(x) for name, x in samples.items() if name != TILEWORK]
-        if peers and TILEWORK in samples:
-            ratio = median(samples[TILEWORK]) / best(peers)
-            cells.append(f"{ratio if best is max else 1 / ratio:.2f}x as fast")
-        table.add_row(title, *cells)
+def medians(results: dict[str, list[Speed]]) -> dict[str, dict[str, float]]:
+    """By row and then by engine, for the rows that the first engine has."""
+    table = {row: {} for row in ROWS if row in next(iter(results.values()))[0].rows}
+    for row, figures in table.items():
+        for name, speeds in results.items():
+            own = row if name == TILEWORK else UNDRAFTED.get(row, row)
+            if own in speeds[0].rows:
+                figures[name] = median(speed.rows[own] for speed in speeds)
+    return table
+
+
+def tabulate(figures: dict[str, dict[str, float]], names: list[str]) -> Table:
+    table = Table("Tokens a second", *names, "To the best peer")
+    for row, speeds in figures.items():
+        cells = [f"{speeds[name]:,.1f}" if name in speeds else "" for name in names]
+        best = max((speed for name, speed in speeds.items() if name != TILEWORK), default=None)
+        ratio = f"{speeds[TILEWORK] / best:.2f}x" if best and TILEWORK in speeds else ""
+        table.add_row(row, *cells, ratio)
     return table
 
 
@@ -82,9 +79,9 @@ def describe(footprint: Footprint) -> str:
     )
 
 
-def check_outputs(setup: Setup, story: list[int], results: dict[str, Rounds]) -> None:
-    for name, rounds in results.items():
-        outputs = {speed.token_ids for speed in rounds.speeds} - {()}
+def check_outputs(setup: Setup, story: list[int], results: dict[str, list[Speed]]) -> None:
+    for name, speeds in results.items():
+        outputs = {speed.token_ids for speed in speeds} - {()}
         if name == TILEWORK and len(outputs) != 1:
             sys.exit(f"{name}'s greedy output differs from round to round.")
         for token_ids in outputs:
@@ -94,30 +91,54 @@ def check_outputs(setup: Setup, story: list[int], results: dict[str, Rounds]) ->
                 sys.exit(f"{name}'s output is wrong, so its figures do not count.")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--llama-cpp", type=Path, required=True, help="folder with llama-bench")
-    parser.add_argument("--gguf", type=Path, required=True, help="the peers' copy of the model")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--weights", default="int4")
-    parser.add_argument("--threads", type=int, default=settings.threads())
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
-    options = parser.parse_args()
-    for path in (options.llama_cpp / "llama-bench", options.gguf):
-        if not path.is_file():
-            parser.error(f"{path} does not exist")
-
-    setup = Setup(options.model, options.weights, options.gguf, options.llama_cpp, options.threads)
+def compare(setup: Setup, names: list[str], rounds: int) -> dict[str, dict[str, float]]:
+    print(f"{setup.model}, {setup.weights} against {setup.gguf.name}, {setup.threads} threads")
     story = in_own_process(engines.tokenize_story, setup.model)
     with tempfile.TemporaryDirectory() as cache:
         os.environ["TILEWORK_CACHE"] = cache
-        results = measure(setup, story, options.engines, options.rounds)
-        print(f"{setup.model}, {setup.weights} against {setup.gguf.name}, {setup.threads} threads")
-        Console(width=120).print(tabulate(results))
+        for name in names:
+            cold, warm = (ENGINES[name][1](setup, cache) for _ in range(2))
+            print(f"{name}'s first token: {cold:.2f} s with an empty cache, then {warm:.2f} s")
+        results = measure(setup, story, names, rounds)
+        Console(width=120).print(tabulate(figures := medians(results), names))
         if TILEWORK in results:
+            print(f"Generation has {median(x.share for x in results[TILEWORK]):.0%} of bandwidth")
             print(describe(in_own_process(engines.tilework_footprint, setup)))
     check_outputs(setup, story, results)
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--llama-cpp", type=Path, required=True, help="folder with llama-bench")
+    parser.add_argument(
+        "--model",
+        nargs="+",
+        action="append",
+        required=True,
+        metavar=("NAME", "GGUF [DRAFT]"),
+        help="a model, the peers' copy of it, and optionally a draft for Tilework. Repeatable.",
+    )
+    parser.add_argument("--weights", default="int4", help="a mode, or gguf for the peers' own file")
+    parser.add_argument("--extras", nargs="*", choices=["streams", "depth"], default=["streams"])
+    parser.add_argument("--threads", type=int, default=settings.threads())
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument("--chart", type=Path, help="draw the comparison in this SVG file")
+    options = parser.parse_args()
+    for files in options.model:
+        if len(files) not in (2, 3) or not Path(files[1]).is_file():
+            parser.error(f"--model {' '.join(files)} must name a model and a GGUF file that exists")
+
+    panels = {}
+    for name, gguf, *draft in options.model:
+        setup = Setup(
+            *(name, options.weights, Path(gguf), options.llama_cpp, options.threads),
+            *(draft[0] if draft else None, tuple(options.extras)),
+        )
+        panels[name.rpartition("/")[2]] = compare(setup, options.engines, options.rounds)
+    if options.chart:
+        chart.draw(panels, options.chart)
 
 
 if __name__ == "__main__":
