@@ -110,8 +110,9 @@ def test_narrow_weights_stay_close(tmp_path, case, weights, bound):
         {"rope_parameters": ..., "rope_theta": 5e5, "rope_scaling": LLAMA3},
         {"rope_parameters": LLAMA3 | {"rope_theta": 5e5}},
         {"rope_parameters": ..., "rope_scaling": {"type": "linear", "factor": 3}},
+        {"rope_scaling": {"type": "yarn", "factor": 4, "original_max_position_embeddings": 4096}},
     ],
-    ids=["rope_scaling", "rope_parameters", "linear"],
+    ids=["rope_scaling", "rope_parameters", "linear", "yarn"],
 )
 def test_rope_scaling_holds_at_position_8192(tmp_path, settings):
     folder = save_llama(tmp_path, num_hidden_layers=1, max_position_embeddings=16384)

@@ -1,7 +1,6 @@
 import pytest
-import safetensors.torch
 import torch
-from checkpoints import edit_json, save_gpt2, save_llama
+from checkpoints import edit_json, edit_tensors, save_decoder, save_gpt2, save_llama
 
 from tilework.errors import FormatError, UnsupportedError
 from tilework.formats.checkpoint import Checkpoint
@@ -27,16 +26,16 @@ def test_an_unknown_architecture_is_an_error_that_lists_the_known_ones(tmp_path)
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("rope_scaling", {"rope_type": "yarn", "factor": 4.0}, "yarn"),
-        ("rope_scaling", {"type": "dynamic", "factor": 4.0}, "dynamic"),
+        ("rope_scaling", {"type": "longrope", "factor": 4.0}, "longrope"),
         ("rope_parameters", {"rope_type": "new", "rope_theta": 1e4}, "new"),
         ("rope_parameters", {"rope_type": "llama3", "factor": 8.0}, "factors"),
         ("rope_parameters", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("rope_parameters", {"mrope_section": [2, 3, 3]}, "mrope_section"),
         ("partial_rotary_factor", 0.5, "partial_rotary_factor"),
         ("sliding_window", 128, "sliding_window"),
-        ("quantization_config", {"quant_method": "gptq"}, "quantization_config"),
+        ("quantization_config", {"quant_method": "gptq"}, "GPTQ"),
         ("is_causal", False, "is_causal"),
+        ("use_bidirectional_attention", True, "use_bidirectional_attention"),
         ("hidden_act", "mish", "mish"),
     ],
 )
@@ -60,9 +59,42 @@ def test_a_config_that_does_not_fit_the_weights_is_an_error(tmp_path, name, valu
         read(save_llama(tmp_path), **{name: value})
 
 
+@pytest.mark.parametrize(
+    ("model_type", "changes", "error", "cause"),
+    [
+        ("qwen2", {"layer_types": ["linear_attention"] * 2}, UnsupportedError, "linear_attention"),
+        ("qwen3", {"layer_types": ["full_attention"]}, FormatError, "layer_types"),
+        ("qwen3_moe", {"num_experts_per_tok": 200}, FormatError, "num_experts_per_tok"),
+        ("phi3", {"intermediate_size": 90}, FormatError, r"gate_up_proj.weight has shape \[192"),
+        ("phi3", {"rope_parameters": {"partial_rotary_factor": 0.2}}, FormatError, "in pairs"),
+        (
+            "phi3",
+            {"rope_scaling": {"type": "su", "short_factor": [1], "long_factor": [2]}},
+            FormatError,
+            "short_factor has 1 values",
+        ),
+        (
+            "llama",
+            {"model_type": "gemma3", "text_config": {"use_bidirectional_attention": True}},
+            UnsupportedError,
+            "use_bidirectional_attention",
+        ),
+    ],
+)
+def test_an_architectures_own_settings_are_checked(tmp_path, model_type, changes, error, cause):
+    with pytest.raises(error, match=cause):
+        read(save_decoder(tmp_path, model_type, moe_intermediate_size=2), **changes)
+
+
+@pytest.mark.parametrize("model_type", ["llama", "qwen2", "qwen3", "qwen3_moe"])
+def test_a_window_that_is_switched_off_is_no_window(tmp_path, model_type):
+    folder = save_decoder(tmp_path, model_type, moe_intermediate_size=2)
+    settings = {"sliding_window": 8, "use_sliding_window": False, "max_window_layers": 0}
+    model, _ = read(folder, layer_types=..., **settings)
+    assert [layer.self_attn.window for layer in model.model.layers] == [None, None]
+
+
 def test_weights_that_are_not_floats_are_refused(tmp_path):
-    path = save_llama(tmp_path) / "model.safetensors"
-    tensors = safetensors.torch.load(path.read_bytes())
-    path.write_bytes(safetensors.torch.save({key: t.to(torch.int8) for key, t in tensors.items()}))
+    edit_tensors(save_llama(tmp_path), lambda all: {k: x.to(torch.int8) for k, x in all.items()})
     with pytest.raises(UnsupportedError, match="INT8"):
         read(tmp_path)

@@ -1,12 +1,12 @@
 """From a checkpoint to the model that it describes, checked against the tensors that it holds."""
 
 from collections.abc import Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 from tilework.dtypes import DType
 from tilework.errors import FormatError, UnsupportedError
 from tilework.formats.checkpoint import Checkpoint
-from tilework.formats.safetensors import StoredTensor
+from tilework.formats.stored import StoredTensor
 from tilework.ir import evaluate
 from tilework.models.base import LanguageModel
 from tilework.models.gemma3 import Gemma3, MultimodalGemma3
@@ -17,9 +17,6 @@ from tilework.models.phi3 import Phi3
 from tilework.models.qwen2 import Qwen2
 from tilework.models.qwen3 import Qwen3
 from tilework.models.qwen3_moe import Qwen3Moe
-from tilework.models.sources import GatheredRows
-
-Stored: TypeAlias = StoredTensor | GatheredRows
 
 ARCHITECTURES: dict[str, type[LanguageModel]] = {
     "llama": Llama,
@@ -80,7 +77,7 @@ def _refuse_unread(settings: Mapping[str, Any], config: object) -> None:
 
 def read_model(
     checkpoint: Checkpoint, *, extended: bool = False
-) -> tuple[LanguageModel, dict[str, Stored]]:
+) -> tuple[LanguageModel, dict[str, StoredTensor]]:
     """The model, and what is stored for each of its parameters.
 
     A model that has a second set of RoPE factors for long contexts uses them if it is `extended`.
@@ -112,7 +109,7 @@ def _look_up(
 
 def _find(
     model: LanguageModel, tensors: Mapping[str, StoredTensor], name: str, shape: tuple[int, ...]
-) -> Stored:
+) -> StoredTensor:
     """The parameter, from the first of its sources that the checkpoint has."""
     missing, misfit = name, None
     for place, source in enumerate(model.sources(name, shape)):
@@ -125,7 +122,7 @@ def _find(
                 "Use the config that came with these weights."
             )
         elif len(parts) == len(found):
-            return parts[0] if place == 0 else GatheredRows(name, shape, parts, source.rows)
+            return parts[0] if place == 0 else source.gather(parts, shape)
         else:
             missing = next(key for key, tensor in found.items() if not tensor)
     raise misfit or FormatError(

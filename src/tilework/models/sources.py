@@ -1,16 +1,15 @@
 """Parameters that a checkpoint holds as part of a tensor, or as several tensors."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from tilework.dtypes import Array, ElementType, Quantized, storage_bytes
-from tilework.dtypes.scaled import PLAIN_FORMATS
+from tilework.dtypes import Array, ElementType, Quantized
+from tilework.dtypes.blocks import OuterScale
 from tilework.errors import UnsupportedError
-from tilework.formats.safetensors import StoredTensor
+from tilework.formats.stored import StoredTensor
 
 _EVERY_ROW = slice(None)
 
@@ -29,59 +28,45 @@ class Source(NamedTuple):
         is_plain = not isinstance(tensor.dtype, Quantized)
         return self.shape[::-1] if self.is_transposed and is_plain else self.shape
 
+    def gather(self, parts: Sequence[StoredTensor], shape: tuple[int, ...]) -> StoredTensor:
+        """The parameter, out of the tensors of `keys`. Bytes are copied, and never decoded."""
+        dtype = _common_type(parts)
 
-@dataclass(frozen=True)
-class GatheredRows:
-    """A matrix that reads like a stored one. Its rows are copied as they are, never decoded."""
+        def assemble() -> Array:
+            scales, blocks = zip(*(self._read(part, dtype) for part in parts), strict=True)
+            return np.concatenate([*scales, *blocks], axis=None)
 
-    key: str
-    shape: tuple[int, ...]
-    parts: Sequence[StoredTensor]
-    rows: slice
+        return parts[0].relaid(assemble, dtype, shape)
 
-    def __post_init__(self) -> None:
-        first = self.parts[0]
-        for part in self.parts:
-            if part.dtype != first.dtype:
-                raise UnsupportedError(
-                    f"{first.key} is stored as {first.dtype}, but {part.key} as {part.dtype}. "
-                    "Choose a checkpoint in which a layer's experts have one type."
-                )
-
-    @property
-    def path(self) -> Path:
-        return self.parts[0].path
-
-    @property
-    def nbytes(self) -> int:
-        return storage_bytes(self.dtype, self.shape)
-
-    @property
-    def dtype(self) -> ElementType:
-        own: ElementType = self.parts[0].dtype
-        if len(self.parts) == 1 or not isinstance(own, Quantized) or not own.format.outer:
-            return own
-        if own.format.outer.per_channel:
-            return own
-        # Each part has a scale of its own, which its rows must take along.
-        if own.format.group > 1:
-            raise UnsupportedError(
-                f"The tensors of {self.key} are stored as {own}, each under its own scale, and "
-                "cannot be stacked. Choose a checkpoint in another format."
-            )
-        return Quantized(PLAIN_FORMATS[own.format.fields[0].dtype, "channel"], axis=-2)
-
-    def read(self) -> memoryview:
-        scales, blocks = zip(*map(self._read_part, self.parts), strict=True)
-        return np.concatenate([*scales, *blocks], axis=None).data
-
-    def _read_part(self, part: StoredTensor) -> tuple[Array, Array]:
+    def _read(self, part: StoredTensor, dtype: ElementType) -> tuple[Array, Array]:
         """The bytes of the outer scales, and those of the rows."""
-        data, own, result = np.frombuffer(part.read(), np.uint8), part.dtype, self.dtype
-        height, count = part.shape[-2], int(np.prod(part.shape[:-2]))
-        scales, blocks = np.split(
-            data, [own.scale_bytes(part.shape) if isinstance(own, Quantized) else 0]
-        )
-        if isinstance(result, Quantized) and result.scale_count(self.shape) > 1:
-            scales = np.broadcast_to(scales.reshape(-1, 4), (count, height, 4))[:, self.rows]
-        return scales, blocks.reshape(count, height, -1)[:, self.rows]
+        first = part.dtype.scale_bytes(part.shape) if isinstance(part.dtype, Quantized) else 0
+        scales, blocks = np.split(np.frombuffer(part.read(), np.uint8), [first])
+        rows = math.prod(part.shape[:-2]), part.shape[-2]
+        if (outer := _outer_scale(dtype)) and outer.per_channel:
+            scales = scales.reshape(*rows, -1)[:, self.rows]
+        return scales, blocks.reshape(*rows, -1)[:, self.rows]
+
+
+def _outer_scale(dtype: ElementType) -> OuterScale | None:
+    return dtype.format.outer if isinstance(dtype, Quantized) else None
+
+
+def _common_type(parts: Sequence[StoredTensor]) -> ElementType:
+    first, *others = parts
+    dtype, outer = first.dtype, _outer_scale(first.dtype)
+    for part in others:
+        if part.dtype != dtype:
+            raise UnsupportedError(
+                f"{first.key} is stored as {dtype}, but {part.key} as {part.dtype}. "
+                "Choose a checkpoint in which a layer's experts have one type."
+            )
+    if not isinstance(dtype, Quantized) or not outer:
+        return dtype
+    # A row can take its own scale along, but not one that it shares with all of its tensor.
+    if dtype.axis == -2 if outer.per_channel else not others:
+        return dtype
+    raise UnsupportedError(
+        f"{first.key} is stored as {dtype}, whose rows cannot be regrouped without changing their "
+        "values. Choose a checkpoint in another format."
+    )
