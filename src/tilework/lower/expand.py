@@ -75,7 +75,7 @@ def branch_statements(node: Operation, is_taken: Expr) -> tuple[list[Statement],
 def _lookup(codes: Expr, table: Sequence[float], dtype: DType, shuffles: bool = False) -> Expr:
     if dtype.is_float and len(table) == 16 and all(entry in range(-128, 128) for entry in table):
         codes = where(bitcast(codes, unsigned(codes.dtype)) < 16, codes, 0)
-        if shuffles and codes.lanes == 16:
+        if shuffles and codes.lanes in (16, 64):
             entries = constant(tuple(map(int, table)), DType.INT8)
             found = operation("lookup_nibbles", DType.UINT8, entries, convert(codes, DType.UINT8))
             return convert(bitcast(found, DType.INT8), dtype)

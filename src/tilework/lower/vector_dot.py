@@ -6,12 +6,13 @@ from itertools import product
 from typing import TYPE_CHECKING, TypeAlias
 
 from tilework.dtypes import DType
-from tilework.ir import ceil_div
+from tilework.ir import ceil_div, evaluate
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr
 from tilework.lower.frame import Point
 from tilework.lower.instructions import has_whole_words, tile_lengths
 from tilework.lower.loops import Memory, Register
+from tilework.lower.memory import load
 from tilework.lower.placement import Holder
 from tilework.lower.vector_blocks import Stretch
 from tilework.lower.vector_factors import Factor, StagedFactor
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 _CACHE_LINE = 64
 # More than this at each step would hold up the loads that the products wait for.
 _MOST_PREFETCHES = 3
+# In bytes, how far ahead of a stream that is read once its prefetches run.
+_STREAM_AHEAD = 4096
 # A register block's accumulators, by row and vector.
 Block: TypeAlias = dict[tuple[int, int], Register]
 
@@ -56,6 +59,12 @@ class RegisterBlocking:
                         self._block(row, column, height, vectors)
                 return
             match [*(tile_lengths(self.rows, frame.tiling, frame.bounds) or ())]:
+                case _ if Factor(frame, dot, 1).is_in_panels:
+                    is_few = frame.spans[self.rows].length <= self.instruction.block[0]
+                    with code.when(is_few):
+                        self._decode_in_place()
+                    with code.when(~is_few):
+                        self._stage()
                 case []:
                     is_one_row = ex.equal(frame.spans[self.rows].length, 1)
                     with code.when(is_one_row):
@@ -142,14 +151,27 @@ class RegisterBlocking:
         columns = [column + j * lanes for j in range(vectors)]
         step = STRETCH if is_quantized else self.instruction.depth
         steps = (self.frame.spans[self.dot.axis].length + (step - 1)) // step
+        next_page = self._next_page()
         with self._accumulators(rows, columns) as block, self.code.loop(0, steps) as i:
+            if next_page is not None:
+                self._prefetch_page(next_page, column, vectors, i)
+            self._prefetch_panel(row, column, i, steps)
             if height == self.instruction.block[0]:
-                self._prefetch_panel(column, row // height * steps + i)
                 self._prefetch_rows(row, column, i)
             if is_quantized:
                 Stretch(self, rows, columns, i).add_to(block)
             else:
                 self._add_word(block, rows, i, [self._words(1, j, i, lanes) for j in columns])
+
+    def _decode_in_place(self) -> None:
+        """Panels are padded, so whole blocks of columns can be decoded as they are multiplied."""
+        factor, lanes = Factor(self.frame, self.dot, 1), self.instruction.lanes
+        for column, vectors in self._column_blocks():
+            columns = [column + j * lanes for j in range(vectors)]
+            for row, height in self._row_blocks():
+                rows, words = [row + i for i in range(height)], factor.count(self.dot.axis)
+                with self._accumulators(rows, columns) as block, self.code.loop(0, words) as word:
+                    self._add_word(block, rows, word, factor.side_by_side(word, column, vectors))
 
     def _stream(self, height: int) -> None:
         """Multiply each word of the right factor as it is computed, as nothing else needs it."""
@@ -168,13 +190,51 @@ class RegisterBlocking:
                     with code.when(None if mask is None else word < words):
                         self._add_word(block, rows, word, [weights])
 
-    def _prefetch_panel(self, column: Expr, line: Expr) -> None:
-        """While rows go by one panel of weights, fetch the next, a cache line at each step."""
-        view = self.plan.rhs and packed_view(self.plan.rhs)
-        if view:
-            following = self.frame.spans[self.columns].start + column + self.instruction.panel
-            address = self.frame.address(view, [following, *[0] * (len(view.shape) - 1)])
-            self.code.effect("prefetch", address.memory, address.offset + line * _CACHE_LINE)
+    def _prefetch_panel(self, row: Expr, column: Expr, step: Expr, steps: Expr) -> None:
+        """While blocks of rows go by one panel of weights, each fetches its share of the next."""
+        frame, view = self.frame, self.plan.rhs and packed_view(self.plan.rhs)
+        if not view or ex.known(steps) in (None, 0):
+            return
+        first, stride = frame.spans[self.columns].start + column, view.layout.strides[0].step
+        address = frame.address(view, [first, *[0] * (len(view.shape) - 1)])
+        panel, height = view.dtype.nbytes(evaluate(stride, {})), self.instruction.block[0]
+        pace = ceil_div(panel, ex.known(steps))
+        blocks = (frame.spans[self.rows].length + (height - 1)) // height
+        share = (blocks + (pace - 1)) // blocks
+        start = ex.where(blocks > 1, ex.lift(panel), _STREAM_AHEAD)
+        start = address.offset + start + (row // height * steps + step) * share
+        self.code.effect("prefetch", address.memory, start)
+        with self.code.loop(_CACHE_LINE, share, _CACHE_LINE) as line:
+            self.code.effect("prefetch", address.memory, start + line)
+
+    def _next_page(self) -> Expr | None:
+        """If a table says where the right factor lies, the bytes from there to its next entry's."""
+        frame, rhs = self.frame, self.plan.rhs
+        if not isinstance(rhs, ir.Load) or rhs.view.packing:
+            return None
+        match rhs.operands[0]:
+            case ir.Apply(
+                name="cast", operands=(ir.Load(axes=(), operands=(*row, last)) as entry,)
+            ):
+                step = self.code.register(0)
+                with self.code.when(frame.check(entry.view, entry.operands, Point())[0]):
+                    following = ex.minimum(
+                        frame.scalar(last) + 1, frame.size(entry.view.shape[-1]) - 1
+                    )
+                    address = frame.address(entry.view, [*map(frame.scalar, row), following])
+                    page = ex.cast(load(self.code, address, None), ir.INDEX)
+                    self.code.set(step, page - frame.scalar(rhs.operands[0]))
+                others = [0] * (len(rhs.operands) - 1)
+                return frame.address(rhs.view, [self.code.get(step), *others]).offset
+        return None
+
+    def _prefetch_page(self, distance: Expr, column: Expr, vectors: int, word: Expr) -> None:
+        """A page is too short for the processor's own prefetcher to get going."""
+        assert isinstance(self.plan.rhs, ir.Load)
+        memory, offset = self._locate(1, column, word)
+        elements = vectors * self.instruction.lanes * self.instruction.depth
+        for line in range(0, self.plan.rhs.dtype.nbytes(elements), _CACHE_LINE):
+            self.code.effect("prefetch", memory, offset + distance + line)
 
     def _prefetch_rows(self, row: Expr, column: Expr, word: Expr) -> None:
         """While panels go by one block of rows, fetch the next block, a share with each panel."""
@@ -207,12 +267,13 @@ class RegisterBlocking:
 
     def _words(self, side: int, own: Expr, word: Expr, lanes: int) -> Expr:
         """A word of a factor, from each of `lanes` neighbouring rows or columns."""
-        if self.instruction.depth > 1:
-            return self.code.load(*self._locate(side, own, word), DType.UINT32, lanes)
+        depth, wanted = self.instruction.depth, (self.instruction.lhs, self.instruction.rhs)[side]
         # Only a right factor that is read in place can be narrower than the instruction's.
-        dtype = (self.plan.rhs if side and self.plan.rhs else self.dot).dtype
-        words = self.code.load(*self._locate(side, own, word), dtype, lanes)
-        return ex.cast(words, self.dot.dtype)
+        dtype = self.plan.rhs.dtype if side and self.plan.rhs else wanted
+        if depth > 1 and dtype is wanted:
+            return self.code.load(*self._locate(side, own, word), DType.UINT32, lanes)
+        elements = self.code.load(*self._locate(side, own, word), dtype, lanes * depth)
+        return ex.cast(elements, wanted)
 
     def multiply(self, total: Register, word: Expr, weights: Expr) -> None:
         factors = ex.broadcast(word, total.lanes), weights

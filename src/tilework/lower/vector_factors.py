@@ -41,6 +41,13 @@ class Factor:
         axes = (self.shared, self.own) if side else (self.own, self.shared)
         # The axis along which the elements are cheapest to compute.
         self.grain = frame.busiest_axis(axes, kept, needed)
+        loads = [x for x in needed if isinstance(x, ir.Load) and len(x.axes) == 2]
+        self.is_in_panels = (
+            bool(loads)
+            and self._depth == 1
+            and frame.bounds.of(self.own.start) == (0, 0)
+            and all(_is_panel_row(x, self.own, instruction.panel) for x in loads)
+        )
         self._sources = [
             x
             for x in needed
@@ -77,6 +84,12 @@ class Factor:
         if mask is not None and self._depth > 1:
             elements = ex.where(mask, ex.bitcast(elements, ex.unsigned(self._element)), 0)
         return ex.bitcast(elements, self.dtype)
+
+    def side_by_side(self, k: Expr, start: Expr, vectors: int) -> list[Expr]:
+        """Neighbouring vectors of a panel. Decoded as one, narrow steps take fewer instructions."""
+        lanes = self._lanes
+        whole = self._elements(ex.ramp(start, 1, vectors * lanes), k, None)
+        return [ex.shuffle(whole, range(j * lanes, (j + 1) * lanes)) for j in range(vectors)]
 
     def square(self, first: Expr, k: Expr, mask: Expr | None) -> list[Expr]:
         """The words from `k` on, each of a vector of lines. The last line fills the vector."""
@@ -146,3 +159,10 @@ class StagedFactor:
     def offset(self, own: Expr, word: Expr) -> Expr:
         position = own // self._panel * self._pitch + word * self._panel + own % self._panel
         return position * self._dtype.alignment
+
+
+def _is_panel_row(load: ir.Load, axis: ir.Axis, panel: int) -> bool:
+    """Whether `axis` counts the rows of a weight that lies in such panels, from the first."""
+    packing, row = load.view.packing, load.operands[0]
+    is_plain = isinstance(row, ir.Index) and row.axis is axis
+    return packing is not None and packing.panel == panel and is_plain
