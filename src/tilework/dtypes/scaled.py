@@ -4,7 +4,7 @@ from functools import partial
 
 from tilework.dtypes.blocks import Affine, Block, BlockFormat, Field, Namespace, OuterScale, Value
 from tilework.dtypes.dtype import DType
-from tilework.dtypes.formats import divide
+from tilework.dtypes.formats import Grid, divide
 
 # E2M1's values by code, doubled. As integers they can feed an integer dot product, at the price of
 # zero's sign.
@@ -69,6 +69,19 @@ def _microscaled_format(name: str, dtype: DType) -> BlockFormat:
     )
 
 
+def _power_of_two_below(xp: Namespace, x: Value) -> Value:
+    return xp.bitcast(xp.bitcast(x, DType.UINT32) & 0x7F800000, DType.FP32)
+
+
+def _nearest_e2m1(xp: Namespace, x: Value) -> Value:
+    return xp.astype(xp.astype(x, DType.FP4_E2M1), DType.FP32)
+
+
+def _mxfp4_fields(xp: Namespace, x: Value, scale: Value) -> dict[str, Value]:
+    exponent = xp.astype(xp.bitcast(scale, DType.UINT32) >> 23, DType.UINT8)
+    return {"codes": _e2m1_codes(xp, divide(xp, x, scale)), "scale": exponent}
+
+
 def _encode_nvfp4(xp: Namespace, x: Value) -> dict[str, Value]:
     scale = xp.astype(xp.block_max(xp.abs(x)) / DType.FP4_E2M1.max, DType.FP8_E4M3)
     return {"codes": _e2m1_codes(xp, divide(xp, x, xp.astype(scale, DType.FP32))), "scale": scale}
@@ -85,6 +98,7 @@ PLAIN_FORMATS = {
     for granularity in ("tensor", "channel")
 }
 MXFP4 = _microscaled_format("mxfp4", DType.FP4_E2M1)
+MXFP4_GRID = Grid(((2, 3), (4, 6)), _power_of_two_below, _nearest_e2m1, _mxfp4_fields)
 MXFP8 = _microscaled_format("mxfp8", DType.FP8_E4M3)
 MXFP8_E5M2 = _microscaled_format("mxfp8_e5m2", DType.FP8_E5M2)
 NVFP4 = BlockFormat(

@@ -8,7 +8,7 @@ from tilework.formats.checkpoint import Checkpoint
 from tilework.ir import encode_hook, evaluate
 from tilework.llm.manifest import Manifest
 from tilework.llm.options import Progress
-from tilework.runtime import Buffer, Device, DiskCache, source_fingerprint
+from tilework.runtime import Buffer, Device, DiskCache, default_device, source_fingerprint
 from tilework.runtime.memory import ALIGNMENT
 
 _STAGE = "Converting the weights (once)"
@@ -21,15 +21,17 @@ def load_weights(
     places = _places(manifest)
     total = sum(map(len, places.values()))
 
+    # So that all devices get the same values.
+    @default_device("cpu")
     def write(file: BinaryIO) -> bytes:
         from tilework import compiler
-        from tilework.llm.conversion import convert_weights
+        from tilework.llm.conversion import Source
 
         indices = {name: index for index, name in enumerate(manifest.weights)}
         types = {name: manifest.weight_specs[index].dtype for name, index in indices.items()}
         done = 0.0
         progress(_STAGE, done)
-        for name, x in convert_weights(checkpoint, types):
+        for name, x in Source(checkpoint).convert(types):
             spec, place = manifest.weight_specs[indices[name]], places[indices[name]]
             buffer = x.to_device(device).buffer
             if spec.packing is not None:
@@ -46,6 +48,7 @@ def load_weights(
         "packed weights",
         source_fingerprint(),
         checkpoint.weights_identity(),
+        repr(checkpoint.config(dict)),
         manifest.weights,
         msgspec.msgpack.encode(manifest.weight_specs, enc_hook=encode_hook),
         list(places),

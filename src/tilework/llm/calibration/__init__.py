@@ -1,0 +1,1 @@
+"""Quantizing for the least error in what a model computes, as seen on a sample of text."""

@@ -1,0 +1,147 @@
+"""Rounding a matrix to a block format with error feedback. `statistics` gives the reasoning."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+import tilework.tensor as tw
+from tilework import tile
+from tilework.dtypes import INT4_BLOCKS, INT6_BLOCKS, MXFP4, Array, BlockFormat, DType
+from tilework.dtypes.formats import INT4_GRID, INT6_GRID, Grid, divide
+from tilework.dtypes.scaled import MXFP4_GRID
+from tilework.ir import Graph, symbol
+from tilework.llm.calibration.statistics import GROUP, Feedback
+from tilework.tensor import Tensor, TensorSpec
+from tilework.tensor.exchange import stored_bytes
+from tilework.tensor.tensor import apply
+from tilework.tile import Ref, Tile
+
+GRIDS = {INT4_BLOCKS: INT4_GRID, INT6_BLOCKS: INT6_GRID, MXFP4: MXFP4_GRID}
+
+# Rows are independent, so they lie in a vector's lanes while the kernel walks along them.
+_LANES = 16
+
+
+def round_rows(rows: Tensor, format: BlockFormat, feedback: Feedback, attempts: int) -> Array:
+    """The stored bytes of rows[N, K], having tried `attempts` scales for each block."""
+    count, inputs = rows.shape
+    if count % _LANES:
+        rows = tw.concat([rows, tw.zeros((-count % _LANES, inputs), dtype=rows.dtype)])
+    windows, blocks = feedback.factors.shape[:2]
+    peaks = np.concatenate([np.linspace(*ends, attempts // 2) for ends in GRIDS[format].peaks])
+    fields = _rounding_graph(format, rows.dtype)(
+        rows.reshape(-1, _LANES, windows, blocks, GROUP),
+        tw.asarray(feedback.order, dtype=DType.INT32),
+        tw.asarray(np.argsort(feedback.order), dtype=DType.INT32),
+        feedback.factors,
+        tw.asarray(1 / peaks, dtype=DType.FP32),
+    )
+    pairs = zip(fields, format.fields, strict=True)
+    columns = [stored_bytes(x).reshape(-1, field.nbytes) for x, field in pairs]
+    return np.concatenate(columns, axis=1)[: count * inputs // GROUP].reshape(-1)
+
+
+@functools.cache
+def _rounding_graph(format: BlockFormat, dtype: DType) -> Graph:
+    """Its sizes are symbols, so that it is compiled once for all of a model's matrices."""
+    panels, windows, blocks = symbol("panels"), symbol("windows"), symbol("blocks")
+    inputs = windows * blocks * GROUP
+
+    def fields(
+        rows: Tensor, order: Tensor, places: Tensor, factors: Tensor, ratios: Tensor
+    ) -> list[Tensor]:
+        rows = rows.reshape(panels, _LANES, inputs).astype(DType.FP32)
+        ordered = tw.take(rows.mT, order, axis=1).reshape(panels, windows, blocks, GROUP, _LANES)
+        found = _round(ordered, factors, ratios, format=format.name)
+        errors = found[:, :, :, :GROUP].reshape(panels, inputs, _LANES)
+        scales = found[:, :, :, GROUP].reshape(panels, windows * blocks, _LANES)
+        values = rows - tw.take(errors, places, axis=1).mT
+        scales = tw.take(scales, places[::GROUP] // GROUP, axis=1).mT
+        items = GRIDS[format].fields(_TENSORS, values.reshape(-1, GROUP), scales.reshape(-1, 1))
+        return [items[field.name] for field in format.fields]
+
+    return tw.trace(
+        fields,
+        TensorSpec((panels, _LANES, windows, blocks, GROUP), dtype),
+        TensorSpec((inputs,), DType.INT32),
+        TensorSpec((inputs,), DType.INT32),
+        TensorSpec((windows, blocks, blocks, GROUP, GROUP), DType.FP32),
+        TensorSpec((symbol("attempts"),), DType.FP32),
+    )
+
+
+def _errors_and_scale(weights: TensorSpec, *others: TensorSpec, format: str) -> TensorSpec:
+    return TensorSpec((*weights.shape[:3], GROUP + 1, _LANES), DType.FP32)
+
+
+@tw.custom_op(result=_errors_and_scale, name="calibration_round")
+@tile.kernel
+def _round(out: Ref, weights: Ref, factors: Ref, ratios: Ref, *, format: str) -> None:
+    """Each block's errors, then its scale: the peak times that one of `ratios` which costs least."""
+    grid = GRIDS[BlockFormat.named(format)]
+    panels, windows, blocks = weights.shape[:3]
+    for g, p, n in tile.grid(windows, panels, _LANES, scalars=2):
+        for b in tile.loop(blocks, size=1):
+            own = [weights[p, g, b, k, n] for k in range(GROUP)]
+            sums = [tile.var((n,), weight) for weight in own]
+            for earlier in tile.loop(b, size=1):
+                for i in tile.loop(GROUP, size=1):
+                    error = out[p, g, earlier, i, n]
+                    for k, total in enumerate(sums):
+                        total += error * factors[g, b, earlier, i, k]
+            targets = [total.value for total in sums]
+            costs = [factors[g, b, b, k, k] for k in range(GROUP)]
+            scale = _search_scale(grid, targets, costs, ratios, n)
+            inverse = divide(_TILES, 1.0, scale)
+            for k, weight in enumerate(own):
+                error = weight - grid.nearest(_TILES, targets[k] * inverse) * scale
+                out[p, g, b, k, n] = error
+                for later in range(k + 1, GROUP):
+                    targets[later] += error * factors[g, b, b, k, later]
+            out[p, g, b, GROUP, n] = scale
+
+
+def _search_scale(
+    grid: Grid, targets: Sequence[Tile], costs: Sequence[Tile], ratios: Ref, n: Tile
+) -> Tile:
+    """Each attempt takes the nearest levels, and then the scale that fits them best."""
+    highest = functools.reduce(tile.maximum, targets)
+    lowest = functools.reduce(tile.minimum, targets)
+    peak = tile.where(highest > -lowest, highest, lowest)
+    best, most = tile.var((n,), peak), tile.var((n,), -1.0)
+    for turn in tile.loop(ratios.shape[0], size=1):
+        inverse = divide(_TILES, 1.0, grid.round_scale(_TILES, peak * ratios[turn]))
+        overlap: Any = 0.0
+        norm: Any = 0.0
+        for target, cost in zip(targets, costs, strict=True):
+            level = grid.nearest(_TILES, target * inverse)
+            weighted = level * cost
+            overlap, norm = overlap + weighted * target, norm + weighted * level
+        scale = grid.round_scale(_TILES, divide(_TILES, overlap, norm))
+        gain = scale * (2.0 * overlap - scale * norm)
+        best.value = tile.where(gain > most.value, scale, best.value)
+        most.value = tile.where(gain > most.value, gain, most.value)
+    return best.value
+
+
+class _Tensors:
+    """As much of a `Namespace` as `Grid.fields` needs, over tensors [blocks, GROUP]."""
+
+    astype = staticmethod(tw.astype)
+    where = staticmethod(tw.where)
+    round = staticmethod(tw.round)
+    minimum = staticmethod(tw.minimum)
+    maximum = staticmethod(tw.maximum)
+
+    def bitcast(self, x: Tensor, dtype: DType) -> Tensor:
+        return apply("bitcast", x, dtype=dtype)
+
+    def pack(self, codes: Tensor, bits: int) -> Tensor:
+        run = 8 // bits
+        return functools.reduce(tw.bitwise_or, (codes[:, i::run] << i * bits for i in range(run)))
+
+
+_TILES: Any = tile
+_TENSORS: Any = _Tensors()

@@ -1,0 +1,137 @@
+"""The text to calibrate on, from files as people save them to sequences of tokens."""
+
+import codecs
+import gzip
+import json
+import tomllib
+import zlib
+from collections.abc import Iterable
+from contextlib import suppress
+from importlib import resources
+from pathlib import Path
+from typing import TypeAlias
+
+import msgspec
+
+from tilework.errors import FormatError, TileworkError
+from tilework.formats.text_files import unreadable
+from tilework.llm.chat import ChatTemplate
+from tilework.llm.tokenizer import Tokenizer
+
+SEQUENCE_TOKENS = 512
+
+# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
+_MARKS = {
+    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
+    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
+}
+_GZIP_MARK = b"\x1f\x8b"
+
+
+class Turn(msgspec.Struct):
+    role: str
+    content: str | None = None
+
+
+class Record(msgspec.Struct):
+    """A text or a conversation. Other fields are ignored."""
+
+    text: str | None = None
+    messages: list[Turn] | None = None
+
+
+Document: TypeAlias = str | list[Turn]
+
+
+def sample_documents() -> list[Document]:
+    """The varied text that comes with Tilework."""
+    source = resources.files(__package__).joinpath("sample.toml").read_text("utf-8")
+    return _documents(tomllib.loads(source)["documents"])
+
+
+def read_documents(path: Path) -> list[Document]:
+    """From plain text, or from a .json or .jsonl file of strings or records. It may be gzipped."""
+    text = _decode(path)
+    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
+    if suffix not in (".json", ".jsonl", ".ndjson"):
+        return [text]
+    try:
+        return _documents(_json_items(text))
+    except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        raise FormatError(
+            f"Cannot read {path}: {error}. Give strings, or objects with a `text` or with "
+            "`messages`, in one list or one to a line."
+        ) from error
+
+
+def _decode(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from error
+    try:
+        data = gzip.decompress(data) if data.startswith(_GZIP_MARK) else data
+        encoding = next((name for marks, name in _MARKS.items() if data.startswith(marks)), None)
+        if encoding is None and b"\0" in data:
+            raise ValueError("it holds zero bytes")
+        try:
+            text = data.decode(encoding or "utf-8-sig")
+        except UnicodeDecodeError:
+            # What Windows programs save by default.
+            text = data.decode(encoding or "cp1252")
+    except (ValueError, OSError, EOFError, zlib.error) as error:
+        raise FormatError(f"{path} is not text: {error}. Save it as UTF-8.") from error
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def _json_items(text: str) -> list[object]:
+    """Tools write JSON lines under either suffix."""
+    try:
+        whole = json.loads(text)
+    except json.JSONDecodeError:
+        return [json.loads(line) for line in text.split("\n") if line.strip()]
+    return whole if isinstance(whole, list) else [whole]
+
+
+def _documents(items: list[object]) -> list[Document]:
+    documents: list[Document] = []
+    for number, item in enumerate(msgspec.convert(items, list[str | Record]), 1):
+        document = item if isinstance(item, str) else item.messages or item.text
+        if document is None:
+            raise ValueError(f"record {number} has no text")
+        documents.append(document)
+    return documents
+
+
+def token_sequences(
+    documents: Iterable[Document],
+    tokenizer: Tokenizer,
+    template: ChatTemplate | None,
+    context: int,
+    most: int,
+) -> list[list[int]]:
+    """The first `most` tokens of the documents, run together and cut to fit the context."""
+    start, tokens = tokenizer.encode(""), list[int]()
+    for document in documents:
+        text = document if isinstance(document, str) else _render(document, template)
+        # No token is long enough for the rest of a huge file to be needed.
+        text = text[: 32 * most].strip()
+        tokens += tokenizer.encode(f"{text}\n\n", add_special_tokens=False) if text else []
+        if len(tokens) >= most:
+            break
+    del tokens[most:]
+    length = min(SEQUENCE_TOKENS, context)
+    start = start[: length - 1]
+    step = length - len(start)
+    return [start + tokens[first : first + step] for first in range(0, len(tokens), step)]
+
+
+def _render(turns: list[Turn], template: ChatTemplate | None) -> str:
+    messages = [{"role": turn.role, "content": turn.content or ""} for turn in turns]
+    # A template may refuse a conversation, such as one with a system message.
+    with suppress(TileworkError):
+        if template is not None and len(messages) > 1 and messages[-1]["role"] == "assistant":
+            return template.render(messages[:-1]) + messages[-1]["content"]
+        if template is not None:
+            return template.render(messages)
+    return "\n".join(f"{x['role'].capitalize()}: {x['content']}" for x in messages)
