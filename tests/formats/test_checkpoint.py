@@ -6,6 +6,7 @@ import safetensors.torch
 import torch
 from checkpoints import END, edit_json, reference_model, save_llama
 
+import tilework as tw
 from tilework.dtypes import DType
 from tilework.errors import FormatError, NotFoundError
 from tilework.formats.checkpoint import Checkpoint
@@ -31,7 +32,7 @@ def test_tensors_read_back_as_safetensors_wrote_them(tmp_path, theirs, ours):
     torch.manual_seed(0)
     tensors = {name: (9 * torch.randn(shape)).to(theirs) for name, shape in shapes.items()}
     safetensors.torch.save_file(tensors, tmp_path / "file", metadata={"format": "pt"})
-    stored = read_header(tmp_path / "file")
+    stored = read_header(tmp_path / "file").tensors
     assert {name: (t.dtype, t.shape, bytes(t.read())) for name, t in stored.items()} == {
         name: (ours, shapes[name], raw_bytes(t)) for name, t in tensors.items()
     }
@@ -77,8 +78,25 @@ def test_a_missing_shard_is_named(tmp_path):
         checkpoint.tensors()
 
 
-def test_an_index_cannot_lead_out_of_its_folder(tmp_path):
-    index = {"weight_map": {"weight": "../model.safetensors"}}
+def test_the_index_says_which_shard_has_a_key(tmp_path):
+    safetensors.torch.save_file({"x": torch.ones(1)}, tmp_path / "a")
+    safetensors.torch.save_file({"x": torch.zeros(1), "y": torch.zeros(1)}, tmp_path / "b")
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"x": "a", "y": "b"}}')
+    (tmp_path / "config.json").write_text("{}")
+    assert Checkpoint(tmp_path).tensors()["x"].values() == 1
+
+
+def test_tensors_that_tilework_saved_keep_their_types(tmp_path):
+    x = tw.quantize(tw.ones((2, 32)), "int8")
+    tw.save(tmp_path / "model.safetensors", {"x": x})
+    (tmp_path / "config.json").write_text("{}")
+    stored = Checkpoint(tmp_path).tensors()["x"]
+    assert (stored.dtype, stored.shape, stored.nbytes) == (x.dtype, x.shape, x.nbytes)
+
+
+@pytest.mark.parametrize("name", ["../model.safetensors", "/model.safetensors", "..", ""])
+def test_an_index_cannot_lead_out_of_its_folder(tmp_path, name):
+    index = {"weight_map": {"weight": name}}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(FormatError, match="next to their index"):
         Checkpoint(tmp_path).tensors()

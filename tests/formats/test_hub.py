@@ -5,6 +5,7 @@ import threading
 import huggingface_hub
 import pytest
 from checkpoints import save_llama
+from gguf_files import save_smallest, vector
 
 from tilework.errors import ArgumentError, NotFoundError, UnsupportedError
 from tilework.formats.hub import open_checkpoint
@@ -26,11 +27,15 @@ class Hub:
         if revision != COMMIT:
             (repository / "refs").mkdir(exist_ok=True)
             (repository / "refs" / revision).write_text(COMMIT)
-        for path in self.source.iterdir():
-            if path.name in allow_patterns and not (folder / path.name).exists():
-                shutil.copy(path, folder)
-                self.downloaded.append(path.name)
+        for file in self.list_repo_files(name, revision):
+            if file in allow_patterns and not (folder / file).exists():
+                (folder / file).parent.mkdir(exist_ok=True)
+                shutil.copy(self.source / file, folder / file)
+                self.downloaded.append(file)
         return str(folder)
+
+    def list_repo_files(self, name, revision):
+        return [path.relative_to(self.source).as_posix() for path in self.source.rglob("*.*")]
 
 
 @pytest.fixture
@@ -39,6 +44,7 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(hub.cache))
     monkeypatch.setattr(huggingface_hub, "snapshot_download", hub.snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", hub.list_repo_files)
     return hub
 
 
@@ -79,6 +85,45 @@ def test_a_refused_model_costs_no_download_of_weights(hub):
     with pytest.raises(UnsupportedError, match="llama"):
         open_checkpoint("owner/model", vet=refuse)
     assert not any(name.endswith(".safetensors") for name in hub.downloaded)
+
+
+@pytest.mark.parametrize(
+    ("ending", "files"),
+    [
+        (":q4_0", ["m-Q4_0.gguf"]),
+        (":m-Q4_0.gguf", ["m-Q4_0.gguf"]),
+        ("/m-Q4_0.gguf", ["m-Q4_0.gguf"]),
+        (":F16", ["F16/m-00001-of-00002.gguf", "F16/m-00002-of-00002.gguf"]),
+    ],
+)
+def test_only_the_named_gguf_model_is_downloaded_and_only_once(hub, monkeypatch, ending, files):
+    (hub.source / "F16").mkdir()
+    norm = {"output_norm.weight": vector([1])}
+    save_smallest(hub.source / "F16" / "m.gguf", tensors=norm, split_max_tensors=1)
+    for name in ("m-Q4_0.gguf", "m-Q8_0.gguf", "mmproj-F16.gguf"):
+        save_smallest(hub.source / name)
+    first = open_checkpoint(f"owner/model{ending}")
+    assert first.tensors()
+    assert sorted(hub.downloaded) == files
+    assert open_checkpoint("owner/model").weight_names()[0].endswith(".safetensors")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    assert open_checkpoint(f"owner/model{ending}") == first
+
+
+def test_a_repository_of_one_gguf_model_needs_no_tag(hub, monkeypatch):
+    for path in hub.source.glob("model*"):
+        path.unlink()
+    with pytest.raises(NotFoundError, match="no safetensors"):
+        open_checkpoint("owner/model")
+    save_smallest(hub.source / "m-Q4_0.gguf")
+    other = save_smallest(hub.source / "m-Q8_0.gguf")
+    with pytest.raises(ArgumentError, match=r"m-Q4_0\.gguf, m-Q8_0\.gguf"):
+        open_checkpoint("owner/model")
+    other.unlink()
+    first = open_checkpoint("owner/model")
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", None)
+    assert open_checkpoint("owner/model") == first
+    assert first.weight_names() == ["m-Q4_0.gguf"]
 
 
 def test_a_failed_download_gives_the_name_and_the_cause(hub, monkeypatch):

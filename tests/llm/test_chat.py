@@ -3,6 +3,7 @@ import transformers
 from checkpoints import GPT2, SMOLLM2_135M, TEMPLATE, edit_json, save_tokenizer
 
 from tilework.errors import ArgumentError, FormatError
+from tilework.formats.checkpoint import Checkpoint
 from tilework.formats.hub import open_checkpoint
 from tilework.llm.chat import ChatTemplate, read_chat_template
 
@@ -28,13 +29,17 @@ def rendered_by_transformers(folder):
 
 def test_a_real_template_renders_as_in_transformers():
     folder = open_checkpoint(SMOLLM2_135M).folder
-    assert read_chat_template(folder).render(MESSAGES) == rendered_by_transformers(folder)
+    assert read_chat_template(Checkpoint(folder)).render(MESSAGES) == rendered_by_transformers(
+        folder
+    )
 
 
 @pytest.mark.parametrize("source", [TEMPLATE, DIALECT])
 def test_a_template_file_renders_as_in_transformers(tmp_path, source):
     save_tokenizer(tmp_path, source)
-    assert read_chat_template(tmp_path).render(MESSAGES) == rendered_by_transformers(tmp_path)
+    assert read_chat_template(Checkpoint(tmp_path)).render(MESSAGES) == rendered_by_transformers(
+        tmp_path
+    )
 
 
 def test_older_layouts_of_the_tokenizer_config_render_alike(tmp_path):
@@ -51,11 +56,11 @@ def test_older_layouts_of_the_tokenizer_config_render_alike(tmp_path):
         bos_token={"__type": "AddedToken", "content": "<s>"},
         eos_token=...,
     )
-    assert read_chat_template(tmp_path).render(MESSAGES) == expected
+    assert read_chat_template(Checkpoint(tmp_path)).render(MESSAGES) == expected
 
 
 def test_a_base_model_has_no_template():
-    assert read_chat_template(open_checkpoint(GPT2).folder) is None
+    assert read_chat_template(open_checkpoint(GPT2)) is None
 
 
 def test_a_template_may_refuse_messages():

@@ -7,6 +7,7 @@ import transformers
 from checkpoints import GPT2, SMOLLM2_135M, START, save_tokenizer
 
 from tilework.errors import ArgumentError, FormatError, NotFoundError
+from tilework.formats.checkpoint import Checkpoint
 from tilework.formats.hub import open_checkpoint
 from tilework.llm.tokenizer import Detokenizer, StopFilter, Tokenizer
 
@@ -14,7 +15,7 @@ from tilework.llm.tokenizer import Detokenizer, StopFilter, Tokenizer
 @pytest.fixture
 def byte_tokenizer(tmp_path):
     save_tokenizer(tmp_path)
-    return Tokenizer(tmp_path)
+    return Tokenizer(Checkpoint(tmp_path))
 
 
 def stream(tokenizer, prompt, tokens):
@@ -36,7 +37,7 @@ def test_token_ids_are_those_of_transformers(name):
     text = "Naïve café: 12,345 € 日本語 🙂\n\tdon't <|endoftext|> stop "
     folder = open_checkpoint(name).folder
     expected = transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids
-    assert Tokenizer(folder).encode(text) == expected
+    assert Tokenizer(Checkpoint(folder)).encode(text) == expected
 
 
 def test_a_character_split_over_tokens_comes_out_whole(byte_tokenizer):
@@ -56,7 +57,7 @@ def test_a_continuation_keeps_its_leading_space(tmp_path):
     backend.decoder = tokenizers.decoders.Metaspace()
     backend.add_special_tokens(["<s>"])
     backend.save(str(tmp_path / "tokenizer.json"))
-    assert "".join(stream(Tokenizer(tmp_path), [0], [1, 2, 0])) == " b a"
+    assert "".join(stream(Tokenizer(Checkpoint(tmp_path)), [0], [1, 2, 0])) == " b a"
 
 
 def test_a_stop_string_split_over_pieces_never_shows():
@@ -76,7 +77,7 @@ def test_a_saved_truncation_does_not_cut_prompts(tmp_path):
     backend = save_tokenizer(tmp_path).backend_tokenizer
     backend.enable_truncation(4)
     backend.save(str(tmp_path / "tokenizer.json"))
-    assert len(Tokenizer(tmp_path).encode("x" * 20)) == 21
+    assert len(Tokenizer(Checkpoint(tmp_path)).encode("x" * 20)) == 21
 
 
 def test_tokenizers_1_is_compiled_without_truncation_or_padding(tmp_path, monkeypatch):
@@ -91,7 +92,7 @@ def test_tokenizers_1_is_compiled_without_truncation_or_padding(tmp_path, monkey
             return compiled
 
     monkeypatch.setattr(tokenizers, "Tokenizer", SimpleNamespace(from_str=lambda _: Settings()))
-    tokenizer = Tokenizer(tmp_path)
+    tokenizer = Tokenizer(Checkpoint(tmp_path))
     assert tokenizer.decode(tokenizer.encode("5 €")) == "5 €"
 
 
@@ -102,7 +103,7 @@ def test_text_that_is_not_unicode_is_an_error(byte_tokenizer):
 
 def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):
     with pytest.raises(NotFoundError, match=r"tokenizer\.json"):
-        Tokenizer(tmp_path).encode("text")
+        Tokenizer(Checkpoint(tmp_path)).encode("text")
     (tmp_path / "tokenizer.json").write_text('{"version": ')
     with pytest.raises(FormatError, match=r"tokenizer\.json"):
-        Tokenizer(tmp_path)
+        Tokenizer(Checkpoint(tmp_path))

@@ -1,6 +1,6 @@
 """Element types: plain ones, block-quantized ones, and how the host holds each."""
 
-from tilework.dtypes import ggml
+from tilework.dtypes import ggml, grouped
 from tilework.dtypes.blocks import (
     Affine,
     Block,
@@ -16,6 +16,7 @@ from tilework.dtypes.dtype import DType, FloatFormat, promote
 from tilework.dtypes.formats import (
     INT4_BLOCKS,
     INT6_BLOCKS,
+    INT7_ACTIVATIONS,
     INT8_ACTIVATIONS,
     INT8_BLOCKS,
     INT8_HALVES,
@@ -37,6 +38,7 @@ from tilework.dtypes.scaled import MXFP4, MXFP8, MXFP8_E5M2, NVFP4, PLAIN_FORMAT
 __all__ = [
     "INT4_BLOCKS",
     "INT6_BLOCKS",
+    "INT7_ACTIVATIONS",
     "INT8_ACTIVATIONS",
     "INT8_BLOCKS",
     "INT8_HALVES",
@@ -64,6 +66,7 @@ __all__ = [
     "from_numpy_dtype",
     "from_storage",
     "ggml",
+    "grouped",
     "is_finite",
     "promote",
     "quantize",

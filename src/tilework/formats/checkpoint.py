@@ -1,14 +1,19 @@
-"""A folder that holds a model in the layout that transformers saves."""
+"""A model's config, tokenizer files and tensors, in the terms that transformers uses."""
 
+import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import msgspec
 
 from tilework.errors import FormatError, NotFoundError
-from tilework.formats.safetensors import StoredTensor, read_header
-from tilework.formats.text_files import read_json
+from tilework.formats.notes import read_notes
+from tilework.formats.safetensors import read_header
+from tilework.formats.scaled_weights import join_scales
+from tilework.formats.schemes import Scheme, take_scheme
+from tilework.formats.stored import StoredTensor
+from tilework.formats.text_files import checked, parse_json, read_text
 
 T = TypeVar("T")
 
@@ -43,32 +48,65 @@ class _EndTokens(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model as transformers saves it. A source of another kind presents itself as one of these.
+
+    Its tensors are under transformers' keys, each with its scales in one quantized type.
+    """
+
     folder: Path
 
+    def source(self, name: str) -> Path:
+        """Where one of the small files comes from."""
+        return self.folder / name
+
+    def text(self, name: str) -> str | None:
+        """One of the small files, if the checkpoint has it."""
+        return read_text(self.source(name)) if self.source(name).exists() else None
+
+    def json(self, name: str, schema: type[T]) -> T | None:
+        text = self.text(name)
+        return None if text is None else parse_json(text, schema, self.source(name))
+
+    def small_files(self) -> dict[str, bytes]:
+        """What a folder needs besides these tensors, if they are saved with their types."""
+        texts = {name: self.text(name) for name in SMALL_FILES if name != WEIGHT_INDEX}
+        texts[CONFIG] = json.dumps(self.config(dict), indent=2)
+        return {name: text.encode() for name, text in texts.items() if text is not None}
+
     def config(self, schema: type[T]) -> T:
-        if not (self.folder / CONFIG).exists():
+        """The model's settings, without those that say how its tensors are stored."""
+        return checked(self._settings()[0], schema, self.source(CONFIG))
+
+    def _settings(self) -> tuple[dict[str, Any], Scheme | None]:
+        if (settings := self.json(CONFIG, dict)) is None:
             raise NotFoundError(
-                f"{self.folder} has no {CONFIG}. Name a model that was saved by transformers."
+                f"{self.folder} has no {CONFIG}. "
+                "Name a GGUF file, or a model that was saved by transformers."
             )
-        return read_json(self.folder / CONFIG, schema)
+        return settings, take_scheme(settings, self.source(CONFIG))
 
     def end_tokens(self) -> frozenset[int]:
         """The tokens that end a generation. The generation config overrides the model's."""
-        for path in (self.folder / GENERATION_CONFIG, self.folder / CONFIG):
-            if path.exists() and (ids := read_json(path, _EndTokens).eos_token_id) is not None:
+        for name in (GENERATION_CONFIG, CONFIG):
+            if (given := self.json(name, _EndTokens)) and (ids := given.eos_token_id) is not None:
                 return frozenset([ids] if isinstance(ids, int) else ids)
         return frozenset()
 
     def weight_names(self) -> list[str]:
         """The files that should hold the weights, whether or not they are there."""
-        index = self.folder / WEIGHT_INDEX
-        if (self.folder / WEIGHTS).exists() or not index.exists():
+        if (self.folder / WEIGHTS).exists() or not (index := self.json(WEIGHT_INDEX, _Index)):
             return [WEIGHTS]
-        names = sorted(set(read_json(index, _Index).weight_map.values()))
+        names = sorted(set(index.weight_map.values()))
         for name in names:
-            if Path(name).name != name:
-                raise FormatError(f"{index} names {name!r}. Shards must lie next to their index.")
+            if Path(name).name != name or name in ("", ".."):
+                raise FormatError(
+                    f"{self.source(WEIGHT_INDEX)} names {name!r}. "
+                    "Shards must lie next to their index."
+                )
         return names
+
+    def has_weights(self) -> bool:
+        return all((self.folder / name).exists() for name in self.weight_names())
 
     def weight_files(self) -> list[Path]:
         paths = [self.folder / name for name in self.weight_names()]
@@ -76,7 +114,7 @@ class Checkpoint:
             if not path.exists():
                 raise NotFoundError(
                     f"{self.folder} has no {path.name}. Download the model again, or, if its "
-                    "weights are in another format, save them as safetensors."
+                    "weights are in another format, save them as safetensors or GGUF."
                 )
         return paths
 
@@ -85,8 +123,14 @@ class Checkpoint:
         return [_identity(path) for path in self.weight_files()]
 
     def tensors(self) -> dict[str, StoredTensor]:
-        headers = map(read_header, self.weight_files())
-        return {name: tensor for header in headers for name, tensor in header.items()}
+        shards = [read_notes(read_header(path), path)[1] for path in self.weight_files()]
+        tensors = {key: tensor for shard in shards for key, tensor in shard.items()}
+        if len(shards) > 1 and (index := self.json(WEIGHT_INDEX, _Index)):
+            # A key may be left over in another shard than the one that the index names.
+            for name, shard in zip(self.weight_names(), shards, strict=True):
+                tensors |= {key: x for key, x in shard.items() if index.weight_map.get(key) == name}
+        scheme = self._settings()[1]
+        return tensors if scheme is None else join_scales(tensors, scheme)
 
 
 def _identity(path: Path) -> tuple[str, int, int]:

@@ -1,10 +1,14 @@
-"""From a model's name to its files: a folder, the hub's cache, or a download."""
+"""From a model's name to its files: a file, a folder, the hub's cache, or a download."""
 
+import glob
 import os
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from tilework.errors import ArgumentError, NotFoundError
+from tilework.formats import gguf
 from tilework.formats.checkpoint import CONFIG, SMALL_FILES, TOKENIZER, Checkpoint
 from tilework.runtime import DiskCache
 
@@ -14,32 +18,69 @@ def open_checkpoint(
     revision: str | None = None,
     vet: Callable[[Checkpoint], object] = lambda checkpoint: None,
 ) -> Checkpoint:
-    """The checkpoint in a folder or on the hub. One that is cached takes no network call.
+    """The checkpoint on the disk or on the hub. One that is cached takes no network call.
 
+    A GGUF file in a folder or a repository is named after a colon, in full or by its quantization.
     Before weights are downloaded, `vet` sees the other files, and may refuse them by raising.
     """
     if not isinstance(name, str | os.PathLike):
-        raise ArgumentError(f"The model is given as {name!r}. Give its name, or its folder's path.")
+        raise ArgumentError(f"The model is given as {name!r}. Give its name, or its path.")
     if not isinstance(revision, str | None):
         raise ArgumentError(f"revision is {revision!r}. Name a branch, a tag or a commit.")
-    path = os.path.expanduser(name)
-    if os.path.isdir(path):
+    place, tag = _split(os.fspath(name))
+    if os.path.exists(path := os.path.expanduser(place)):
         if revision is not None:
-            raise ArgumentError(f"{name} is a folder, which has no revisions. Leave revision out.")
-        return Checkpoint(Path(path).absolute())
-    if os.path.exists(path):
-        raise NotFoundError(f"{name} is a file. Name the folder that holds {CONFIG}.")
-    if not isinstance(name, str) or os.path.isabs(name) or name.startswith((".", "~")):
-        raise NotFoundError(f"There is no folder {name}. Check the path.")
+            raise ArgumentError(f"{place} is local, and has no revisions. Leave revision out.")
+        return _local(Path(path).absolute(), tag)
+    is_path = os.path.isabs(place) or place.startswith((".", "~")) or place.endswith(gguf.SUFFIX)
+    if is_path or not isinstance(name, str):
+        raise NotFoundError(f"There is no folder or file {place}. Check the path.")
 
     revision = revision or "main"
     # Remembering where the hub's client keeps its cache saves importing the client.
     remembered = DiskCache.instance().get_or_build(DiskCache.key("hub cache"), _hub_cache)
     return (
-        _cached(remembered, name, revision)
-        or _cached(_hub_cache(), name, revision)
-        or _download(name, revision, vet)
+        _cached(remembered, place, tag, revision)
+        or _cached(_hub_cache(), place, tag, revision)
+        or _download(place, tag, revision, vet)
     )
+
+
+def _split(name: str) -> tuple[str, str | None]:
+    """The place, and which GGUF file in it is meant."""
+    if os.path.exists(os.path.expanduser(name)):
+        return name, None
+    if match := re.fullmatch(r"(.{2,}):([^:]+)", name):
+        return match[1], match[2]
+    match = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)/(.+\.gguf)", name)
+    return (match[1], match[2]) if match and not os.path.isdir(match[1]) else (name, None)
+
+
+def _local(path: Path, tag: str | None) -> Checkpoint:
+    if not path.is_dir():
+        if tag is not None or not path.is_file() or not gguf.is_gguf(path):
+            raise NotFoundError(
+                f"{path} is a file. Name a GGUF file, or the folder that holds {CONFIG}."
+            )
+        return _gguf(path)
+    folder = Checkpoint(path)
+    if tag is None and (_is_whole(folder) or not gguf.models_among(_gguf_files(path))):
+        return folder
+    return _gguf(path / gguf.choose(_gguf_files(path), tag, str(path)))
+
+
+def _gguf(path: Path) -> Checkpoint:
+    return gguf.GgufCheckpoint(path.parent, path.name)
+
+
+def _gguf_files(folder: Path) -> list[str]:
+    """The parts of a split model often have a folder to themselves."""
+    paths = [*folder.glob(f"*{gguf.SUFFIX}"), *folder.glob(f"*/*{gguf.SUFFIX}")]
+    return [path.relative_to(folder).as_posix() for path in paths]
+
+
+def _is_whole(checkpoint: Checkpoint) -> bool:
+    return checkpoint.source(CONFIG).exists() and checkpoint.has_weights()
 
 
 def _hub_cache() -> bytes:
@@ -48,31 +89,64 @@ def _hub_cache() -> bytes:
     return os.fsencode(os.path.abspath(HF_HUB_CACHE))
 
 
-def _cached(hub_cache: bytes, name: str, revision: str) -> Checkpoint | None:
+def _cached(hub_cache: bytes, name: str, tag: str | None, revision: str) -> Checkpoint | None:
     """The snapshot in the cache's documented layout, if it is complete."""
     repository = Path(os.fsdecode(hub_cache), "--".join(["models", *name.split("/")]))
     reference = repository / "refs" / revision
     commit = reference.read_text().strip() if os.path.isfile(reference) else revision
     folder = repository / "snapshots" / commit
-    if not all(os.path.exists(folder / file) for file in (CONFIG, TOKENIZER)):
-        return None
-    checkpoint = Checkpoint(folder)
-    return checkpoint if all((folder / f).exists() for f in checkpoint.weight_names()) else None
+    if tag is None and os.path.exists(folder / TOKENIZER) and _is_whole(Checkpoint(folder)):
+        return Checkpoint(folder)
+    # Without a tag, a GGUF file is meant only if the repository was seen to hold nothing else.
+    if (file := DiskCache.instance().get(_choice_key(name, tag, commit))) is not None:
+        found = [file.decode()]
+    else:
+        found = gguf.models_among(_gguf_files(folder), tag) if tag else []
+    if len(found) == 1 and (checkpoint := _gguf(folder / found[0])).has_weights():
+        return checkpoint
+    return None
 
 
-def _download(name: str, revision: str, vet: Callable[[Checkpoint], object]) -> Checkpoint:
-    checkpoint = Checkpoint(_fetch(name, revision, SMALL_FILES))
-    vet(checkpoint)
-    # A snapshot is named for its commit, and the branch may have moved since.
-    _fetch(name, checkpoint.folder.name, checkpoint.weight_names())
-    return checkpoint
+def _choice_key(name: str, tag: str | None, commit: str) -> str:
+    return DiskCache.key("GGUF file", name, tag, commit)
+
+
+def _download(
+    name: str, tag: str | None, revision: str, vet: Callable[[Checkpoint], object]
+) -> Checkpoint:
+    if tag is None:
+        checkpoint = Checkpoint(_fetch(name, revision, SMALL_FILES))
+        if checkpoint.source(CONFIG).exists():
+            vet(checkpoint)
+            # A snapshot is named for its commit, and the branch may have moved since.
+            _fetch(name, checkpoint.folder.name, checkpoint.weight_names())
+            if checkpoint.has_weights():
+                return checkpoint
+
+    from huggingface_hub import list_repo_files
+
+    with _explained(name, revision):
+        files = list_repo_files(name, revision=revision)
+    file = gguf.choose(files, tag, name)
+    folder = _fetch(name, revision, gguf.parts_of(file))
+    DiskCache.instance().get_or_build(_choice_key(name, tag, folder.name), file.encode)
+    return _gguf(folder / file)
 
 
 def _fetch(name: str, revision: str, files: Sequence[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
+    from huggingface_hub import snapshot_download
+
+    patterns = [glob.escape(file) for file in files]
+    with _explained(name, revision):
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+
+
+@contextmanager
+def _explained(name: str, revision: str) -> Iterator[None]:
+    from huggingface_hub import errors
 
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(files)))
+        yield
     except errors.RevisionNotFoundError as error:
         raise NotFoundError(
             f"{name} has no revision {revision!r}. Name a branch, a tag or a commit."

@@ -1,7 +1,6 @@
 """Safetensors files as bytes, so that every element type reads and writes alike."""
 
 import math
-import mmap
 import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,8 +12,9 @@ from typing import Annotated, Any, BinaryIO
 
 import msgspec
 
-from tilework.dtypes import Array, DType
+from tilework.dtypes import DType
 from tilework.errors import FileError, FormatError, NotFoundError
+from tilework.formats.stored import StoredTensor
 from tilework.formats.text_files import REPAIR, unreadable
 
 METADATA_KEY = "__metadata__"
@@ -35,31 +35,6 @@ class _Entry(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class StoredTensor:
-    """Where a tensor lies in a file."""
-
-    key: str
-    dtype: DType
-    shape: tuple[int, ...]
-    path: Path
-    offset: int
-    nbytes: int
-
-    def read(self) -> memoryview:
-        """Map the bytes. They leave the process's memory when the view is dropped."""
-        with self.path.open("rb") as file:
-            mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-        return memoryview(mapping)[self.offset : self.offset + self.nbytes]
-
-    def read_into(self, file: BufferedReader, data: Array) -> Array:
-        """Unlike a mapping, this cannot crash if the file shrinks meanwhile."""
-        file.seek(self.offset)
-        if file.readinto(data.data) != self.nbytes:
-            raise FormatError(f"{self.path} was cut short while it was read. Load it again.")
-        return data
-
-
-@dataclass(frozen=True)
 class Header:
     tensors: dict[str, StoredTensor]
     metadata: dict[str, str]
@@ -75,9 +50,9 @@ def open_file(path: Path) -> Iterator[tuple[BufferedReader, Header]]:
         raise unreadable(path, error) from error
 
 
-def read_header(path: Path) -> dict[str, StoredTensor]:
+def read_header(path: Path) -> Header:
     with open_file(path) as (_, header):
-        return header.tensors
+        return header
 
 
 def _parse(file: BufferedReader, path: Path) -> Header:

@@ -24,13 +24,18 @@ def read_text(path: Path) -> str:
         raise FormatError(f"{path} is not text: {error}. {REPAIR}") from error
 
 
-def read_json(path: Path, schema: type[T]) -> T:
-    """Read a JSON file and check it against `schema`."""
+def parse_json(text: str, schema: type[T], path: Path) -> T:
+    """Parse the text of the file at `path`, and check it against `schema`."""
     try:
         # Python writes NaN and Infinity into JSON files, and only its own parser reads them.
-        return msgspec.convert(json.loads(read_text(path)), schema)
+        return checked(json.loads(text), schema, path)
     except json.JSONDecodeError as error:
         raise FormatError(f"{path} is not valid JSON: {error}. {REPAIR}") from error
+
+
+def checked(settings: object, schema: type[T], path: Path) -> T:
+    try:
+        return msgspec.convert(settings, schema)
     except msgspec.ValidationError as error:
         raise FormatError(f"{path} has a wrong setting: {error}. Correct it.") from error
 

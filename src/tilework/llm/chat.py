@@ -5,7 +5,6 @@ import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
-from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
@@ -16,8 +15,7 @@ import jinja2.sandbox
 import msgspec
 
 from tilework.errors import ArgumentError, FormatError
-from tilework.formats.checkpoint import CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG
-from tilework.formats.text_files import read_json, read_text
+from tilework.formats.checkpoint import CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG, Checkpoint
 
 Message = Mapping[str, Any]
 
@@ -80,26 +78,25 @@ class ChatTemplate:
         return text
 
 
-def read_chat_template(folder: Path) -> ChatTemplate | None:
-    source = _read_source(folder)
+def read_chat_template(checkpoint: Checkpoint) -> ChatTemplate | None:
+    source = _read_source(checkpoint)
     if source is None:
         return None
     special_tokens = {
         name: token if isinstance(token, str) else token.content
-        for path in (folder / SPECIAL_TOKENS, folder / TOKENIZER_CONFIG)
-        if path.exists()
-        for name, token in msgspec.structs.asdict(read_json(path, _SpecialTokens)).items()
+        for file in (SPECIAL_TOKENS, TOKENIZER_CONFIG)
+        if (tokens := checkpoint.json(file, _SpecialTokens))
+        for name, token in msgspec.structs.asdict(tokens).items()
         if token is not None
     }
     return ChatTemplate(source, special_tokens)
 
 
-def _read_source(folder: Path) -> str | None:
-    if (folder / CHAT_TEMPLATE).exists():
-        return read_text(folder / CHAT_TEMPLATE)
-    if not (folder / TOKENIZER_CONFIG).exists():
-        return None
-    source = read_json(folder / TOKENIZER_CONFIG, _TokenizerConfig).chat_template
+def _read_source(checkpoint: Checkpoint) -> str | None:
+    if (text := checkpoint.text(CHAT_TEMPLATE)) is not None:
+        return text
+    config = checkpoint.json(TOKENIZER_CONFIG, _TokenizerConfig) or _TokenizerConfig()
+    source = config.chat_template
     if isinstance(source, list):
         return next((entry.template for entry in source if entry.name == "default"), None)
     return source

@@ -7,8 +7,8 @@ from typing import Any
 import tokenizers
 
 from tilework.errors import ArgumentError, FormatError, NotFoundError
-from tilework.formats.checkpoint import TOKENIZER
-from tilework.formats.text_files import REPAIR, read_text
+from tilework.formats.checkpoint import TOKENIZER, Checkpoint
+from tilework.formats.text_files import REPAIR
 
 # What the bytes of an unfinished character decode to.
 _REPLACEMENT = "\ufffd"
@@ -18,14 +18,14 @@ _LONGEST_CHARACTER_BYTES = 4
 class Tokenizer:
     """A checkpoint's tokenizer. If it has none, prompts are token ids and the text is empty."""
 
-    def __init__(self, folder: Path) -> None:
-        self._path = folder / TOKENIZER
-        self._backend = _load(self._path) if self._path.exists() else None
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._folder, text = checkpoint.folder, checkpoint.text(TOKENIZER)
+        self._backend = None if text is None else _load(text, checkpoint.source(TOKENIZER))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if self._backend is None:
             raise NotFoundError(
-                f"{self._path} does not exist. Save the model's tokenizer there, or pass token ids."
+                f"The model in {self._folder} has no {TOKENIZER}. Add one, or pass token ids."
             )
         try:
             text.encode()
@@ -40,9 +40,8 @@ class Tokenizer:
         return "" if self._backend is None else str(self._backend.decode(list(token_ids)))
 
 
-def _load(path: Path) -> Any:
+def _load(text: str, path: Path) -> Any:
     """What encodes and decodes, in tokenizers 1 and in 0.x, which transformers still requires."""
-    text = read_text(path)
     try:
         backend: Any = tokenizers.Tokenizer.from_str(text)
         # A file saved during training may still ask for truncation or padding, which would alter
