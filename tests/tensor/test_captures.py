@@ -1,12 +1,16 @@
+import array
+import collections
 import contextvars
 import functools
 import gc
+import threading
 import types
 import weakref
 from dataclasses import dataclass
 
 import numpy as np
 import pytest
+import torch
 from numpy.testing import assert_allclose
 
 import tilework as tw
@@ -81,13 +85,47 @@ def by_reflection():
     return lambda: getattr(holder, name), functools.partial(setattr, holder, name)
 
 
+def in_wrapped_dicts():
+    settings = collections.ChainMap(collections.UserDict())
+    return lambda: settings["w"], lambda w: settings.update(w=w)
+
+
+def first_in_order():
+    choices = collections.OrderedDict()
+
+    def put(w):
+        choices[len(choices)] = w
+        choices.move_to_end(len(choices) - 1, last=False)
+
+    return lambda: next(iter(choices.values())), put
+
+
+def in_thread_local():
+    local = threading.local()
+    return lambda: local.w, functools.partial(setattr, local, "w")
+
+
+def behind_weak_reference():
+    holder = type("Holder", (), {})()
+    reference = weakref.ref(holder)
+    return lambda: reference().w, functools.partial(setattr, holder, "w")
+
+
+def in_default():
+    def get(w=None):
+        return w
+
+    return get, lambda w: setattr(get, "__defaults__", (w,))
+
+
 def out_of_sight():
     return HIDDEN.get, HIDDEN.set
 
 
 PLACES = [
     *(in_global, in_cell, in_attribute, in_slot, in_class, in_module, in_list, in_dict),
-    by_reflection,
+    *(by_reflection, in_wrapped_dicts, first_in_order, in_thread_local, behind_weak_reference),
+    in_default,
 ]
 
 
@@ -113,12 +151,50 @@ def test_a_captured_number_is_seen_and_only_a_change_traces_again(place):
     assert len(traces) == 2
 
 
-def test_a_small_numpy_array_is_watched():
-    table = np.ones(2, np.float32)
-    function, x = tw.jit(lambda x: x + tw.asarray(table)), tw.zeros(2)
-    function(x)
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: np.ones(2, np.float32),
+        lambda: np.ones(200_000, np.float32)[::2],
+        lambda: np.ones(2, tw.ones(1, dtype=tw.bfloat16).numpy().dtype),
+        lambda: torch.ones(2, dtype=torch.bfloat16),
+        lambda: array.array("f", [1, 1]),
+        lambda: bytearray([1, 1]),
+    ],
+)
+def test_a_write_to_a_captured_array_of_any_kind_is_seen(make):
+    table, traces = make(), []
+    function = tw.jit(lambda x: traces.append(1) or x + tw.asarray(table)[:2])
+    assert function(tw.zeros(2)).tolist() == function(tw.zeros(2)).tolist() == [1, 1]
     table[1] = 5
-    assert function(x).tolist() == [1, 5]
+    assert function(tw.zeros(2)).tolist() == [1, 5]
+    assert len(traces) == 2
+
+
+def test_a_read_only_view_changes_with_its_base():
+    base = np.ones(1, np.float32)
+    view = np.broadcast_to(base, (2,))
+    function = tw.jit(lambda x: x + view)
+    function(tw.zeros(2))
+    base[0] = 5
+    assert function(tw.zeros(2)).tolist() == [5, 5]
+
+
+def test_a_list_or_an_array_that_is_changed_and_used_is_no_log():
+    history, count = [], np.zeros(1, np.float32)
+
+    @tw.jit
+    def logged(x):
+        history.append(1)
+        return x + len(history)
+
+    @tw.jit
+    def counted(x):
+        count[:] += 1
+        return x + count
+
+    assert [logged(tw.zeros(1)).item() for _ in range(3)] == [1, 2, 3]
+    assert [counted(tw.zeros(1)).item() for _ in range(3)] == [1, 2, 3]
 
 
 def test_new_weights_are_repacked_but_not_compiled_for_and_the_old_are_freed():

@@ -7,11 +7,15 @@ some code on the way mentions. It does not enter the standard library or Tilewor
 import dis
 import enum
 import sys
-from collections import defaultdict, deque
+import threading
+import weakref
+import zlib
+from array import array
+from collections import ChainMap, UserDict, UserList, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cached_property, lru_cache, partial
-from operator import call, getitem, is_
+from operator import call, eq, getitem, is_
 from types import (
     BuiltinMethodType,
     CodeType,
@@ -26,6 +30,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilework.tensor.exchange import host_view
 from tilework.tensor.stream import Value
 from tilework.tensor.tensor import Tensor
 
@@ -40,8 +45,8 @@ _LOWER_LAYERS = tuple(
 _REFLECTION = {"getattr", "vars", "__dict__", "attrgetter", "asdict", "astuple"}
 # The special methods that run only if the code names them or their class. Syntax calls the others.
 _EXPLICIT = {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__del__"}
-# A NumPy array up to this size is watched for writes as well.
-_WATCHED_BYTES = 1 << 16
+# The methods that add to a log without reading it.
+_LOGGING = {"append", "extend", "add"}
 _MISSING = object()
 _GONE = (LookupError, AttributeError, ValueError)
 
@@ -108,7 +113,7 @@ class Captures:
             for x in self._places
             if x.is_unchanged() or not isinstance(x.held, ATOMS) or x.name in self._reads
         ]
-        kept = [x for x in self._measures if x.is_unchanged(lambda a, b: a == b)]
+        kept = [x for x in self._measures if x.name in self._reads or x.is_unchanged(eq)]
         return Guard(places, kept + [_Place(read, read()) for read in measures])
 
     @contextmanager
@@ -131,7 +136,8 @@ class Captures:
             self._stack.append(held)
 
     def _measure(self, function: Callable[[Any], object], subject: object) -> None:
-        self._measures.append(_Place(partial(function, subject), function(subject)))
+        name = self._names.get(id(subject))
+        self._measures.append(_Place(partial(function, subject), function(subject), name))
 
     def _visit(self, x: Any) -> None:
         if isinstance(x, ATOMS) or id(x) in self._seen:
@@ -156,9 +162,16 @@ class Captures:
             case type():
                 self._mentioned |= {"__init__", "__post_init__"}
                 self._visit_class(x)
-            case np.ndarray():
-                if x.nbytes <= _WATCHED_BYTES:
-                    self._measure(np.ndarray.tobytes, x)
+            case np.ndarray() if not x.flags.writeable:
+                self._stack.append(x.base)
+            case np.ndarray() | array() | bytearray() | memoryview():
+                self._measure(_checksum, x)
+            case weakref.ref():
+                self._watch(x)
+            case _ if hasattr(type(x), "__dlpack__"):
+                # What cannot be exported cannot have been read into a tensor either.
+                with suppress(BufferError, RuntimeError):
+                    self._measure(_foreign_checksum, x)
             case _:
                 self._visit_items(x)
                 self._visit_instance(x)
@@ -166,7 +179,7 @@ class Captures:
     def _visit_items(self, x: object) -> None:
         name = self._names.get(id(x))
         if isinstance(x, dict | MappingProxyType):
-            self._measure(len, x)
+            self._measure(list, x)
             for key in list(x):
                 self._watch(partial(x.get, key, _MISSING), key if key in self._mentioned else name)
         elif isinstance(x, list | deque):
@@ -175,12 +188,15 @@ class Captures:
                 self._watch(partial(getitem, x, index), name)
         elif isinstance(x, set):
             self._measure(frozenset, x)
+        elif isinstance(x, UserDict | UserList | ChainMap):
+            self._watch(partial(getattr, x, "maps" if isinstance(x, ChainMap) else "data"), name)
         if isinstance(x, tuple | set | frozenset):
             self._stack += x
 
     def _visit_instance(self, x: Any) -> None:
         kind = type(x)
-        attributes = getattr(x, "__dict__", {}) if kind.__dictoffset__ else {}
+        has_dict = kind.__dictoffset__ or isinstance(x, threading.local)
+        attributes = getattr(x, "__dict__", {}) if has_dict else {}
         if "__wrapped__" in attributes:
             self._stack.append(x.__wrapped__)
         if kind.__module__.startswith(_LOWER_LAYERS):
@@ -223,7 +239,10 @@ class Captures:
                 self._watch(partial(scope.get, name, _MISSING), name)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._watch(partial(getattr, cell, "cell_contents"), name)
-        self._stack += function.__defaults__, function.__kwdefaults__
+        # A notebook's autoreload replaces these and keeps the function.
+        for part in ("__code__", "__defaults__", "__kwdefaults__"):
+            if getattr(function, part):
+                self._watch(partial(getattr, function, part))
         self._stack += map(sys.modules.get, names.imports)
         self._offer(vars(function), partial(partial, getattr, function), is_reflected=False)
         if "globals" in names.globals:
@@ -243,6 +262,15 @@ class Captures:
                     self._waiting[name].append((read, is_reflected))
 
 
+def _checksum(buffer: Any) -> object:
+    x = np.asarray(buffer)
+    return x.shape, x.dtype, zlib.crc32(x.ravel("K"))
+
+
+def _foreign_checksum(x: Any) -> object:
+    return _checksum(host_view(x.detach() if hasattr(x, "detach") else x)[0])
+
+
 def _is_opaque(module: object) -> bool:
     name = str(module)
     return (
@@ -254,7 +282,7 @@ class _Names(NamedTuple):
     mentioned: frozenset[str]
     globals: frozenset[str]
     imports: frozenset[str]
-    # The names and strings that it loads, other than to count in them.
+    # The names and strings that it loads, other than to count or log in them.
     reads: frozenset[str]
 
 
@@ -281,11 +309,13 @@ def _names_in(code: CodeType) -> _Names:
 
 
 def _is_tally(following: Sequence[dis.Instruction]) -> bool:
-    """Whether a load is only that of `name += 1` or `name[0] += 1`, judged by what follows it."""
+    """Whether a load is only that of `name += 1`, `name[0] += 1` or `name.append(...)`."""
     is_constant = False
     for instruction in following:
         if instruction.opname == "BINARY_OP" and instruction.argrepr == "+=":
             return is_constant
+        if instruction.opname in ("LOAD_METHOD", "LOAD_ATTR"):
+            return instruction.argval in _LOGGING
         is_constant = instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
         is_subscript = instruction.opname == "BINARY_SUBSCR" or instruction.argrepr == "[]"
         if not (is_constant or is_subscript or instruction.opname == "COPY"):

@@ -9,13 +9,23 @@ from typing import Any
 import numpy as np
 
 from tilework.dtypes import Array, DType, ElementType, from_numpy_dtype, from_storage, storage_bytes
-from tilework.errors import ArgumentError, ExchangeError
+from tilework.errors import ArgumentError, DTypeError, ExchangeError
 from tilework.formats import dlpack
 from tilework.runtime import HostBuffer, HostMemory, get_device
 from tilework.tensor.creation import asarray
 from tilework.tensor.tensor import DeviceLike, Tensor, evaluate
 
 __all__ = ["from_dlpack"]
+
+# For each ufunc that `array + tensor` and the like come to, the tensor's reflected method.
+_REFLECTED = {
+    "add": "radd", "subtract": "rsub", "multiply": "rmul", "divide": "rtruediv",
+    "floor_divide": "rfloordiv", "remainder": "rmod", "divmod": "rdivmod", "power": "rpow",
+    "matmul": "rmatmul", "left_shift": "rlshift", "right_shift": "rrshift", "bitwise_and": "rand",
+    "bitwise_or": "ror", "bitwise_xor": "rxor", "less": "gt", "less_equal": "ge", "greater": "lt",
+    "greater_equal": "le", "equal": "eq", "not_equal": "ne",
+}  # fmt: skip
+_ARRAYS = (np.ndarray, np.generic)
 
 
 def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
@@ -36,7 +46,7 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
                 raise _needs_copy(f"NumPy stores {x.dtype} another way than Tilework does")
             return asarray(x, device=device)
     else:
-        array, dtype, shape = dlpack.from_capsule(_capsule_of(x, copy))
+        array, dtype, shape = host_view(x, copy)
     if copy is not False:
         return Tensor.from_storage(array, shape, dtype, device)
     memory = get_device(device).device_memory
@@ -45,6 +55,15 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     if not (array.flags.c_contiguous and array.flags.aligned):
         raise _needs_copy("the array is not contiguous and aligned")
     return Tensor.from_buffer(memory.wrap(array), shape, dtype, device)
+
+
+def host_view(x: Any, copy: bool | None = None) -> tuple[Array, DType, tuple[int, ...]]:
+    """Another library's array: its storage on the host, its dtype and its shape."""
+    try:
+        capsule = _capsule_of(x, copy)
+    except BufferError as error:
+        raise ExchangeError(str(error)) from error
+    return dlpack.from_capsule(capsule)
 
 
 def to_dlpack(
@@ -95,6 +114,24 @@ def to_numpy(x: Tensor, dtype: Any = None, copy: bool | None = None) -> Array:
     if copy is False and dtype is not None and array.dtype != dtype:
         raise _needs_copy(f"the tensor is {x.dtype}")
     return np.asarray(array, dtype)
+
+
+def call_ufunc(
+    ufunc: np.ufunc, method: str, inputs: tuple[Any, ...], options: dict[str, Any]
+) -> Any:
+    """`Tensor.__array_ufunc__`. Operators are recorded, and NumPy computes the rest itself."""
+    reflected, first = _REFLECTED.get(ufunc.__name__), inputs[0]
+    if reflected and method == "__call__" and not options and isinstance(first, _ARRAYS):
+        # NumPy turns a scalar into an array to compare it, and a scalar must promote nothing.
+        return getattr(inputs[1], f"__{reflected}__")(first if first.ndim else first[()])
+    written = inputs[:1] if method == "at" else options.get("out", ())
+    if any(isinstance(x, Tensor) for x in written):
+        raise DTypeError("NumPy cannot write to a tensor. Assign its result, as in `x[...] = y`.")
+
+    def plain(x: Any) -> Any:
+        return np.asarray(x) if isinstance(x, Tensor) else x
+
+    return getattr(ufunc, method)(*map(plain, inputs), **{k: plain(v) for k, v in options.items()})
 
 
 def reduce(x: Tensor) -> tuple[Any, ...]:
