@@ -18,6 +18,15 @@ if TYPE_CHECKING:
     from tilework import tile as tile
     from tilework.tensor import *  # type: ignore[no-redef]  # noqa: F403
 else:
+    # NumPy's and PyTorch's names for what the Array API calls something else.
+    _STANDARD_NAMES = {
+        "array": "asarray", "from_numpy": "asarray", "concatenate": "concat",
+        "cat": "concat", "transpose": "permute_dims", "swapaxes": "swap_dims", "dot": "matmul",
+        "cumsum": "cumulative_sum", "cumprod": "cumulative_prod", "unique": "unique_values",
+        "power": "pow", "mod": "remainder", "absolute": "abs", "clamp": "clip", "topk": "top_k",
+        "unsqueeze": "expand_dims", "ndarray": "Tensor", "softmax": "nn.softmax",
+        "rand": "random.random", "randn": "random.standard_normal",
+    }  # fmt: skip
 
     def __getattr__(name):
         if name.startswith("__array_") or (name.isidentifier() and not name.startswith("_")):
@@ -26,7 +35,10 @@ else:
             namespace = importlib.import_module(f"{__name__}.tensor")
             if name in namespace.__all__:
                 return globals().setdefault(name, getattr(namespace, name))
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "__version__":
+            return importlib.import_module("importlib.metadata").version(__name__)
+        remedy = f". Use `{_STANDARD_NAMES[name]}`." if name in _STANDARD_NAMES else ""
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}{remedy}")
 
     def __dir__():
         return sorted({*globals(), *importlib.import_module(f"{__name__}.tensor").__all__})

@@ -67,3 +67,7 @@ class ExchangeError(TileworkError, BufferError, ValueError):
 
 class UnsupportedError(TileworkError, NotImplementedError):
     """The input is valid, but Tilework cannot run it."""
+
+
+class LostWriteWarning(UserWarning):
+    """A write went to a tensor that nothing can read afterwards."""

@@ -6,6 +6,7 @@ import inspect
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 from conformance import assert_close, assert_same, normal, run
 
 import tilework as tw
@@ -245,7 +246,7 @@ def test_tile_is_both_a_package_and_a_function():
         (lambda x: tw.asarray([1, None]), TypeError),
         (lambda x: tw.asarray(2**64), ValueError),
         (lambda x: tw.asarray([1j]), TypeError),
-        (lambda x: tw.zeros(2, dtype="float32"), TypeError),
+        (lambda x: tw.zeros(2, dtype="real"), TypeError),
         (lambda x: tw.arange(0, np.inf), ValueError),
         (lambda x: tw.expand_dims(x, 3), IndexError),
         (lambda x: tw.sum(x, axis=(0, -2)), ValueError),
@@ -270,3 +271,71 @@ def test_a_mistake_raises_what_one_would_expect(mistake, error):
     with pytest.raises(error) as raised:
         mistake(tw.ones((2, 3)))
     assert isinstance(raised.value, tw.TileworkError)
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32, np.int64, np.uint64])
+def test_integers_compare_with_numbers_beyond_their_range(dtype):
+    least, greatest = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.array([least, 1, greatest], dtype)
+
+    def compare(x):
+        return [y for n in (least - 1, greatest + 1) for y in (x < n, x >= n, x == n, n > x)]
+
+    for result, expected in zip(compare(tw.asarray(x)), compare(x), strict=True):
+        assert_same(result.numpy(), expected)
+
+
+def test_a_number_beyond_a_saturating_type_keeps_its_value(device):
+    x = tw.asarray([448.0, 2.0], dtype=tw.float8_e4m3, device=device)
+    assert (x < 448.0).tolist() == [False, True]
+    assert (x < 449.0).tolist() == (x != np.inf).tolist() == [True, True]
+    quotient = x / 1024
+    assert quotient.dtype is x.dtype and quotient.tolist() == [448 / 1024, 2 / 1024]
+    assert (x.astype(tw.float4_e2m1) - 7).tolist() == [-1, -4]
+
+
+def test_a_dtype_may_be_spelled_as_in_numpy_or_pytorch():
+    for spelling in (np.int32, np.dtype(">i4"), "int32", torch.int32):
+        x = tw.asarray([1.0], dtype=spelling)
+        made = [
+            *(tw.zeros(1, dtype=spelling), tw.full(1, 2, dtype=spelling), x.astype(spelling)),
+            *(tw.arange(1, 3, dtype=spelling), tw.eye(1, dtype=spelling), x.sum(dtype=spelling)),
+            *(tw.linspace(0, 1, 2, dtype=spelling), tw.random.integers(3, dtype=spelling)),
+        ]
+        assert {y.dtype for y in (x, *made)} == {tw.int32}
+    assert [x.astype(kind).dtype for kind in (bool, int, float)] == [tw.bool, tw.int64, tw.float32]
+    for ambiguous in ("i8", "u4", "int", None):
+        with pytest.raises(tw.DTypeError):
+            x.astype(ambiguous)
+
+
+@pytest.mark.parametrize("decimals", [-1, 0, 2])
+def test_round_takes_decimals(decimals):
+    for x in (FLOATS * 30, np.arange(-40, 40, dtype=np.int32)):
+        assert_same(tw.asarray(x).round(decimals).numpy(), x.round(decimals))
+    assert round(tw.asarray(12.625), decimals) == round(12.625, decimals)
+
+
+def test_numpys_ufuncs_take_tensors_and_its_operators_give_them():
+    x, total = tw.asarray(FLOATS), np.ones_like(FLOATS)
+    assert_same(np.exp(x), np.exp(FLOATS))
+    assert_same(np.maximum.reduce(x), FLOATS.max(0))
+    alias = total
+    total += x
+    assert_same(alias, FLOATS + 1)
+    assert_same((total - x).numpy(), total - FLOATS)
+    assert_same((total[0, :, 0] @ x[0, :, :0]).numpy(), np.zeros(0, np.float32))
+    assert (np.float64(0.1) == tw.asarray(0.1)).item() and (np.float64(2) * x).dtype is tw.float32
+    assert (np.float32(0) < x).tolist() == (FLOATS > 0).tolist()
+    with pytest.raises(tw.DTypeError, match="cannot write"):
+        np.exp(total, out=x)
+
+
+def test_a_name_from_numpy_points_to_the_standards():
+    with pytest.raises(AttributeError, match="Use `asarray`"):
+        tw.array([1])
+
+
+def test_adding_booleans_in_place_is_their_or(device):
+    x, places = tw.asarray([True, False, False], device=device), [0, 1, 1]
+    assert tw.put(x, places, [False, True, False], accumulate=True).tolist() == [True, True, False]

@@ -68,7 +68,7 @@ def test_a_buffer_can_be_wrapped_without_a_copy():
         (lambda x: tw.sum(x, axis=2), tw.ShapeError),
         (lambda x: tw.squeeze(x, 0), tw.ShapeError),
         (lambda x: tw.concat([]), tw.ArgumentError),
-        (lambda x: tw.astype(x, np.float32), tw.DTypeError),
+        (lambda x: tw.astype(x, np.complex64), tw.DTypeError),
         (lambda x: tw.quantize(x, "int4"), tw.ShapeError),
         (lambda x: tw.zeros(-1), tw.ShapeError),
         (lambda x: tw.zeros(2.5), tw.ShapeError),

@@ -190,3 +190,22 @@ def test_an_interrupted_update_happens_once(monkeypatch):
             x.numpy()
     signal.signal(signal.SIGINT, handler)
     assert_array_equal(x, LARGE + 1)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_write_to_a_temporary_warns_that_it_is_lost():
+    x, held = tw.zeros((2, 2)), {"x": tw.zeros(2)}
+    x[0, 1] = held["x"][0] = 1
+    with pytest.warns(tw.LostWriteWarning, match=r"x\[i, j\]"):
+        x[0][1] = 5
+    with pytest.warns(tw.LostWriteWarning):
+        x.T[0, 1] += 5
+    assert x.tolist() == [[0, 1], [0, 0]]
+
+
+def test_evaluate_takes_containers():
+    x, y = tw.ones(2) + 1, tw.ones(2) + 2
+    tw.evaluate({"x": [x], "steps": 3}, y)
+    assert x.value.buffer is not None and y.value.buffer is not None
+    with pytest.raises(tw.DTypeError):
+        tw.evaluate(np.ones(2))

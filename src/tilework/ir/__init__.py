@@ -34,7 +34,15 @@ from tilework.ir.operation import (
 )
 from tilework.ir.rules import broadcast_shapes, normalize_axis, plain_dtype, slice_margins
 from tilework.ir.table import OPERATIONS, Definition, Family, definition
-from tilework.ir.traced import Traced, as_scalar, as_shape, record_promoted, tensor_type
+from tilework.ir.traced import (
+    Traced,
+    as_dtype,
+    as_scalar,
+    as_shape,
+    record_promoted,
+    saturates,
+    tensor_type,
+)
 from tilework.ir.values import (
     Attributes,
     Number,
@@ -79,6 +87,7 @@ __all__ = [
     "TensorStatus",
     "TensorType",
     "Traced",
+    "as_dtype",
     "as_scalar",
     "as_shape",
     "assign_statuses",
@@ -99,6 +108,7 @@ __all__ = [
     "record_promoted",
     "replay",
     "round_up",
+    "saturates",
     "sizes_of",
     "slice_margins",
     "symbol",

@@ -8,7 +8,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from tilework.dtypes import DType, ElementType, Quantized, promote
+from tilework.dtypes import DType, ElementType, Quantized, from_numpy_dtype, promote
 from tilework.errors import ArgumentError, DTypeError, ShapeError
 from tilework.ir.dims import Dim, Expr, Shape, element_count
 from tilework.ir.graph import Graph, check_type
@@ -26,8 +26,10 @@ _ON_BOOLEANS = {
     "bitwise_xor": "logical_xor",
     "bitwise_invert": "logical_not",
 }
+_ORDERINGS = ("less", "less_equal", "greater", "greater_equal")
+_COMPARISONS = (*_ORDERINGS, "equal", "not_equal")
 _COUNTS_BOOLEANS = (
-    *("less", "less_equal", "greater", "greater_equal", "floor_divide", "remainder", "pow"),
+    *(*_ORDERINGS, "floor_divide", "remainder", "pow"),
     *("bitwise_left_shift", "bitwise_right_shift"),
 )
 
@@ -37,7 +39,7 @@ class Traced:
 
     __slots__ = ()
     # Makes NumPy leave `array + traced` to the reflected operator.
-    __array_ufunc__ = None
+    __array_ufunc__: Any = None
 
     @property
     @abstractmethod
@@ -82,8 +84,7 @@ class Traced:
         return self
 
     def astype(self, dtype: DType) -> Self:
-        if not isinstance(dtype, DType):
-            raise DTypeError(f"{dtype!r} is not a dtype. Use one such as `tw.float32`.")
+        dtype = as_dtype(dtype)
         return self.copy() if dtype is self.dtype else self.apply("cast", self, dtype=dtype)
 
     def reshape(self, *shape: Dim | Sequence[Dim]) -> Self:
@@ -214,6 +215,21 @@ class Traced:
         return NotImplemented if is_foreign else self.apply(name, self, other)
 
 
+def as_dtype(given: Any) -> DType:
+    """A dtype from its name, from NumPy's or PyTorch's, or from one of Python's types of number."""
+    if isinstance(given, DType):
+        return given
+    if given is bool or given is int or given is float:
+        return Scalar(given()).dtype
+    if isinstance(given, np.dtype) or (isinstance(given, type) and issubclass(given, np.generic)):
+        return from_numpy_dtype(given)
+    # Only full names: "i8" is INT64 to NumPy, and INT8 to safetensors.
+    try:
+        return DType.parse(str(given)) if str(given).startswith("torch.") else DType(given)
+    except ValueError:
+        raise DTypeError(f"{given!r} is not a dtype. Use one such as `tw.float32`.") from None
+
+
 def as_shape(sizes: Dim | Sequence[Dim]) -> Shape:
     """A shape from one size or several, which may be NumPy's integers."""
     is_many = isinstance(sizes, (tuple, Sequence)) or getattr(sizes, "ndim", 0) > 0
@@ -246,6 +262,10 @@ def record_promoted(
         name = _ON_BOOLEANS[name]
     elif dtype is DType.BOOL and name in _COUNTS_BOOLEANS:
         dtype = DType.INT8
+    if dtype and row.elementwise and (wide := _beyond_range(name, operands[row.shared], dtype)):
+        operands[row.shared] = wide
+        (result,) = record_promoted(record, name, operands, attributes)
+        return (result if name in _COMPARISONS else result.astype(dtype),)
     if dtype:
         operands[row.shared] = [_convert(x, dtype) for x in operands[row.shared]]
     match name, operands:
@@ -271,9 +291,8 @@ def as_scalar(value: Any) -> Scalar:
         return value
     value = value.item() if isinstance(value, np.generic) else value
     if type(value) not in (bool, int, float):
-        raise DTypeError(
-            f"An operand cannot be a {type(value).__name__}. Use a Python number, or `asarray`."
-        )
+        kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+        raise DTypeError(f"An operand cannot be a {kind}. Use a Python number, or `asarray`.")
     return Scalar(value)
 
 
@@ -287,6 +306,26 @@ def _shared_dtype(row: Definition, operands: Sequence[Traced | Scalar]) -> DType
     if not dtype.is_float and (row.needs_floats or DType.FP32 in scalars):
         return DType.FP32
     return DType.INT64 if dtype is DType.BOOL and DType.INT64 in scalars else dtype
+
+
+def saturates(dtype: ElementType) -> bool:
+    """Whether it is a float with no infinity, so that a large number becomes a smaller one."""
+    return isinstance(dtype, DType) and dtype.is_float and not dtype.float_format.has_infinity
+
+
+def _beyond_range(name: str, operands: list[T | Scalar], dtype: DType) -> list[T | Scalar] | None:
+    """FP32 operands that give the true result, if `dtype` cannot hold a scalar that counts."""
+    is_comparison = dtype.is_integer and name in _COMPARISONS
+    if not (is_comparison or (saturates(dtype) and name != "nextafter")):
+        return None
+    scalars = [x.value for x in operands if isinstance(x, Scalar)]
+    if len(scalars) == len(operands) or not any(x < dtype.min or x > dtype.max for x in scalars):
+        return None
+    # Every integer of the type lies on the same side of the scalar as 0 does.
+    return [
+        x if isinstance(x, Scalar) else (x != x if is_comparison else x).astype(DType.FP32)
+        for x in operands
+    ]
 
 
 def _convert(x: T | Scalar, dtype: DType) -> T | Scalar:

@@ -25,12 +25,6 @@ def integers(given: Any, name: str) -> tuple[int, ...]:
     return tuple(integer(each, name) for each in (given if is_many else [given]))
 
 
-def expect_dtype(dtype: object) -> DType:
-    if not isinstance(dtype, DType):
-        raise DTypeError(f"{dtype!r} is not a dtype. Use one such as `tw.float32`.")
-    return dtype
-
-
 def dtype_of(x: Tensor) -> DType:
     """The type that reading an element of `x` gives."""
     return plain_dtype(expect_tensor(x).dtype)

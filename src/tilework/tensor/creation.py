@@ -8,10 +8,10 @@ import numpy as np
 
 from tilework.dtypes import Array, DType, from_numpy_dtype, to_numpy_dtype, to_storage
 from tilework.errors import ArgumentError, DTypeError, ShapeError
-from tilework.ir import Dim, Expr, Number, Scalar, as_shape, is_nonnegative
+from tilework.ir import Dim, Expr, Number, Scalar, as_dtype, as_shape, is_nonnegative
 from tilework.runtime import HostBuffer, get_device
 from tilework.tensor import stream
-from tilework.tensor.arguments import dtype_of, expect_dtype
+from tilework.tensor.arguments import dtype_of
 from tilework.tensor.data_types import result_type
 from tilework.tensor.methods import sibling
 from tilework.tensor.tensor import DeviceLike, Tensor, apply, evaluate, expect_tensor
@@ -34,8 +34,7 @@ def asarray(
 
     It never shares memory that its source could write to, so `copy=False` takes only a tensor.
     """
-    if dtype is not None:
-        expect_dtype(dtype)
+    dtype = None if dtype is None else as_dtype(dtype)
     if isinstance(obj, Tensor):
         moved = obj if device is None else obj.to_device(device)
         if copy is not False:
@@ -74,14 +73,14 @@ def as_operand(size: Dim) -> Tensor | int:
 def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: DeviceLike = None) -> Tensor:
     """`x` converted. With `copy=False` that is `x` itself, if it needs no change."""
     moved = expect_tensor(x) if device is None else expect_tensor(x).to_device(device)
-    if dtype is not x.dtype:
+    if as_dtype(dtype) is not x.dtype:
         return moved.astype(dtype)
     return x if not copy and moved.device is x.device else moved.copy()
 
 
 def bitcast(x: Tensor, dtype: DType, /) -> Tensor:
     """The bits of each element, read as another type of the same width."""
-    return apply("bitcast", expect_tensor(x), dtype=expect_dtype(dtype))
+    return apply("bitcast", expect_tensor(x), dtype=as_dtype(dtype))
 
 
 def full(
@@ -92,7 +91,7 @@ def full(
     if not isinstance(fill_value, int | float):
         filling = asarray(fill_value, dtype=dtype, device=device)
         return apply("broadcast_to", filling, shape=_shape(shape))
-    dtype = expect_dtype(dtype or Scalar(fill_value).dtype)
+    dtype = as_dtype(dtype or Scalar(fill_value).dtype)
     if dtype is DType.BOOL:
         return (ones if fill_value else zeros)(shape, dtype=dtype, device=device)
     return apply("full", fill_value, shape=_shape(shape), dtype=dtype, device=device)
@@ -151,7 +150,7 @@ def arange(
         length = math.ceil((end - first) / stride)
     length = length if isinstance(length, Expr) else max(length, 0)
 
-    dtype = expect_dtype(dtype or (DType.INT64 if integral else DType.FP32))
+    dtype = as_dtype(dtype or (DType.INT64 if integral else DType.FP32))
     if (first, stride) == (0, 1):
         return _create("arange", length, dtype, device)
     is_huge = not is_symbolic and max(abs(first), abs(end)) > DType.INT64.max
@@ -189,7 +188,7 @@ def _wrap(number: int) -> int:
 
 
 def _create(name: str, shape: Sizes, dtype: DType, device: DeviceLike) -> Tensor:
-    return apply(name, shape=_shape(shape), dtype=expect_dtype(dtype), device=device)
+    return apply(name, shape=_shape(shape), dtype=as_dtype(dtype), device=device)
 
 
 def _create_like(name: str, x: Tensor, dtype: DType | None, device: DeviceLike) -> Tensor:

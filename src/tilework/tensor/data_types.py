@@ -6,8 +6,8 @@ from functools import reduce
 
 from tilework.dtypes import DType, Quantized, promote
 from tilework.errors import ArgumentError, DTypeError
-from tilework.ir import Number, Scalar
-from tilework.tensor.arguments import dtype_of, expect_dtype
+from tilework.ir import Number, Scalar, as_dtype
+from tilework.tensor.arguments import dtype_of
 from tilework.tensor.tensor import Tensor
 
 __all__ = [
@@ -91,7 +91,7 @@ def iinfo(type: DType | Tensor, /) -> IntegerInfo:
 
 def can_cast(from_: DType | Tensor, to: DType, /) -> builtins.bool:
     """Whether promotion can lead from one type to the other."""
-    return promote(_dtype(from_), expect_dtype(to)) is to
+    return promote(_dtype(from_), as_dtype(to)) is to
 
 
 def isdtype(dtype: DType, kind: Kind) -> builtins.bool:
@@ -99,10 +99,10 @@ def isdtype(dtype: DType, kind: Kind) -> builtins.bool:
     if isinstance(kind, tuple):
         return any(isdtype(dtype, each) for each in kind)
     if not isinstance(kind, str):
-        return expect_dtype(dtype) is expect_dtype(kind)
+        return as_dtype(dtype) is as_dtype(kind)
     if kind not in _KINDS:
         raise ArgumentError(f"There is no kind {kind!r}. Use one of {', '.join(_KINDS)}.")
-    return expect_dtype(dtype) in _KINDS[kind]
+    return as_dtype(dtype) in _KINDS[kind]
 
 
 def result_type(*arrays_and_dtypes: Tensor | DType | Number) -> DType:
@@ -116,4 +116,4 @@ def result_type(*arrays_and_dtypes: Tensor | DType | Number) -> DType:
 
 
 def _dtype(given: object) -> DType:
-    return dtype_of(given) if isinstance(given, Tensor) else expect_dtype(given)
+    return dtype_of(given) if isinstance(given, Tensor) else as_dtype(given)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilework.dtypes import DType
 from tilework.ir import Number
-from tilework.tensor.arguments import dtype_of
+from tilework.tensor.arguments import dtype_of, integer
 from tilework.tensor.creation import zeros_like
 from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
@@ -108,7 +108,7 @@ tanh = _unary("tanh")
 
 ceil = _rounding("ceil")
 floor = _rounding("floor")
-round = _rounding("round")
+_round = _rounding("round")
 trunc = _rounding("trunc")
 
 add = _binary("add")
@@ -148,6 +148,23 @@ def logical_not(x: Operand, /) -> Tensor:
 def pow(x1: Operand, x2: Operand, /) -> Tensor:
     # The operator knows the exponents that have a cheaper form.
     return x1**x2 if isinstance(x1, Tensor) else apply("pow", x1, x2)
+
+
+def round(x: Operand, /, decimals: int = 0) -> Tensor:
+    """To the nearest multiple of `10**-decimals`, with ties to even."""
+    if integer(decimals, "decimals") == 0:
+        return _round(x)
+    x = expect_tensor(x)
+    dtype, scale = dtype_of(x), 10 ** builtins.abs(decimals)
+    if dtype.is_float:
+        wide = x.astype(dtype.compute)
+        scaled = wide * scale if decimals > 0 else wide / scale
+        rounded = _round(scaled) / scale if decimals > 0 else _round(scaled) * scale
+        return where(isfinite(scaled), rounded, wide).astype(dtype)
+    if decimals > 0:
+        return x.copy()
+    whole, rest = divmod(x, scale)
+    return (whole + (rest + (whole & 1) > scale // 2)) * scale
 
 
 def square(x: Operand, /) -> Tensor:

@@ -104,7 +104,7 @@ def _read(
         stored.read_into(file, buffer.array)
     else:
         buffer.write(stored.read_into(file, np.empty(stored.nbytes, np.uint8)))
-    return Tensor.from_buffer(buffer, true.shape, true.dtype, device)
+    return Tensor.from_buffer(buffer, true.shape, true.dtype, device, owned=True)
 
 
 def _read_notes(header: safetensors.Header, path: Path) -> _Notes:

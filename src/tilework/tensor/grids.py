@@ -2,8 +2,8 @@
 
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, ShapeError
-from tilework.ir import Dim, as_shape
-from tilework.tensor.arguments import expect_dtype, integer
+from tilework.ir import Dim, as_dtype, as_shape
+from tilework.tensor.arguments import integer
 from tilework.tensor.creation import arange, finite_number, float_for
 from tilework.tensor.elementwise import floor, where
 from tilework.tensor.manipulation import broadcast_arrays
@@ -26,7 +26,7 @@ def linspace(
     first, last, num = float(finite_number(start)), float(finite_number(stop)), integer(num, "num")
     if num < 0:
         raise ArgumentError(f"There cannot be {num} numbers. Make `num` 0 or more.")
-    dtype = expect_dtype(dtype or DType.FP32)
+    dtype = as_dtype(dtype or DType.FP32)
     steps = max(num - 1 if endpoint else num, 1)
     # Halving first keeps the span finite. A single step is never taken: both ends are given.
     step = (last / 2 - first / 2) / steps * 2 if steps > 1 else 0.0

@@ -22,7 +22,7 @@ def _method(name: str, positional: Sequence[str] = ("axis",)) -> Callable[..., A
 
     def method(self: Any, *arguments: Any, **options: Any) -> Any:
         if len(arguments) > len(positional):
-            raise TypeError(f"`{name}` takes only {list(positional)} by position. Name the rest.")
+            raise DTypeError(f"`{name}` takes only {list(positional)} by position. Name the rest.")
         # NumPy's own functions pass `out=None` when they defer to a method.
         if options.get("out", self) is None:
             del options["out"]
@@ -84,7 +84,7 @@ class Methods(Traced):
     min = _method("min")
     nonzero = _method("nonzero", ())
     prod = _method("prod")
-    round = _method("round", ())
+    round = _method("round", ("decimals",))
     std = _method("std")
     sum = _method("sum")
     var = _method("var")
@@ -124,3 +124,6 @@ class Methods(Traced):
 
     def __divmod__(self, other: Any) -> tuple[Self, Self]:
         return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> tuple[Self, Self]:
+        return self.__rfloordiv__(other), self.__rmod__(other)

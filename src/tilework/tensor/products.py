@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tilework.dtypes import DType
 from tilework.errors import ShapeError
-from tilework.ir import element_count
+from tilework.ir import as_dtype, element_count
 from tilework.tensor.arguments import integer, integers, resolve_axes, resolve_axis
 from tilework.tensor.data_types import result_type
 from tilework.tensor.manipulation import expand_dims, moveaxis, roll
@@ -16,7 +16,7 @@ __all__ = ["cross", "matmul", "tensordot", "vecdot"]
 
 def matmul(x1: Tensor, x2: Tensor, /, *, dtype: DType | None = None) -> Tensor:
     """`x1 @ x2`. `dtype` asks for a wider result, such as INT32 from INT8 operands."""
-    return apply("matmul", x1, x2) if dtype is None else apply("matmul", x1, x2, dtype=dtype)
+    return apply("matmul", x1, x2, dtype=None if dtype is None else as_dtype(dtype))
 
 
 def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:

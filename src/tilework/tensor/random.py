@@ -9,9 +9,9 @@ import numpy as np
 
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, DTypeError, ShapeError, TraceError
-from tilework.ir import Dim, as_shape, broadcast_shapes, element_count, normalize_axis
+from tilework.ir import Dim, as_dtype, as_shape, broadcast_shapes, element_count, normalize_axis
 from tilework.tensor import stream
-from tilework.tensor.arguments import dtype_of, expect_dtype, integer
+from tilework.tensor.arguments import dtype_of, integer
 from tilework.tensor.creation import Sizes, arange, asarray, beside
 from tilework.tensor.elementwise import Operand, log1p, minimum, nextafter, where
 from tilework.tensor.reductions import cumulative_sum
@@ -76,10 +76,10 @@ class Generator:
 
     def random(self, size: Sizes | None = None, dtype: DType = FP32) -> Tensor:
         """Uniform from 0 up to, and never, 1."""
-        return self._draw("random", size, dtype=expect_dtype(dtype))
+        return self._draw("random", size, dtype=as_dtype(dtype))
 
     def standard_normal(self, size: Sizes | None = None, dtype: DType = FP32) -> Tensor:
-        return self._draw("random", size, dtype=expect_dtype(dtype), distribution="normal")
+        return self._draw("random", size, dtype=as_dtype(dtype), distribution="normal")
 
     def uniform(
         self,
@@ -121,7 +121,7 @@ class Generator:
         """From `low` up to `high`, or from 0 up to `low`. `endpoint` includes the upper end."""
         least, end = (integer(x, "bound") for x in ((0, low) if high is None else (low, high)))
         greatest = end if endpoint else end - 1
-        if expect_dtype(dtype).is_float:
+        if (dtype := as_dtype(dtype)).is_float:
             raise DTypeError(f"`integers` cannot give {dtype}. Use `uniform` for floats.")
         if not dtype.min <= least <= greatest <= dtype.max:
             raise ArgumentError(
@@ -213,7 +213,7 @@ def _signed(number: int) -> int:
 
 def _wide(dtype: DType) -> DType:
     """The type to compute in, so that a narrow result is rounded once."""
-    return expect_dtype(dtype).compute
+    return as_dtype(dtype).compute
 
 
 def _scale(x: Tensor, scale: Operand) -> Tensor:

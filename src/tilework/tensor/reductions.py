@@ -31,13 +31,15 @@ class ValuesAndIndices(NamedTuple):
 def sum(
     x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False
 ) -> Tensor:
-    return _reduce("any" if dtype is DType.BOOL else "sum", _widen(x, dtype), axis, keepdims)
+    x = _widen(x, dtype)
+    return _reduce("any" if x.dtype is DType.BOOL else "sum", x, axis, keepdims)
 
 
 def prod(
     x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False
 ) -> Tensor:
-    return _reduce("all" if dtype is DType.BOOL else "prod", _widen(x, dtype), axis, keepdims)
+    x = _widen(x, dtype)
+    return _reduce("all" if x.dtype is DType.BOOL else "prod", x, axis, keepdims)
 
 
 def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
@@ -115,8 +117,9 @@ def cumulative_sum(
     dtype: DType | None = None,
     include_initial: bool = False,
 ) -> Tensor:
-    name = "cumulative_max" if dtype is DType.BOOL else "cumulative_sum"
-    return _scan(name, _widen(x, dtype), axis, 0 if include_initial else None)
+    x = _widen(x, dtype)
+    name = "cumulative_max" if x.dtype is DType.BOOL else "cumulative_sum"
+    return _scan(name, x, axis, 0 if include_initial else None)
 
 
 def cumulative_prod(
@@ -127,8 +130,9 @@ def cumulative_prod(
     dtype: DType | None = None,
     include_initial: bool = False,
 ) -> Tensor:
-    name = "cumulative_min" if dtype is DType.BOOL else "cumulative_prod"
-    return _scan(name, _widen(x, dtype), axis, 1 if include_initial else None)
+    x = _widen(x, dtype)
+    name = "cumulative_min" if x.dtype is DType.BOOL else "cumulative_prod"
+    return _scan(name, x, axis, 1 if include_initial else None)
 
 
 def cumulative_max(x: Tensor, /, *, axis: int | None = None) -> Tensor:

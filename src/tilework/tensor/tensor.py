@@ -2,6 +2,7 @@
 
 import importlib
 import operator
+import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
@@ -19,10 +20,11 @@ from tilework.ir import (
     TensorType,
     Traced,
     as_scalar,
+    saturates,
     tensor_type,
 )
 from tilework.runtime import Buffer, Device, DeviceId, get_device
-from tilework.tensor import stream
+from tilework.tensor import stream, temporaries, trees
 from tilework.tensor.forms import Recipe, find_recipe, index_key, recipes, remember
 from tilework.tensor.methods import Methods, sibling
 from tilework.tensor.printing import format_values
@@ -176,6 +178,8 @@ class Tensor(Methods):
 
     def __setitem__(self, index: Any, value: Any, /) -> None:
         self.rebind(sibling("indexing").assign(self, index, value))
+        if sys.getrefcount(self) <= temporaries.REFERENCES:
+            temporaries.warn_unless_named(self)
 
     def numpy(self) -> Array:
         """A copy on the host. Narrow types give ml_dtypes arrays; E3M0 and blocks give FP32."""
@@ -195,6 +199,9 @@ class Tensor(Methods):
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         array: Array = sibling("exchange").to_numpy(self, dtype, copy)
         return array
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, /, *inputs: Any, **options: Any) -> Any:
+        return sibling("exchange").call_ufunc(ufunc, method, inputs, options)
 
     def __array_namespace__(self, /, *, api_version: str | None = None) -> Any:
         if api_version not in (None, *API_VERSIONS):
@@ -238,7 +245,12 @@ class Tensor(Methods):
         return complex(self.item())
 
     def __index__(self, /) -> int:
-        return operator.index(self.item())
+        if isinstance(number := self.item(), float):
+            raise DTypeError(f"{self.type} is not an integer. Convert it with `int`.")
+        return int(number)
+
+    def __round__(self, ndigits: int | None = None, /) -> Any:
+        return round(self.item(), ndigits)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -285,7 +297,10 @@ def _record(
         return _record(name, operands, dict(Attributes(attributes)), device)
     if recipe is None:
         types = [x.type if isinstance(x, Tensor) else x for x in operands]
-        recipe = remember(tuple(key), find_recipe(name, types, attributes))
+        recipe = find_recipe(name, types, attributes)
+        # The key does not tell whether such a type can hold the numbers.
+        if not (numbers and any(saturates(x.type.dtype) for x in inputs)):
+            remember(tuple(key), recipe)
 
     scalars = tuple(map(Scalar, map(operator.call, recipe.kinds, numbers))) if numbers else ()
     home = None if inputs or stream.tracing.get() else get_device(device)
@@ -321,9 +336,16 @@ def _plain_operands(operands: Sequence[Any]) -> list[Any]:
     return [plain(x) for x in operands]
 
 
-def evaluate(*tensors: Tensor) -> None:
-    """Compute these tensors now, together."""
-    stream.flush([expect_tensor(x).value for x in tensors])
+def evaluate(*tensors: Any) -> None:
+    """Compute these tensors now, together. They may come in nested containers."""
+    found: list[Tensor] = []
+    for x in tensors:
+        if isinstance(x, Tensor):
+            found.append(x)
+        else:
+            leaves, structure = trees.flatten(x, Tensor)
+            found += leaves if isinstance(structure, trees.Branch) else [expect_tensor(x)]
+    stream.flush([x.value for x in found])
 
 
 def expect_tensor(x: object) -> Tensor:

@@ -64,6 +64,10 @@ def test_offsets_do_not_wrap_at_32_bits():
     ones = tw.ones((520, 2**22), dtype=tw.int8)
     tw.evaluate(ones)
     assert ones[-1, -1].item() == 1
+    # One element is read without a kernel, so have kernels write and read there too.
+    ones[-1, -1] = 5
+    assert ones[:, -1].sum().item() == 524
+    assert ones[[519], -1].item() == 5
 
 
 def test_an_expression_may_have_more_inputs_than_a_kernel_can_bind(device):

@@ -1,9 +1,11 @@
 """Operations that write parts of a tensor: in place where nothing else needs it, else on a copy."""
 
+import operator
 from collections.abc import Sequence
 from functools import partial
 
 from tilework import tile
+from tilework.dtypes import DType
 from tilework.ir import Node, Shape, ceil_div, element_count
 from tilework.ops.implementation import Decomposition, Implementation, Kernel
 from tilework.ops.library.indexing import from_either_end, sliced
@@ -35,10 +37,12 @@ def _scatter(out: Ref, axis: int, indices: Ref, values: Ref, accumulate: bool) -
     to one element wins, and sums are the same in every run.
     """
     out = out.reshape(around(out.shape, axis))
+    add = operator.or_ if out.dtype is DType.BOOL else operator.add
     for outer, inner in tile.grid(out.shape[0], out.shape[2], scalars=1):
         for k in tile.loop(values.shape[1], size=1):
             at = outer, from_either_end(indices.load((outer, k, inner)), out, 1), inner
-            out[at] = out[at] + values[outer, k, inner] if accumulate else values[outer, k, inner]
+            value = values[outer, k, inner]
+            out[at] = add(out[at], value) if accumulate else value
 
 
 def _spread(x: Ref, shape: Shape, axis: int, count: int = 1) -> Ref:
