@@ -298,3 +298,33 @@ def test_a_failed_trace_leaves_captured_tensors_as_they_were():
     with pytest.raises(tw.TraceError, match="captures"):
         tw.trace(add, tw.ones(1))
     assert total.item() == 1
+
+
+def test_a_methods_traces_do_not_keep_its_object_alive():
+    class Model:
+        def __init__(self, w):
+            self.w = tw.asarray([w])
+
+        @tw.jit
+        def forward(self, x):
+            return x * self.w
+
+    x, model = tw.ones(1), Model(2.0)
+    assert [Model(w).forward(x).item() for w in (3.0, 4.0)] == [3, 4]
+    outer = tw.jit(functools.partial(lambda method, x: method(x) + 1, model.forward))
+    assert (model.forward(x).item(), outer(x).item()) == (2, 3)
+    model.w += 1
+    assert (model.forward(x).item(), outer(x).item()) == (3, 4)
+    weight = weakref.ref(model.w)
+    del model, outer
+    gc.collect()
+    assert weight() is None and not Model.forward.compiled
+
+
+def test_equal_numbers_of_two_types_differ_inside_a_frozen_dataclass():
+    @dataclass(frozen=True)
+    class Options:
+        scale: float
+
+    function, x = tw.jit(lambda x, options: x * options.scale), tw.arange(2)
+    assert [function(x, Options(scale)).dtype for scale in (1, 1.0)] == [tw.int64, tw.float32]

@@ -48,7 +48,7 @@ _EXPLICIT = {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__ha
 # The methods that add to a log without reading it.
 _LOGGING = {"append", "extend", "add"}
 _MISSING = object()
-_GONE = (LookupError, AttributeError, ValueError)
+_GONE = (LookupError, AttributeError, ValueError, ReferenceError)
 
 
 class _Place(NamedTuple):
@@ -212,7 +212,9 @@ class Captures:
             for name, member in vars(base).items()
             if isinstance(member, MemberDescriptorType)
         ]
-        self._offer([*attributes, *slots], partial(partial, getattr, x), is_reflected=is_own)
+        # A guard must not keep a method's `self` alive.
+        owner = weakref.proxy(x) if kind.__weakrefoffset__ else x
+        self._offer([*attributes, *slots], partial(partial, getattr, owner), is_reflected=is_own)
         self._visit_class(kind)
 
     def _visit_class(self, kind: type) -> None:

@@ -6,6 +6,7 @@ values nor data, so such a trace compiles nothing unless it has taken another co
 """
 
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MethodType
@@ -93,7 +94,10 @@ class Jitted(Generic[Result]):
         return {key: entry.compiled for key, entry in self._entries.copy().items()}
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Result]:
-        return self if instance is None else MethodType(self, _Receiver(instance))
+        return self if instance is None else MethodType(self._call_method, instance)
+
+    def _call_method(self, instance: object, /, *arguments: Any, **keywords: Any) -> Result:
+        return self(_Receiver(instance), *arguments, **keywords)
 
     def __reduce__(self) -> tuple[Any, ...] | str:
         """A decorated function pickles by name. Any other copy starts without traces."""
@@ -126,7 +130,7 @@ class Jitted(Generic[Result]):
             raise _unhashable(structure) from None
         if entry is None or not entry.guard.holds():
             entry = self._trace(key, structure or _plain_call(len(tensors)), device)
-            self._remember((device, structure, *key), entry)
+            self._remember((device, structure, *key), entry, *arguments[:1])
         result: Any = (
             entry.compiled.run(tensors, inputs)[0] if entry.is_plain else entry.run(tensors, inputs)
         )
@@ -179,7 +183,9 @@ class Jitted(Generic[Result]):
             is_plain=trace.structure is None and not written and not has_moved,
         )
 
-    def _remember(self, key: object, entry: "_Entry") -> None:
+    def _remember(self, key: object, entry: "_Entry", first: object = None) -> None:
+        if isinstance(first, _Receiver):
+            first.when_freed(lambda: self._entries.pop(key, None))
         entries = self._entries.copy()
         entries.pop(key, None)
         if entries and not next(reversed(entries.values())).guard.holds():
@@ -227,21 +233,28 @@ class _Entry:
 
 
 class _Receiver:
-    """The `self` of a method, which counts as captured whatever its class is."""
+    """The `self` of a method, which counts as captured whatever its class is.
+
+    It is held weakly where it can be, or a method's traces would keep every model alive.
+    """
 
     def __init__(self, instance: object) -> None:
-        # By this name, the search for captures looks inside.
-        self.__wrapped__ = instance
+        self._id, self._is_weak = id(instance), bool(type(instance).__weakrefoffset__)
+        self._get: Callable[[], Any] = weakref.ref(instance) if self._is_weak else lambda: instance
+
+    def when_freed(self, callback: Callable[[], object]) -> None:
+        if self._is_weak:
+            self._get = weakref.ref(self._get(), lambda _: callback())
 
     def __hash__(self) -> int:
-        return id(self.__wrapped__)
+        return self._id
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Receiver) and other.__wrapped__ is self.__wrapped__
+        return isinstance(other, _Receiver) and other._get() is self._get()
 
     @staticmethod
     def unwrap(x: object) -> object:
-        return x.__wrapped__ if isinstance(x, _Receiver) else x
+        return x._get() if isinstance(x, _Receiver) else x
 
 
 def _rebuild(function: Any, symbolic: Symbolic, donate: Any, *options: Any) -> Jitted[Any]:

@@ -5,7 +5,7 @@ The containers are tuples, lists, dicts, named tuples and dataclasses. Anything 
 
 import dataclasses
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -53,9 +53,9 @@ def _describe(tree: Any, leaf_types: type | tuple[type, ...], leaves: list[Any])
     else:
         return Static(tree, repr(tree) if isinstance(tree, float | np.floating) else kind)
     children = tuple([_describe(item, leaf_types, leaves) for item in items])
-    if keys and len(leaves) == count and isinstance(tree, Hashable) and _is_hashable(tree):
+    if keys and len(leaves) == count and _is_hashable(tree):
         # A dataclass such as a block format must arrive as itself, not as a copy.
-        return Static(tree, kind)
+        return Static(tree, (kind, children) if _is_hashable(children) else kind)
     return Branch(kind, keys, children, factory)
 
 
