@@ -112,3 +112,13 @@ def test_mistakes_are_raised_at_the_call():
         row_norm(X)
     with pytest.raises(tw.ArgumentError, match="name"):
         tw.custom_op(lambda x: x)
+
+
+def test_a_captured_number_that_changes_is_an_error_not_a_stale_result():
+    factor = 2.0
+    scaled = tw.custom_op(lambda x: x * factor, name="scaled_by_capture")
+    assert scaled(tw.ones(1)).item() == 2
+    pending, factor = scaled(tw.ones(5)), 3.0
+    for use in (lambda: scaled(tw.ones(1)), pending.numpy):
+        with pytest.raises(tw.TraceError, match="has changed"):
+            use()

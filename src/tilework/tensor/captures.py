@@ -116,6 +116,11 @@ class Captures:
         kept = [x for x in self._measures if x.name in self._reads or x.is_unchanged(eq)]
         return Guard(places, kept + [_Place(read, read()) for read in measures])
 
+    def numbers_guard(self) -> Guard:
+        """Watches only the numbers and strings that some code reads."""
+        used = [x for x in self._places if isinstance(x.held, ATOMS) and x.name in self._reads]
+        return Guard([], [x for x in used if x.held == x.held])
+
     @contextmanager
     def undoing_traced_writes(self) -> Iterator[list[Tensor]]:
         """Afterwards each tensor that was left without data has its old value, and is listed."""

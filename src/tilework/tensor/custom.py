@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from tilework import tile
-from tilework.errors import ArgumentError, DTypeError
+from tilework.errors import ArgumentError, DTypeError, TraceError
 from tilework.ir import Attributes, Custom, Scalar, TensorIr, TensorStatus, TensorType
 from tilework.tensor import stream
+from tilework.tensor.captures import Captures, Guard
 from tilework.tensor.tensor import Tensor, TensorSpec, apply, expect_tensor
 
 ResultRule: TypeAlias = Callable[..., TensorSpec]
@@ -45,13 +46,31 @@ class CustomOp:
             )
         # The prefix keeps it apart from the library's operations, of today and to come.
         self.name = custom.PREFIX + label
-        self._definition = custom.Definition(self.name, source, is_kernel, result)
+        self._source = source
+        self._definition = custom.Definition(self.name, self._trace, is_kernel, result)
         custom.define(self._definition)
+
+    @functools.cached_property
+    def _guard(self) -> Guard:
+        return Captures([self._source]).numbers_guard()
+
+    def _check_captures(self) -> None:
+        """Each Program holds them as constants, so two Programs would disagree."""
+        if not self._guard.holds():
+            raise TraceError(
+                f"A number that {self.name} captures has changed since its first use. "
+                "Pass it as an operand or a keyword, or define the operation again."
+            )
+
+    def _trace(self, /, *arguments: Any, **attributes: Any) -> Any:
+        self._check_captures()
+        return self._source(*arguments, **attributes)
 
     def __call__(self, *operands: Any, **attributes: Any) -> Tensor:
         tensors = [x for x in operands if not isinstance(x, bool | int | float)]
         if not [*map(expect_tensor, tensors)]:
             raise ArgumentError(f"{self.name} needs a tensor, whose device it runs on.")
+        self._check_captures()
         if not self._definition.is_kernel:
             operands = _promote(operands)
         given = [x.value if isinstance(x, Tensor) else Scalar(x) for x in operands]
