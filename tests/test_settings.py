@@ -50,3 +50,19 @@ def test_threads_default_to_the_cores_that_the_process_may_use():
         "from tilework import settings; print(settings.threads())"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="cgroups are a Linux feature")
+def test_threads_keep_to_a_containers_quota():
+    script = """
+import os, loky.backend.context as context
+from unittest import mock
+from tilework import settings
+
+os.cpu_count, os.sched_getaffinity = lambda: 64, lambda process: set(range(64))
+context._count_physical_cores = lambda *cores: (64, None)
+context.open = mock.mock_open(read_data="200000 100000")
+with mock.patch("os.path.exists", lambda path: path == "/sys/fs/cgroup/cpu.max"):
+    print(settings.threads())
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "2\n"
