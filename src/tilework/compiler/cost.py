@@ -15,7 +15,7 @@ _POSITION = "_position"
 
 def count_cost(kernel: ir.Kernel, launches: int) -> Cost:
     """Indexing, casts and decoding are free, and a maths function is one operation."""
-    decoded = (x for x in kernel.statements() if isinstance(x, ir.Decoded))
+    decoded: list[ir.Value] = [x for x in kernel.statements() if isinstance(x, ir.Decoded)]
     counter = _Counter(free=set(postorder(decoded)))
     counter.visit(kernel.body, kernel.grid)
     traffic = tuple(

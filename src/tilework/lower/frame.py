@@ -210,7 +210,7 @@ class Frame(ABC):
     @contextmanager
     def guarded(self, store: ir.Store, point: Point) -> Iterator[Point]:
         """The part of `point` at which the store's condition holds."""
-        condition = store.condition and self.element(store.condition, point)
+        condition = None if store.condition is None else self.element(store.condition, point)
         if condition is None or condition.lanes == 1:
             with self.code.when(condition):
                 yield point

@@ -34,7 +34,7 @@ class Placement:
         stages: Callable[[ir.Dot], tuple[bool, bool]],
         always: tuple[type[ir.Value], ...],
         largest: int,
-        chosen: Container[ir.Value] = (),
+        chosen: Container[Holder] = (),
     ) -> None:
         # Each kept tile, and the statements whose loops read it.
         self.kept: dict[Holder, set[ir.Statement]] = {}

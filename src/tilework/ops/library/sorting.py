@@ -91,11 +91,10 @@ class _Network:
 
     def places(self, row: Tile, lane: Tile) -> list[Position]:
         # Neither changes a row of the network, and both prove it in range. The first costs less.
-        count = self.keys.shape[2]
+        words, _, count, _ = self.keys.shape
+        assert isinstance(words, int)
         inside = row % count if isinstance(count, int) else tile.clamp(row, count)
-        return [
-            (astype(word, INDEX), self.batch, inside, lane) for word in range(self.keys.shape[0])
-        ]
+        return [(astype(word, INDEX), self.batch, inside, lane) for word in range(words)]
 
     def descends(self, phase: Tile, row: Tile, lane: Tile) -> Tile:
         """All ones where the phase sorts downwards. Inverting those keys makes every run ascend."""
