@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_array_equal
 
 import tilework as tw
-from tilework.tensor import donation, plans, stream
+from tilework.tensor.lazy import donation, plans, stream
 
 # For a longer search, raise the first and vary the second.
 EXAMPLES = int(os.environ.get("SCRIPT_EXAMPLES", "14"))

@@ -1,6 +1,6 @@
 import pytest
 
-from tilework.tensor import plans
+from tilework.tensor.lazy import plans
 
 
 @pytest.fixture

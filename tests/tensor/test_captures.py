@@ -310,6 +310,7 @@ def test_a_methods_traces_do_not_keep_its_object_alive():
             return x * self.w
 
     x, model = tw.ones(1), Model(2.0)
+    assert model.forward.__name__ == "forward"
     assert [Model(w).forward(x).item() for w in (3.0, 4.0)] == [3, 4]
     outer = tw.jit(functools.partial(lambda method, x: method(x) + 1, model.forward))
     assert (model.forward(x).item(), outer(x).item()) == (2, 3)

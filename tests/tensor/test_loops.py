@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilework as tw
 from tilework.errors import CompileError
-from tilework.tensor import plans, stream
+from tilework.tensor.lazy import plans, stream
 
 LENGTHS = [3, 4, 9, 17, 8, 30, 2, 41]
 # Each takes a namespace, a vector of 12 * n elements, and n.

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilework as tw
-from tilework.tensor import plans
+from tilework.tensor.lazy import plans
 
 LARGE = np.arange(1 << 15, dtype=np.float32)
 

@@ -1,7 +1,4 @@
-"""The lazy `Tensor`, `jit`, and the functions of the `tw` namespace.
-
-A module's `__all__` lists the names that it gives to the namespace.
-"""
+"""The lazy `Tensor`, `jit`, and the functions of the `tw` namespace."""
 
 # ruff: noqa: F403
 
@@ -10,26 +7,27 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tilework.ir import symbol as symbol
-from tilework.tensor import random as random
-from tilework.tensor.creation import *
-from tilework.tensor.custom import custom_op as custom_op
-from tilework.tensor.data_types import *
-from tilework.tensor.elementwise import *
+from tilework.tensor.compiling.custom import custom_op as custom_op
+from tilework.tensor.compiling.jitted import jit as jit
 from tilework.tensor.exchange import *
 from tilework.tensor.files import *
-from tilework.tensor.grids import *
-from tilework.tensor.indexing import *
-from tilework.tensor.inspection import *
-from tilework.tensor.jitted import jit as jit
-from tilework.tensor.manipulation import *
-from tilework.tensor.manipulation import tile
-from tilework.tensor.padding import *
-from tilework.tensor.products import *
+from tilework.tensor.lazy import stream as stream
+from tilework.tensor.namespace import random as random
+from tilework.tensor.namespace.creation import *
+from tilework.tensor.namespace.data_types import *
+from tilework.tensor.namespace.elementwise import *
+from tilework.tensor.namespace.grids import *
+from tilework.tensor.namespace.indexing import *
+from tilework.tensor.namespace.inspection import *
+from tilework.tensor.namespace.manipulation import *
+from tilework.tensor.namespace.manipulation import tile
+from tilework.tensor.namespace.padding import *
+from tilework.tensor.namespace.products import *
+from tilework.tensor.namespace.quantization import *
+from tilework.tensor.namespace.reductions import *
+from tilework.tensor.namespace.sorting import *
+from tilework.tensor.namespace.subscripts import *
 from tilework.tensor.profiling import profile as profile
-from tilework.tensor.quantization import *
-from tilework.tensor.reductions import *
-from tilework.tensor.sorting import *
-from tilework.tensor.subscripts import *
 from tilework.tensor.tensor import Tensor as Tensor
 from tilework.tensor.tensor import TensorSpec as TensorSpec
 from tilework.tensor.tensor import evaluate as evaluate

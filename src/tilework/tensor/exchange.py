@@ -12,7 +12,7 @@ from tilework.dtypes import Array, DType, ElementType, from_numpy_dtype, from_st
 from tilework.errors import ArgumentError, DTypeError, ExchangeError
 from tilework.formats import dlpack
 from tilework.runtime import HostBuffer, HostMemory, get_device
-from tilework.tensor.creation import asarray
+from tilework.tensor.namespace.creation import asarray
 from tilework.tensor.tensor import DeviceLike, Tensor, evaluate
 
 __all__ = ["from_dlpack"]
@@ -123,7 +123,7 @@ def call_ufunc(
     reflected, first = _REFLECTED.get(ufunc.__name__), inputs[0]
     if reflected and method == "__call__" and not options and isinstance(first, _ARRAYS):
         # NumPy turns a scalar into an array to compare it, and a scalar must promote nothing.
-        return getattr(inputs[1], f"__{reflected}__")(first if first.ndim else first[()])
+        return getattr(inputs[1], f"__{reflected}__")(first if first.ndim else first.item())
     written = inputs[:1] if method == "at" else options.get("out", ())
     if any(isinstance(x, Tensor) for x in written):
         raise DTypeError("NumPy cannot write to a tensor. Assign its result, as in `x[...] = y`.")

@@ -10,7 +10,7 @@ from tilework.errors import UnsupportedError
 from tilework.ir import evaluate
 from tilework.runtime import Device, DiskCache, source_fingerprint
 from tilework.runtime.binding import KernelRun, observers
-from tilework.tensor.jitted import jit
+from tilework.tensor.compiling.jitted import jit
 from tilework.tensor.tensor import Tensor, apply
 from tilework.tensor.tensor import evaluate as compute
 

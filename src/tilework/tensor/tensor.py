@@ -24,11 +24,12 @@ from tilework.ir import (
     tensor_type,
 )
 from tilework.runtime import Buffer, Device, DeviceId, get_device
-from tilework.tensor import stream, temporaries, trees
-from tilework.tensor.forms import Recipe, find_recipe, index_key, recipes, remember
+from tilework.tensor import temporaries, trees
+from tilework.tensor.lazy import stream
+from tilework.tensor.lazy.forms import Recipe, find_recipe, index_key, recipes, remember
+from tilework.tensor.lazy.stream import Value
 from tilework.tensor.methods import Methods, sibling
 from tilework.tensor.printing import format_values
-from tilework.tensor.stream import Value
 
 # A tensor's shape and dtype, without data.
 TensorSpec: TypeAlias = TensorType
@@ -161,12 +162,12 @@ class Tensor(Methods):
     apply: Callable[..., "Tensor"] = staticmethod(apply)
 
     def call_graph(self, graph: Graph, arguments: Sequence["Tensor"]) -> tuple["Tensor", ...]:
-        outputs: tuple[Tensor, ...] = sibling("graphs").call_graph(graph, arguments)
+        outputs: tuple[Tensor, ...] = sibling("compiling.graphs").call_graph(graph, arguments)
         return outputs
 
     def __getitem__(self, index: Any, /) -> "Tensor":
         if (plain := index_key(index)) is None:
-            selected: Tensor = sibling("indexing").get(self, index)
+            selected: Tensor = sibling("namespace.indexing").get(self, index)
             return selected
         value, key = self._value or self.value, (self._type, plain)
         if (recipe := recipes.get(key)) is not None:
@@ -177,7 +178,7 @@ class Tensor(Methods):
         return selected
 
     def __setitem__(self, index: Any, value: Any, /) -> None:
-        self.rebind(sibling("indexing").assign(self, index, value))
+        self.rebind(sibling("namespace.indexing").assign(self, index, value))
         if sys.getrefcount(self) <= temporaries.REFERENCES:
             temporaries.warn_unless_named(self)
 

@@ -8,9 +8,10 @@ import msgspec
 
 from tilework.errors import ArgumentError, DTypeError, TraceError
 from tilework.ir import Graph, TensorType, tensor_type
-from tilework.tensor import stream, trees
-from tilework.tensor.captures import ATOMS, Captures
-from tilework.tensor.stream import Value
+from tilework.tensor import trees
+from tilework.tensor.compiling.captures import ATOMS, Captures
+from tilework.tensor.lazy import stream
+from tilework.tensor.lazy.stream import Value
 from tilework.tensor.tensor import Tensor, TensorSpec
 
 # From an argument's position to the position of the output that it becomes.

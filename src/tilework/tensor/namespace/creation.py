@@ -10,10 +10,10 @@ from tilework.dtypes import Array, DType, from_numpy_dtype, to_numpy_dtype, to_s
 from tilework.errors import ArgumentError, DTypeError, ShapeError
 from tilework.ir import Dim, Expr, Number, Scalar, as_dtype, as_shape, is_nonnegative
 from tilework.runtime import HostBuffer, get_device
-from tilework.tensor import stream
-from tilework.tensor.arguments import dtype_of
-from tilework.tensor.data_types import result_type
+from tilework.tensor.lazy import stream
 from tilework.tensor.methods import sibling
+from tilework.tensor.namespace.arguments import dtype_of
+from tilework.tensor.namespace.data_types import result_type
 from tilework.tensor.tensor import DeviceLike, Tensor, apply, evaluate, expect_tensor
 
 __all__ = [

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from tilework.dtypes import DType
 from tilework.errors import ShapeError
 from tilework.ir import as_dtype, element_count
-from tilework.tensor.arguments import integer, integers, resolve_axes, resolve_axis
-from tilework.tensor.data_types import result_type
-from tilework.tensor.manipulation import expand_dims, moveaxis, roll
-from tilework.tensor.reductions import sum
+from tilework.tensor.namespace.arguments import integer, integers, resolve_axes, resolve_axis
+from tilework.tensor.namespace.data_types import result_type
+from tilework.tensor.namespace.manipulation import expand_dims, moveaxis, roll
+from tilework.tensor.namespace.reductions import sum
 from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
 __all__ = ["cross", "matmul", "tensordot", "vecdot"]

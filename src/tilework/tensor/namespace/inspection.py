@@ -6,7 +6,7 @@ from typing import Any
 from tilework.dtypes import DType
 from tilework.errors import DeviceError
 from tilework.runtime import Device, DeviceRegistry, get_device
-from tilework.tensor.data_types import Kind, isdtype
+from tilework.tensor.namespace.data_types import Kind, isdtype
 from tilework.tensor.tensor import DeviceLike
 
 __all__ = ["__array_api_version__", "__array_namespace_info__"]

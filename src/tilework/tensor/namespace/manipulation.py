@@ -7,7 +7,7 @@ from tilework.dtypes import DType
 from tilework.errors import ArgumentError, DTypeError, ShapeError
 from tilework.ir import Dim, Expr, Shape, as_shape
 from tilework.ir.rules import replace_axis
-from tilework.tensor.arguments import (
+from tilework.tensor.namespace.arguments import (
     Axes,
     distinct_axes,
     expect_integers,
@@ -16,8 +16,8 @@ from tilework.tensor.arguments import (
     resolve_axes,
     resolve_axis,
 )
-from tilework.tensor.creation import arange, as_operand, beside, zeros
-from tilework.tensor.indexing import put, read_size, take
+from tilework.tensor.namespace.creation import arange, as_operand, beside, zeros
+from tilework.tensor.namespace.indexing import put, read_size, take
 from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
 __all__ = [

@@ -16,9 +16,9 @@ from tilework.ir import (
     slice_margins,
 )
 from tilework.runtime import Buffer, BufferSpec, Device, Program
-from tilework.tensor import stream
-from tilework.tensor.execution import Idle, compile_program, pack_constant, run_program
-from tilework.tensor.stream import Value, leaf
+from tilework.tensor.lazy import stream
+from tilework.tensor.lazy.execution import Idle, compile_program, pack_constant, run_program
+from tilework.tensor.lazy.stream import Value, leaf
 from tilework.tensor.tensor import Tensor, copy_buffer
 
 if TYPE_CHECKING:

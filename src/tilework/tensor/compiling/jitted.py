@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 from tilework.errors import DTypeError, TraceError
 from tilework.ir import normalize_axis, symbol
 from tilework.runtime import Device, default_device, get_device
-from tilework.tensor import stream, trees
-from tilework.tensor.captures import NEVER, Captures, Guard
-from tilework.tensor.compiled import Compiled, Options, buffers_of
-from tilework.tensor.stream import Value, tracing
+from tilework.tensor import trees
+from tilework.tensor.compiling.captures import NEVER, Captures, Guard
+from tilework.tensor.compiling.compiled import Compiled, Options, buffers_of
+from tilework.tensor.lazy import stream
+from tilework.tensor.lazy.stream import Value, tracing
 from tilework.tensor.tensor import Tensor, TensorSpec
 from tilework.tensor.tracing import Donations, Trace, argument_span
 
@@ -94,10 +95,15 @@ class Jitted(Generic[Result]):
         return {key: entry.compiled for key, entry in self._entries.copy().items()}
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Result]:
-        return self if instance is None else MethodType(self._call_method, instance)
+        return self if instance is None else MethodType(self._method, instance)
 
-    def _call_method(self, instance: object, /, *arguments: Any, **keywords: Any) -> Result:
-        return self(_Receiver(instance), *arguments, **keywords)
+    @functools.cached_property
+    def _method(self) -> Callable[..., Result]:
+        @functools.wraps(self._function, updated=())
+        def method(instance: object, /, *arguments: Any, **keywords: Any) -> Result:
+            return self(_Receiver(instance), *arguments, **keywords)
+
+        return method
 
     def __reduce__(self) -> tuple[Any, ...] | str:
         """A decorated function pickles by name. Any other copy starts without traces."""

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 from tilework import tile
 from tilework.errors import ArgumentError, DTypeError, TraceError
 from tilework.ir import Attributes, Custom, Scalar, TensorIr, TensorStatus, TensorType
-from tilework.tensor import stream
-from tilework.tensor.captures import Captures, Guard
+from tilework.tensor.compiling.captures import Captures, Guard
+from tilework.tensor.lazy import stream
 from tilework.tensor.tensor import Tensor, TensorSpec, apply, expect_tensor
 
 ResultRule: TypeAlias = Callable[..., TensorSpec]

@@ -10,10 +10,18 @@ from contextvars import ContextVar
 from tilework.errors import OutOfMemoryError, TileworkError
 from tilework.ir import OperationIr, Scalar, TensorType
 from tilework.runtime import Buffer, Device
-from tilework.tensor.flushing import buffer_of, flush, read
-from tilework.tensor.forms import Form, Recipe, form_of
-from tilework.tensor.values import Pending, Recording, Step, Value, by_id, common_device, gather
-from tilework.tensor.views import viewed
+from tilework.tensor.lazy.flushing import buffer_of, flush, read
+from tilework.tensor.lazy.forms import Form, Recipe, form_of
+from tilework.tensor.lazy.values import (
+    Pending,
+    Recording,
+    Step,
+    Value,
+    by_id,
+    common_device,
+    gather,
+)
+from tilework.tensor.lazy.views import viewed
 
 __all__ = [
     "Recording", "Value", "buffer_of", "common_device", "flush", "follow", "gather", "leaf", "read",

@@ -15,7 +15,7 @@ from tilework.dtypes import storage_bytes
 from tilework.errors import DeviceError, TileworkError
 from tilework.ir import Graph, GraphBuilder, Scalar, TensorType
 from tilework.runtime import Buffer, Device
-from tilework.tensor.forms import Form
+from tilework.tensor.lazy.forms import Form
 
 
 class Pending(set["weakref.ref[Value]"]):

@@ -8,12 +8,12 @@ from tilework.dtypes import DType
 from tilework.errors import ArgumentError
 from tilework.ir import Expr, element_count
 from tilework.ir.rules import replace_axis
-from tilework.tensor.arguments import Axes, dtype_of, integer, resolve_axes, resolve_axis
-from tilework.tensor.creation import as_operand, beside
-from tilework.tensor.data_types import result_type
-from tilework.tensor.elementwise import sqrt, square, where
-from tilework.tensor.manipulation import along, broadcast_to, concat, reshape
-from tilework.tensor.padding import pad
+from tilework.tensor.namespace.arguments import Axes, dtype_of, integer, resolve_axes, resolve_axis
+from tilework.tensor.namespace.creation import as_operand, beside
+from tilework.tensor.namespace.data_types import result_type
+from tilework.tensor.namespace.elementwise import sqrt, square, where
+from tilework.tensor.namespace.manipulation import along, broadcast_to, concat, reshape
+from tilework.tensor.namespace.padding import pad
 from tilework.tensor.tensor import Tensor, apply, apply_many
 
 __all__ = [

@@ -10,12 +10,12 @@ import numpy as np
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from tilework.ir import Dim, as_dtype, as_shape, broadcast_shapes, element_count, normalize_axis
-from tilework.tensor import stream
-from tilework.tensor.arguments import dtype_of, integer
-from tilework.tensor.creation import Sizes, arange, asarray, beside
-from tilework.tensor.elementwise import Operand, log1p, minimum, nextafter, where
-from tilework.tensor.reductions import cumulative_sum
-from tilework.tensor.sorting import argsort, searchsorted, sort
+from tilework.tensor.lazy import stream
+from tilework.tensor.namespace.arguments import dtype_of, integer
+from tilework.tensor.namespace.creation import Sizes, arange, asarray, beside
+from tilework.tensor.namespace.elementwise import Operand, log1p, minimum, nextafter, where
+from tilework.tensor.namespace.reductions import cumulative_sum
+from tilework.tensor.namespace.sorting import argsort, searchsorted, sort
 from tilework.tensor.tensor import DeviceLike, Tensor, apply
 
 __all__ = [

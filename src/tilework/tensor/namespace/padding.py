@@ -7,11 +7,11 @@ import numpy as np
 
 from tilework.errors import ArgumentError, ShapeError
 from tilework.ir import Dim, as_shape, is_nonnegative
-from tilework.tensor.arguments import dtype_of
-from tilework.tensor.creation import arange, as_operand, beside
-from tilework.tensor.elementwise import clip, minimum
-from tilework.tensor.indexing import take
-from tilework.tensor.manipulation import concat
+from tilework.tensor.namespace.arguments import dtype_of
+from tilework.tensor.namespace.creation import arange, as_operand, beside
+from tilework.tensor.namespace.elementwise import clip, minimum
+from tilework.tensor.namespace.indexing import take
+from tilework.tensor.namespace.manipulation import concat
 from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
 __all__ = ["pad"]

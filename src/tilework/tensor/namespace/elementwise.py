@@ -9,8 +9,8 @@ import numpy as np
 
 from tilework.dtypes import DType
 from tilework.ir import Number
-from tilework.tensor.arguments import dtype_of, integer
-from tilework.tensor.creation import zeros_like
+from tilework.tensor.namespace.arguments import dtype_of, integer
+from tilework.tensor.namespace.creation import zeros_like
 from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
 __all__ = [
@@ -163,8 +163,8 @@ def round(x: Operand, /, decimals: int = 0) -> Tensor:
         return where(isfinite(scaled), rounded, wide).astype(dtype)
     if decimals > 0:
         return x.copy()
-    whole, rest = divmod(x, scale)
-    return (whole + (rest + (whole & 1) > scale // 2)) * scale
+    whole, rest = x // scale, x % scale
+    return multiply(whole + (rest + (whole & 1) > scale // 2), scale)
 
 
 def square(x: Operand, /) -> Tensor:

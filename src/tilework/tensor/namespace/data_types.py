@@ -7,7 +7,7 @@ from functools import reduce
 from tilework.dtypes import DType, Quantized, promote
 from tilework.errors import ArgumentError, DTypeError
 from tilework.ir import Number, Scalar, as_dtype
-from tilework.tensor.arguments import dtype_of
+from tilework.tensor.namespace.arguments import dtype_of
 from tilework.tensor.tensor import Tensor
 
 __all__ = [

@@ -3,10 +3,10 @@
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, ShapeError
 from tilework.ir import Dim, as_dtype, as_shape
-from tilework.tensor.arguments import integer
-from tilework.tensor.creation import arange, finite_number, float_for
-from tilework.tensor.elementwise import floor, where
-from tilework.tensor.manipulation import broadcast_arrays
+from tilework.tensor.namespace.arguments import integer
+from tilework.tensor.namespace.creation import arange, finite_number, float_for
+from tilework.tensor.namespace.elementwise import floor, where
+from tilework.tensor.namespace.manipulation import broadcast_arrays
 from tilework.tensor.tensor import DeviceLike, Tensor, expect_tensor
 
 __all__ = ["eye", "linspace", "meshgrid", "tril", "triu"]

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from tilework.errors import ArgumentError, ShapeError
 from tilework.ir import Dim
-from tilework.tensor.arguments import dtype_of
-from tilework.tensor.creation import arange
-from tilework.tensor.data_types import result_type
-from tilework.tensor.indexing import take_along_axis
-from tilework.tensor.manipulation import along, expand_dims
-from tilework.tensor.products import contract
-from tilework.tensor.reductions import sum as sum_axes
+from tilework.tensor.namespace.arguments import dtype_of
+from tilework.tensor.namespace.creation import arange
+from tilework.tensor.namespace.data_types import result_type
+from tilework.tensor.namespace.indexing import take_along_axis
+from tilework.tensor.namespace.manipulation import along, expand_dims
+from tilework.tensor.namespace.products import contract
+from tilework.tensor.namespace.reductions import sum as sum_axes
 from tilework.tensor.tensor import Tensor, expect_tensor
 
 __all__ = ["einsum"]

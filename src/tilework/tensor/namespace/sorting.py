@@ -6,15 +6,22 @@ from typing import Any, NamedTuple
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError
 from tilework.ir import Number
-from tilework.tensor import stream
-from tilework.tensor.arguments import dtype_of, integer, resolve_axis
-from tilework.tensor.creation import asarray, beside, empty_like, zeros, zeros_like
-from tilework.tensor.data_types import result_type
-from tilework.tensor.elementwise import clip, logical_or, where
-from tilework.tensor.indexing import flat_nonzero, put, take
-from tilework.tensor.manipulation import reshape
-from tilework.tensor.padding import pad
-from tilework.tensor.reductions import ValuesAndIndices, as_numbers, cumulative_sum, diff, max, min
+from tilework.tensor.lazy import stream
+from tilework.tensor.namespace.arguments import dtype_of, integer, resolve_axis
+from tilework.tensor.namespace.creation import asarray, beside, empty_like, zeros, zeros_like
+from tilework.tensor.namespace.data_types import result_type
+from tilework.tensor.namespace.elementwise import clip, logical_or, where
+from tilework.tensor.namespace.indexing import flat_nonzero, put, take
+from tilework.tensor.namespace.manipulation import reshape
+from tilework.tensor.namespace.padding import pad
+from tilework.tensor.namespace.reductions import (
+    ValuesAndIndices,
+    as_numbers,
+    cumulative_sum,
+    diff,
+    max,
+    min,
+)
 from tilework.tensor.tensor import Tensor, apply, apply_many, evaluate
 
 __all__ = [

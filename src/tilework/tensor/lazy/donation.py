@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tilework.tensor.values import Recording, Value
+from tilework.tensor.lazy.values import Recording, Value
 
 # A smaller buffer is copied sooner than it is proved to be free.
 _SMALLEST_DONATION = 64 << 10

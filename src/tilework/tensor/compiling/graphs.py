@@ -7,9 +7,9 @@ import numpy as np
 
 from tilework.ir import Graph, OperationIr, Scalar, replay
 from tilework.runtime import Device, get_device
-from tilework.tensor import stream
-from tilework.tensor.compiled import Compiled, Options, buffers_of
-from tilework.tensor.stream import Value
+from tilework.tensor.compiling.compiled import Compiled, Options, buffers_of
+from tilework.tensor.lazy import stream
+from tilework.tensor.lazy.stream import Value
 from tilework.tensor.tensor import Tensor, expect_tensor
 
 

@@ -15,8 +15,8 @@ from tilework.errors import CompileError, TileworkError
 from tilework.ir import Dim, Expr, Graph, Scalar, element_count, evaluate
 from tilework.ir.generalization import LARGE_TENSOR, generalize, sizes_of
 from tilework.runtime import Buffer, Device
-from tilework.tensor.execution import Idle, compile_program, run_program
-from tilework.tensor.values import Recording, Value
+from tilework.tensor.lazy.execution import Idle, compile_program, run_program
+from tilework.tensor.lazy.values import Recording, Value
 
 # How many steps the remembered recordings may have in all.
 _MOST_STEPS = 8192

@@ -1,7 +1,7 @@
 """Views, which need no kernel where their elements are one run of another value's bytes."""
 
 from tilework.runtime import HostBuffer
-from tilework.tensor.values import Value
+from tilework.tensor.lazy.values import Value
 
 # A smaller part of a buffer is copied, so that it neither keeps the whole alive nor makes the next
 # write to the whole copy that.

@@ -31,7 +31,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilework.tensor.exchange import host_view
-from tilework.tensor.stream import Value
+from tilework.tensor.lazy.stream import Value
 from tilework.tensor.tensor import Tensor
 
 # Values that hold no others.
@@ -270,7 +270,7 @@ class Captures:
 
 
 def _checksum(buffer: Any) -> object:
-    x = np.asarray(buffer)
+    x: Any = np.asarray(buffer)
     return x.shape, x.dtype, zlib.crc32(x.ravel("K"))
 
 

@@ -6,10 +6,10 @@ from tilework.dtypes import Array
 from tilework.errors import TileworkError, TraceError
 from tilework.runtime import Buffer, Device
 from tilework.runtime.locks import ForkSafeLock
-from tilework.tensor import views
-from tilework.tensor.donation import find_donations, uninterrupted
-from tilework.tensor.plans import Plan, find_plan
-from tilework.tensor.values import Recording, Value, by_id, gather
+from tilework.tensor.lazy import views
+from tilework.tensor.lazy.donation import find_donations, uninterrupted
+from tilework.tensor.lazy.plans import Plan, find_plan
+from tilework.tensor.lazy.values import Recording, Value, by_id, gather
 
 # Held while a recording is gathered and while one runs in place, so that no thread follows a
 # pending value back to a buffer that is being overwritten.

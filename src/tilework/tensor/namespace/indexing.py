@@ -12,9 +12,9 @@ from tilework.dtypes import DType
 from tilework.errors import IndexOutOfRangeError, InvalidIndexError, ShapeError, TraceError
 from tilework.ir import Dim, Shape, Traced, broadcast_shapes, element_count, plain_dtype
 from tilework.ir.indexing import resolve_index
-from tilework.tensor import stream
-from tilework.tensor.arguments import expect_integers, resolve_axis
-from tilework.tensor.creation import as_operand, asarray, beside
+from tilework.tensor.lazy import stream
+from tilework.tensor.namespace.arguments import expect_integers, resolve_axis
+from tilework.tensor.namespace.creation import as_operand, asarray, beside
 from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
 __all__ = ["flat_nonzero", "nonzero", "put", "put_along_axis", "take", "take_along_axis"]

@@ -1,0 +1,1 @@
+"""Recorded operations, and how they become Programs and run. Nothing here knows `Tensor`."""
