@@ -71,3 +71,7 @@ class UnsupportedError(TileworkError, NotImplementedError):
 
 class NumericalError(TileworkError, ArithmeticError):
     """A result is NaN or infinite where a number is needed."""
+
+
+class LostWriteWarning(UserWarning):
+    """A write went to a tensor that nothing can read afterwards."""

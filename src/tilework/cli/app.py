@@ -2,9 +2,11 @@
 
 import typer
 
+from tilework.cli.chat import chat
 from tilework.cli.explain import explain
 from tilework.cli.generate import generate
 from tilework.cli.profile import profile
+from tilework.cli.quantize import quantize
 from tilework.cli.registries import devices, ops
 
 app = typer.Typer(
@@ -14,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, devices, ops, explain):
+for command in (generate, chat, quantize, devices, ops, explain):
     app.command()(command)
 # A script's own options pass through.
 app.command(context_settings={"ignore_unknown_options": True})(profile)

@@ -7,9 +7,9 @@ import typer
 from typer import Option
 
 from tilework import llm
+from tilework.cli import generating as shared
 from tilework.cli.arguments import DeviceName, ModelName, Revision, Variant, Weights
-from tilework.cli.terminal import ProgressDisplay
-from tilework.llm.options import GenerationArguments, GenerationOptions
+from tilework.errors import ArgumentError
 from tilework.ops import DEFAULT_VARIANT
 
 
@@ -19,45 +19,41 @@ def generate(
     weights: Weights = "auto",
     device: DeviceName = None,
     variant: Variant = DEFAULT_VARIANT,
-    threads: Annotated[int | None, Option(help="By default, one for each usable core.")] = None,
     revision: Revision = None,
-    context: Annotated[int | None, Option(help="The most tokens, prompt included.")] = None,
-    max_tokens: Annotated[int, Option(help="The most tokens to generate.")] = 512,
-    temperature: Annotated[float, Option(help="0 always takes the likeliest token.")] = 0.0,
-    top_k: Annotated[int | None, Option(help="Sample among this many tokens.")] = None,
-    top_p: Annotated[float, Option(help="Sample among this much of the probability.")] = 1.0,
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None,
-    stop: Annotated[list[str] | None, Option(help="End before this text. Repeatable.")] = None,
-    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")] = False,
+    threads: shared.Threads = None,
+    context: shared.Context = None,
+    kv_dtype: shared.KvDtype = None,
+    draft: shared.Draft = None,
+    speculate: shared.Speculate = True,
+    system: shared.System = None,
+    max_tokens: shared.MaxTokens = 512,
+    temperature: shared.Temperature = None,
+    top_k: shared.TopK = None,
+    top_p: shared.TopP = None,
+    min_p: shared.MinP = None,
+    repetition_penalty: shared.Repetition = None,
+    presence_penalty: shared.Presence = None,
+    frequency_penalty: shared.Frequency = None,
+    logit_bias: shared.LogitBias = None,
+    seed: shared.Seed = None,
+    stop: shared.Stop = None,
+    ignore_eos: shared.IgnoreEos = False,
     raw: Annotated[bool, Option("--raw", help="Do not apply the chat template.")] = False,
     json: Annotated[bool, Option("--json", help="Print the completion and its timings.")] = False,
+    logprobs: Annotated[
+        int | None, Option(help="With --json: log-probabilities, and this many alternatives.")
+    ] = None,
 ) -> None:
     """Answer a prompt with a language model."""
-    options = GenerationArguments(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        stop=stop,
-        ignore_eos=ignore_eos,
-    )
-    # A mistake should show before a download, not after it.
-    GenerationOptions().updated(options)
-    with ProgressDisplay() as progress:
-        model = llm.load(
-            name,
-            weights=weights,
-            device=device,
-            variant=variant,
-            threads=threads,
-            revision=revision,
-            context=context,
-            progress=progress,
-        )
+    if logprobs is not None and not json:
+        raise ArgumentError("Only the JSON output has log-probabilities. Add --json.")
+    if system is not None and raw:
+        raise ArgumentError("A system prompt needs the chat template. Leave out --raw.")
+    model, options = shared.prepare(locals())
 
-    is_chat = model.chat_template is not None and not raw
-    request: llm.Prompt = [{"role": "user", "content": prompt}] if is_chat else prompt
+    is_chat = system is not None or (model.chat_template is not None and not raw)
+    messages = [*shared.opening(system), {"role": "user", "content": prompt}]
+    request: llm.Prompt = messages if is_chat else prompt
     if json:
         # JSON is UTF-8 in any locale.
         typer.echo(msgspec.json.encode(model.generate(request, **options)))

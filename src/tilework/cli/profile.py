@@ -105,7 +105,10 @@ def _run_model(
 
     if unknown := [word for word in words if word.startswith("--")]:
         raise ArgumentError(f"There is no option {unknown[0]}. See `tilework profile --help`.")
-    model, prompt = llm.load(name, **options), " ".join(words) or _PROMPT
+    model, prompt = (
+        llm.load(name, speculate=False, prefix_cache=False, **options),
+        " ".join(words) or _PROMPT,
+    )
     # The first steps fault the weights in.
     model.generate([0], max_tokens=2, ignore_eos=True)
     with recorded:

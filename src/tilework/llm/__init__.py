@@ -4,6 +4,7 @@ from tilework.llm.generation import Completion, Stream, Timings
 from tilework.llm.loading import load
 from tilework.llm.model import Model, Prompt
 from tilework.llm.options import GenerationOptions
+from tilework.llm.quantizing import QuantizationReport, quantize
 from tilework.llm.request import TokenLogprobs
 
 __all__ = [
@@ -11,8 +12,10 @@ __all__ = [
     "GenerationOptions",
     "Model",
     "Prompt",
+    "QuantizationReport",
     "Stream",
     "Timings",
     "TokenLogprobs",
     "load",
+    "quantize",
 ]

@@ -1,22 +1,20 @@
 """Runs a model's Program: lays chunks of requests out as a flat batch, and reads the results."""
 
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilework.dtypes import DType
 from tilework.llm.manifest import Manifest
 from tilework.llm.page_store import PageStore
 from tilework.llm.pages import Lease, PagePool
 from tilework.llm.request import Request, Tally, TokenLogprobs
-from tilework.llm.step import MOST_LOGPROBS, PAGE_TOKENS, STEP_INPUTS
-from tilework.runtime import Buffer, Device, Executable, MemoryResource
-from tilework.runtime.memory import ALIGNMENT
+from tilework.llm.step import MOST_LOGPROBS, PAGE_TOKENS
+from tilework.llm.transfers import TYPECODES, Inputs, Mirror, Values
+from tilework.runtime import Buffer, Device
 
 # Enough rows to make matmuls compute-bound, and few enough to keep activations in the caches.
 STEP_TOKENS = 512
@@ -27,10 +25,6 @@ _TABLE_STEP = 16
 # The floats in a row's result: pairs of a token and its log-probability.
 _RESULT = 2 * (1 + MOST_LOGPROBS)
 
-_TYPECODES = {
-    name: {DType.INT32: "i", DType.INT64: "q", DType.FP32: "f"}[dtype]
-    for name, (dtype, _) in STEP_INPUTS.items()
-}
 # The inputs that are fields of `Sampling`.
 _SETTINGS = (
     "temperature",
@@ -44,8 +38,6 @@ _SETTINGS = (
     "logprobs",
 )
 _ENTRIES = "entry_tokens", "entry_counts", "entry_biases"
-
-_Values: TypeAlias = "Mapping[str, array[Any]]"
 
 
 @dataclass(frozen=True)
@@ -84,13 +76,11 @@ class Runner:
         self.vocabulary, self.context = manifest.vocabulary, manifest.context
         self.weight_bytes = manifest.weight_bytes
         self._executable, self._memory, self._is_draft = executable, memory, is_draft
-        self._inputs = _Inputs(executable, memory)
-        self._outputs: list[Buffer] = []
-        self._most_rows = -1
+        self._inputs = Inputs(executable, memory)
+        self._bind_outputs(1)
         # The request of each row, as far as the settings among the inputs go.
         self._owners: list[Request] | None = None
         self._has_entries = False
-        self._results = memoryview(b"").cast("f")
 
     def run(self, chunks: Sequence[Chunk]) -> list[int]:
         """Run the Program once. Gives each row's token, or -1 if its logits are not numbers."""
@@ -110,18 +100,17 @@ class Runner:
                 "spans": len(values["starts"]) - 1,
                 "table_width": width,
                 "rows": rows,
-                "entries": len(values["entry_tokens"]) if self._has_entries else 0,
+                # The starts say how many count, and sizes that stay spare the Program some work.
+                "entries": min(map(self._inputs.capacity, _ENTRIES)) if self._has_entries else 0,
                 "pages": self.pages.store.capacity,
             }
         )
-        if not rows:
-            return []
-        self._results = self._outputs[1].read(rows * _RESULT * 4).data.cast("f")
-        return [int(token) for token in self._results[::_RESULT]]
+        self._mirror.download(rows * _RESULT * 4)
+        return list(map(int, self._results[: rows * _RESULT : _RESULT]))
 
     def logprob(self, row: int) -> float:
         """That of a row's token in the last run."""
-        return self._results[row * _RESULT + 1]
+        return float(self._results[row * _RESULT + 1])
 
     def logprobs(self, row: int, count: int) -> TokenLogprobs:
         pairs = self._results[row * _RESULT :][: 2 * (1 + min(count, self.vocabulary))]
@@ -131,7 +120,7 @@ class Runner:
     def logits(self, first: int, count: int) -> NDArray[np.float32]:
         """Those of some rows in the last run."""
         row_bytes = self.vocabulary * 4
-        data = self._outputs[0].view(0, (first + count) * row_bytes).read()
+        data = self._logits.view(0, (first + count) * row_bytes).read()
         return data.view(np.float32).reshape(-1, self.vocabulary)[first:]
 
     def trim(self) -> None:
@@ -142,15 +131,18 @@ class Runner:
 
     def _bind_outputs(self, rows: int) -> None:
         self._most_rows = -1
-        self._outputs = [self._memory.allocate(rows * 4 * n) for n in (self.vocabulary, _RESULT)]
-        for position, buffer in zip(self._executable.program.outputs, self._outputs, strict=False):
-            self._executable.bind(position, buffer)
+        self._logits = self._memory.allocate(rows * self.vocabulary * 4)
+        self._mirror = Mirror(self._memory, rows * _RESULT * 4)
+        self._results: Any = self._mirror.host.data.cast("f")
+        logits, results = self._executable.program.outputs[:2]
+        self._executable.bind(logits, self._logits)
+        self._executable.bind(results, self._mirror.buffer)
         self._most_rows = rows
 
-    def _settings(self, owners: Sequence[Request]) -> _Values:
+    def _settings(self, owners: Sequence[Request]) -> Values:
         samplings = [request.sampling for request in owners]
         values = {
-            name: array(_TYPECODES[name], [getattr(each, name) for each in samplings])
+            name: array(TYPECODES[name], [getattr(each, name) for each in samplings])
             for name in _SETTINGS
         }
         if self._is_draft:
@@ -191,9 +183,9 @@ def _lay_out(chunks: Sequence[Chunk]) -> tuple[dict[str, "array[Any]"], int, lis
     return values, width, owners
 
 
-def _entries(chunks: Sequence[Chunk]) -> _Values:
+def _entries(chunks: Sequence[Chunk]) -> Values:
     """What `nn.penalize` takes. A row sees the drafted tokens before it as generated."""
-    values: dict[str, array[Any]] = {name: array(_TYPECODES[name]) for name in _ENTRIES}
+    values: dict[str, array[Any]] = {name: array(TYPECODES[name]) for name in _ENTRIES}
     starts = array("i", [0])
     for lease, _, end, rows in chunks:
         request = lease.request
@@ -207,35 +199,3 @@ def _entries(chunks: Sequence[Chunk]) -> _Values:
                     values[name] += column
             starts.append(len(values["entry_tokens"]))
     return values | {"entry_starts": starts}
-
-
-class _Inputs:
-    """`STEP_INPUTS`, as parts of one buffer that one transfer fills. Each keeps its values."""
-
-    def __init__(self, executable: Executable, memory: MemoryResource) -> None:
-        self._executable, self._memory = executable, memory
-        self._parts: dict[str, Any] = {name: array(code) for name, code in _TYPECODES.items()}
-        self._is_bound = False
-
-    def write(self, values: _Values) -> None:
-        for name, each in values.items():
-            if len(each) > len(self._parts[name]) or not self._is_bound:
-                self._grow(values)
-            self._parts[name][: len(each)] = each
-        self._buffer.write(self._bytes)
-
-    def _grow(self, values: _Values) -> None:
-        self._is_bound = False
-        sizes = [
-            max(len(part), 2 * len(values.get(name, ())), 1) * part.itemsize
-            for name, part in self._parts.items()
-        ]
-        *starts, end = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
-        self._buffer, self._bytes = self._memory.allocate(end), np.zeros(end, np.uint8)
-        for position, (name, old) in enumerate(self._parts.items()):
-            start, size = starts[position], sizes[position]
-            self._executable.bind(position, self._buffer.view(start, size))
-            part = self._bytes[start : start + size].data.cast(_TYPECODES[name])
-            part[: len(old)] = old
-            self._parts[name] = part
-        self._is_bound = True

@@ -77,7 +77,7 @@ def _read(file: BufferedReader, stored: StoredTensor, device: Device) -> Tensor:
         stored.read_into(file, buffer.array)
     else:
         buffer.write(stored.read_into(file, np.empty(stored.nbytes, np.uint8)))
-    return Tensor.from_buffer(buffer, stored.shape, stored.dtype, device)
+    return Tensor.from_buffer(buffer, stored.shape, stored.dtype, device, owned=True)
 
 
 def _path(path: object) -> Path:

@@ -2,7 +2,8 @@
 
 from tilework import tile
 from tilework.dtypes import DType
-from tilework.ops.implementation import Implementation, Kernel
+from tilework.ir import Node, TensorType
+from tilework.ops.implementation import Decomposition, Implementation, Kernel
 from tilework.ops.library.random import threefry, words
 from tilework.tile import Ref, Tile, astype, where
 
@@ -36,50 +37,70 @@ def penalize(
                 logits[row, token] = where(count < 0, x, repeated - where(count > 0, penalty, 0.0))
 
 
+def _sample(
+    logits: Node,
+    temperature: Node,
+    top_k: Node,
+    top_p: Node,
+    min_p: Node,
+    seeds: Node,
+    positions: Node,
+) -> Node:
+    builder, rows = logits.builder, logits.shape[0]
+    settings = [logits, temperature, top_k, top_p, min_p]
+    (bounds,) = builder.custom("sample_bounds", settings, [TensorType((rows, 2), INT32)])
+    operands = [logits, bounds, temperature, seeds, positions]
+    return builder.custom("sample_within", operands, [TensorType((rows,), INT32)])[0]
+
+
 @tile.kernel
-def sample(
-    out: Ref,
-    logits: Ref,
-    temperature: Ref,
-    top_k: Ref,
-    top_p: Ref,
-    min_p: Ref,
-    seeds: Ref,
-    positions: Ref,
+def sample_bounds(
+    out: Ref, logits: Ref, temperature: Ref, top_k: Ref, top_p: Ref, min_p: Ref
+) -> None:
+    """The bits of a row's largest logit, and of the widest gap below it that a draw may have."""
+    for (row,) in tile.grid(logits.shape[0], scalars=1):
+        token = tile.axis(logits.shape[1])
+        x = astype(logits[row, token], FP32)
+        # On bits, since some GPUs assume that NaN and infinity never occur.
+        peak = tile.max(where(_bits(x) > _INFINITY_BITS, FP32.max, x), token)
+
+        # Stage 0 is top-k and stage 1 is top-p. One loop keeps the code, and its barriers, few.
+        cutoff = tile.var((), astype(_INFINITY_BITS, INT32))
+        first, last = where(top_k[row] > 0, 0, 1), where(top_p[row] < 1.0, 2, 1)
+        for stage in tile.loop(where(temperature[row] > 0.0, last, 0), start=first, size=1):
+            gap = _bits(peak - x)
+            mass = where(stage == 0, 1.0, tile.exp((x - peak) / temperature[row]))
+            mass = where(gap <= cutoff.value, mass, 0.0)
+            needed = where(stage == 0, astype(top_k[row], FP32), top_p[row] * tile.sum(mass, token))
+            cutoff.value = _least_cutoff(gap, mass, needed, cutoff.value, token)
+        widest = where(min_p[row] > 0.0, _bits(tile.log(min_p[row]) * temperature[row]), INT32.max)
+        out[row, 0], out[row, 1] = tile.bitcast(peak, INT32), tile.minimum(cutoff.value, widest)
+
+
+@tile.kernel
+def sample_within(
+    out: Ref, logits: Ref, bounds: Ref, temperature: Ref, seeds: Ref, positions: Ref
 ) -> None:
     """The largest of the logits plus Gumbel noise is a draw from their softmax."""
     vocabulary = logits.shape[1]
     for (row,) in tile.grid(logits.shape[0], scalars=1):
+        peak, cutoff = tile.bitcast(bounds[row, 0], FP32), bounds[row, 1]
         token = tile.axis(vocabulary)
-        x = astype(logits[row, token], FP32)
-        # On bits, since some GPUs assume that NaN and infinity never occur.
-        peak = tile.max(where(_bits(x) > _INFINITY_BITS, FP32.max, x), token)
-        choice = tile.var((), _first(x == peak, token))
-        with tile.when(temperature[row] > 0.0):
-            gap = _bits(peak - x)
-            cutoff = tile.var((), astype(_INFINITY_BITS, INT32))
-            with tile.when(top_k[row] > 0):
-                cutoff.value = _least_cutoff(gap, astype(1, INT32), top_k[row], cutoff.value, token)
-            with tile.when(top_p[row] < 1.0):
-                mass = where(gap <= cutoff.value, tile.exp((x - peak) / temperature[row]), 0.0)
-                needed = top_p[row] * tile.sum(mass, token)
-                cutoff.value = _least_cutoff(gap, mass, needed, cutoff.value, token)
-            with tile.when(min_p[row] > 0.0):
-                widest = _bits(tile.log(min_p[row]) * temperature[row])
-                cutoff.value = tile.minimum(cutoff.value, widest)
-
-            best = tile.var((), astype(FP32.min, FP32))
-            for block in tile.loop(vocabulary, size=_BLOCK):
-                below = astype(logits[row, block], FP32) - peak
-                top = tile.max(below, block)
-                can_win = top / temperature[row] + _MOST_NOISE > best.value
-                with tile.when(can_win & (_bits(top) <= cutoff.value)):
-                    noisy = below / temperature[row] + _gumbel(seeds[row], positions[row], block)
-                    scores = where(_bits(below) <= cutoff.value, noisy, FP32.min)
-                    score = tile.max(scores, block)
-                    winner = _first(scores == score, block)
-                    choice.value = where(score > best.value, winner, choice.value)
-                    best.value = tile.maximum(best.value, score)
+        choice = tile.var((), _first(astype(logits[row, token], FP32) == peak, token))
+        best = tile.var((), astype(FP32.min, FP32))
+        length = where(temperature[row] > 0.0, astype(vocabulary, tile.INDEX), 0)
+        for block in tile.loop(length, size=_BLOCK):
+            below = astype(logits[row, block], FP32) - peak
+            top = tile.max(below, block)
+            can_win = top / temperature[row] + _MOST_NOISE > best.value
+            with tile.when(can_win & (_bits(top) <= cutoff)):
+                noisy = below / temperature[row] + _gumbel(seeds[row], positions[row], block)
+                scores = where(_bits(below) <= cutoff, noisy, FP32.min)
+                score = tile.max(scores, block)
+                choice.value = where(
+                    score > best.value, _first(scores == score, block), choice.value
+                )
+                best.value = tile.maximum(best.value, score)
         out[row] = where(_bits(peak) < _INFINITY_BITS - 1, choice.value, -1)
 
 
@@ -103,10 +124,11 @@ def _least_cutoff(gap: Tile, weight: Tile, needed: Tile, most: Tile, token: Tile
         with tile.when(low.value < high.value):
             middle = low.value + (high.value - low.value >> 1)
             is_enough = tile.sum(where(gap <= middle, weight, 0), token) >= needed
-            with tile.when(is_enough):
-                high.value = tile.max(where(gap <= middle, gap, 0), token)
-            with tile.when(~is_enough):
-                low.value = tile.min(where(gap > middle, gap, INT32.max), token)
+            # The nearest gap is the largest one below, or the largest negated one above.
+            signed = where(is_enough, gap, -gap)
+            nearest = tile.max(where((gap <= middle) == is_enough, signed, -INT32.max), token)
+            high.value = where(is_enough, nearest, high.value)
+            low.value = where(is_enough, low.value, -nearest)
     return high.value
 
 
@@ -145,6 +167,8 @@ def score_tokens(out: Ref, logits: Ref, tokens: Ref, counts: Ref, *, most: int) 
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
     "penalize": Kernel(penalize, takes_epilogue=False, updates=0, may_copy=True),
-    "sample": Kernel(sample),
+    "sample": Decomposition(_sample),
+    "sample_bounds": Kernel(sample_bounds, takes_epilogue=False),
+    "sample_within": Kernel(sample_within),
     "score_tokens": Kernel(score_tokens, takes_epilogue=False),
 }
