@@ -8,7 +8,7 @@ from tilework import dtypes, tile
 from tilework.compiler.packing import pack_weight, packed_bytes
 from tilework.dtypes import INT4_BLOCKS, INT8_ACTIVATIONS, INT8_BLOCKS, DType, Quantized
 from tilework.ir import symbol
-from tilework.ops.library import attention, matmul, norms, sampling
+from tilework.ops.library import matmul, norms, paged_attention, sampling
 from tilework.tile import Buffer, Packing
 
 FP32 = DType.FP32
@@ -87,7 +87,7 @@ def test_paged_attention_follows_each_request_through_its_pages():
     positions, starts = np.int32([*range(2, 11), 5]), np.int32([0, 9, 10])
     table = np.int32([[3, 0, 4], [2, 1, 0]])
     inputs = q, keys, values, positions, starts, table
-    result = interpret(attention.paged_attention, q.shape, *inputs, scale=0.5)
+    result = interpret(paged_attention.attend_pages, q.shape, *inputs, scale=0.5)
     for token, head in np.ndindex(10, 6):
         pages, seen = table[token // 9], positions[token] + 1
         k = np.concatenate(keys[pages, head // 3], axis=1)[:, :seen]

@@ -1,8 +1,10 @@
 """Shape and type rules of the neural-network operations, other than those on images."""
 
+import math
+
 from tilework.dtypes import DType
-from tilework.errors import DTypeError, ShapeError
-from tilework.ir.dims import Dim, exact_div
+from tilework.errors import ArgumentError, DTypeError, ShapeError
+from tilework.ir.dims import Dim, exact_div, is_nonnegative
 from tilework.ir.rules import (
     broadcast_shapes,
     create,
@@ -74,16 +76,21 @@ def cross_entropy(logits: TensorType, targets: TensorType) -> TensorType:
 
 # Attention and generation
 
+# The types of pages that hold codes and scales.
+_CODE_DTYPES = (DType.INT8, DType.INT16)
+
 
 def rope(x: TensorType, cos: TensorType, sin: TensorType) -> TensorType:
-    """Rotate x[T, H, i] with x[T, H, i + D/2] by the angle whose cosine is cos[T, i]."""
+    """Rotate x[T, H, i] with x[T, H, i + P] by the angle whose cosine is cos[T, i], of P."""
     expect_rank("x", x, 3)
     tokens, _, width = x.shape
-    if exact_div(width, 2) is None:
-        raise ShapeError(f"a head of {width} cannot be split into pairs. Make it even.")
+    expect_rank("cos", cos, 2)
+    pairs = cos.shape[1]
+    if pairs == 0 or not is_nonnegative(width - 2 * pairs):
+        raise ShapeError(f"a head of {width} cannot turn {pairs} pairs. Give 1 to {width // 2}.")
     for name, table in (("cos", cos), ("sin", sin)):
         expect_floats(name, table)
-        expect_shape(name, table, (tokens, width // 2))
+        expect_shape(name, table, (tokens, pairs))
     return x
 
 
@@ -118,12 +125,13 @@ def write_pages(
 ) -> TensorType:
     """Put rows[t] at place slots[t] % S of page slots[t] // S, in place.
 
-    Pages are [P, H, S, D], or [P, H, D, S] if `transposed`.
+    Pages of floats are [P, H, S, D], or [P, H, D, S] if `transposed`. Those of integers are always
+    [P, H, D + 1, S], and hold codes and a scale for each row.
     """
     expect_rank("the pages", pages, 4)
     _expect_indices("the slots", slots, rank=1)
     expect_floats("the rows", rows)
-    width = pages.shape[2 if transposed else 3]
+    width, _ = _page_sizes("the pages", pages, transposed)
     expect_shape("the rows", rows, (slots.shape[0], pages.shape[1], width))
     return pages
 
@@ -137,19 +145,29 @@ def paged_attention(
     page_table: TensorType,
     *,
     scale: float,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> TensorType:
     """Causal attention of q[T, Hq, D] over keys[P, H, D, S] and values[P, H, S, D].
 
     Tokens starts[b] to starts[b + 1] belong to the request whose pages are page_table[b].
     """
+    if window is not None and not (isinstance(window, int) and 0 < window < 1 << 31):
+        raise ArgumentError(f"the window cannot be {window}. Give a count of positions, or None.")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ArgumentError(f"the softcap cannot be {softcap}. Give a positive number, or None.")
     expect_rank("q", q, 3)
     expect_rank("the keys", keys, 4)
-    expect_floats("the keys", keys)
-    expect_floats("the values", values)
-    tokens, query_heads, width = q.shape
-    pages, heads, _, page_size = keys.shape
-    expect_shape("the keys", keys, (pages, heads, width, page_size))
-    expect_shape("the values", values, (pages, heads, page_size, width))
+    tokens, query_heads, _ = q.shape
+    pages, heads = keys.shape[:2]
+    width, page_size = _page_sizes("the keys", keys, transposed=True)
+    expect_shape("q", q, (tokens, query_heads, width))
+    if keys.dtype in _CODE_DTYPES:
+        expect_dtype("the values", values, plain_dtype(keys.dtype))
+        expect_shape("the values", values, keys.shape)
+    else:
+        expect_floats("the values", values)
+        expect_shape("the values", values, (pages, heads, page_size, width))
     if exact_div(query_heads, heads) is None:
         raise ShapeError(f"{query_heads} query heads must be a multiple of the {heads} key heads.")
     _expect_indices("the positions", positions, rank=1)
@@ -160,28 +178,22 @@ def paged_attention(
     return q
 
 
+def _page_sizes(name: str, pages: TensorType, transposed: bool) -> tuple[Dim, Dim]:
+    """The width of a row, and the rows in a page."""
+    _, _, height, length = pages.shape
+    if not plain_dtype(pages.dtype).is_integer:
+        expect_floats(name, pages)
+        return (height, length) if transposed else (length, height)
+    if pages.dtype not in _CODE_DTYPES:
+        raise DTypeError(f"{name} cannot be {pages.dtype}. Use floats, int8 or int16.")
+    if not all(isinstance(size, int) and size % 2 == 0 for size in (height - 1, length)):
+        raise ShapeError(
+            f"{name} hold codes in pairs, so they cannot be {pages}. Make them [P, H, D + 1, S], "
+            "with D and S even."
+        )
+    return height - 1, length
+
+
 def _expect_indices(name: str, x: TensorType, rank: int) -> None:
     expect_dtype(name, x, DType.INT32)
     expect_rank(name, x, rank)
-
-
-def sample(
-    logits: TensorType,
-    temperature: TensorType,
-    top_k: TensorType,
-    top_p: TensorType,
-    seeds: TensorType,
-    positions: TensorType,
-) -> TensorType:
-    """A token for each row of logits[R, V], drawn with noise keyed on its seed and position."""
-    expect_rank("the logits", logits, 2)
-    for name, x, dtype in (
-        ("temperature", temperature, DType.FP32),
-        ("top_k", top_k, DType.INT32),
-        ("top_p", top_p, DType.FP32),
-        ("seeds", seeds, DType.INT64),
-        ("positions", positions, DType.INT32),
-    ):
-        expect_dtype(name, x, dtype)
-        expect_shape(name, x, logits.shape[:1])
-    return TensorType(logits.shape[:1], DType.INT32)

@@ -158,10 +158,10 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
         instruction = _deepest(target, lhs.dtype, rhs.dtype, dot.dtype)
         size = tiling.sizes.get(columns, instruction.panel)
         vectors = min(instruction.block[1], ceil_div(size, instruction.lanes))
-        # Narrower blocks that fit, such as for heads of 96, beat staging.
+        # A narrower block that fits beats staging, the more so if that would interleave words.
         fitting = (
             count
-            for count in range(vectors, vectors // 2, -1)
+            for count in range(vectors, vectors // 2 if instruction.depth == 1 else 0, -1)
             if _has_rows_in_place(dot, instruction, count, tiling, bounds)
         )
         vectors, is_in_place = next(((count, True) for count in fitting), (vectors, False))

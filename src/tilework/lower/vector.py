@@ -26,6 +26,7 @@ _ROW_ALIGNMENT = 64
 # A larger tile would not fit in a core's caches, where recomputing it is cheaper than keeping it.
 _LARGEST_KEPT = 1 << 18
 _CACHE_LINE = 64
+_UNROLLED = 4
 _LONG, _SHORT_FORMULA = 512, 48
 
 
@@ -154,6 +155,13 @@ class VectorFrame(Frame):
             # The order does not matter, so several chains hide each other's latency.
             nest.lanes = _ROW_ALIGNMENT
         identity = ex.constant(ir.identity(name, x.dtype), x.dtype)
+        rows = self.tiling.sizes[reduction.axes[0]] if len(reduction.axes) == 1 else 0
+        # Between dots rows are short, and crossing the lanes of each would take most of the time.
+        lines = None
+        if self.plans and is_across_lanes and rows >= nest.lanes == _LANES:
+            storage = self.target.storage(Space.REGISTER)
+            lines = code.allocate(x.dtype, round_up(rows, _LANES) * _LANES, storage)
+        pitch = x.dtype.alignment * _LANES
         for outer in nest.visit(reduction.axes, Point()):
             total = code.register(identity, nest.lanes)
             for point in nest.visit((reduction.axis,), outer):
@@ -161,9 +169,19 @@ class VectorFrame(Frame):
                 if is_across_lanes and point.mask is not None:
                     term = ex.where(point.mask, term, identity)
                 code.set(total, ex.apply(name, code.get(total), term))
+            if lines:
+                code.store(lines, outer.offsets[reduction.axes[0]] * pitch, code.get(total))
+                continue
             result = reduce_lanes(name, code.get(total), nest.lanes if is_across_lanes else 1)
             if reduction.axes:
                 self.keep(reduction, outer, result)
+        if lines:
+            with code.loop(0, self.spans[reduction.axes[0]].length, _LANES) as row:
+                totals = [
+                    code.load(lines, (row + i) * pitch, x.dtype, _LANES) for i in range(_LANES)
+                ]
+                point = Point({reduction.axes[0]: ex.ramp(row, 1, _LANES)})
+                self.keep(reduction, point, _reduce_each(name, totals))
         return reduction if reduction.axes else result
 
     def scan(self, scan: ir.Scan) -> None:
@@ -280,8 +298,24 @@ class _Nest:
             with code.loop(0, length) as offset:
                 yield point.at(axis, offset)
             return
+        if self._frame.plans and axis.whole and ex.known(length % (_UNROLLED * lanes)) == 0:
+            # Between dots, a row is a few vectors with little to do, less than its loop would cost.
+            with code.loop(0, length, _UNROLLED * lanes) as offset:
+                for i in range(_UNROLLED):
+                    yield point.at(axis, ex.ramp(offset + i * lanes, 1, lanes))
+            return
         for offset, mask in self._frame.vectors(axis, lanes):
             yield point.at(axis, ex.ramp(offset, 1, lanes), mask)
+
+
+def _reduce_each(name: str, vectors: list[Expr]) -> Expr:
+    """Lane i is the reduction of vector i of a square, in the order that `reduce_lanes` takes."""
+    lanes = half = len(vectors)
+    while half := half // 2:
+        halves = [[i for i in range(2 * lanes) if i // half % 2 == side] for side in (0, 1)]
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [ex.apply(name, *(ex.shuffle(a, each, b) for each in halves)) for a, b in pairs]
+    return vectors[0]
 
 
 def _is_direct(load: ir.Load) -> bool:

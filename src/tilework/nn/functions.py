@@ -52,7 +52,10 @@ def gelu(x: Tensor, approximate: str = "none") -> Tensor:
 
 
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotate x[T, H, i] with x[T, H, i + D/2] by the angles of cos[T, D/2] and sin[T, D/2]."""
+    """Rotate x[T, H, i] with x[T, H, i + P] by the angles of cos[T, P] and sin[T, P].
+
+    Elements of a head from 2 * P on stay as they are.
+    """
     return apply("rope", x, cos, sin)
 
 
@@ -92,25 +95,19 @@ def paged_attention(
     page_table: Tensor,
     *,
     scale: float | None = None,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Causal attention of q[T, Hq, D] over keys[P, H, D, S] and values[P, H, S, D].
 
-    Tokens starts[b] to starts[b + 1] belong to the request whose pages are page_table[b].
+    Tokens starts[b] to starts[b + 1] belong to the request whose pages are page_table[b]. With a
+    `window`, a query sees that many positions, its own the last, and pages before them are not
+    read. With a `softcap`, each scaled score s becomes softcap * tanh(s / softcap).
     """
     operands = (q, keys, values, positions, starts, page_table)
-    return apply("paged_attention", *operands, scale=_scale(q, scale))
-
-
-def sample(
-    logits: Tensor,
-    temperature: Tensor,
-    top_k: Tensor,
-    top_p: Tensor,
-    seeds: Tensor,
-    positions: Tensor,
-) -> Tensor:
-    """A token for each row of logits[R, V], each with its own settings, seed and position."""
-    return apply("sample", logits, temperature, top_k, top_p, seeds, positions)
+    softcap = None if softcap is None else float(softcap)
+    options = {"scale": _scale(q, scale), "window": window, "softcap": softcap}
+    return apply("paged_attention", *operands, **options)
 
 
 def _scale(q: Tensor, scale: float | None) -> float:

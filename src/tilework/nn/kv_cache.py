@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from tilework.dtypes import DType
 from tilework.ir import Dim
 from tilework.nn.functions import paged_attention, write_pages
+from tilework.runtime import Device
 from tilework.tensor import Tensor, TensorSpec
+
+
+def narrow_dtype(device: Device | None, width: int) -> DType:
+    """The 16-bit type of pages that the device attends to fastest. Both are about as accurate."""
+    instructions = device.target.dot_instructions if device and width % 2 == 0 else ()
+    return DType.INT16 if any(each.lhs is DType.INT16 for each in instructions) else DType.FP16
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,8 @@ class LayerCache:
         pages: Dim, page_tokens: int, heads: int, width: int, dtype: DType
     ) -> tuple[TensorSpec, TensorSpec]:
         """Keys are transposed, so that both of attention's products read along rows."""
+        if dtype.is_integer:
+            return (TensorSpec((pages, heads, width + 1, page_tokens), dtype),) * 2
         return (
             TensorSpec((pages, heads, width, page_tokens), dtype),
             TensorSpec((pages, heads, page_tokens, width), dtype),

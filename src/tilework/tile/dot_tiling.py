@@ -28,9 +28,10 @@ def dot_sizes(kernel: ir.Kernel, bounds: Bounds, blocking: Blocking) -> dict[ir.
         if not isinstance(dot, ir.Dot):
             continue
         sizes = blocking.rows, blocking.columns, blocking.depth
-        if packed_view(dot.operands[1].operands[0]) and blocking.group is None:
-            # Packed weights need no staging, so one thread can take their whole depth at once.
-            sizes = *sizes[:2], bounds.length(dot.axis) or blocking.depth
+        packed = packed_view(dot.operands[1].operands[0])
+        if packed and packed.packing and blocking.group is None:
+            # Packed weights need no staging, so a task can be one panel at its whole depth.
+            sizes = blocking.rows, packed.packing.panel, bounds.length(dot.axis) or blocking.depth
         elif blocking.product and dot.axes == kernel.grid[-2:]:
             batches = math.prod(bounds.length(axis) or 1 for axis in kernel.grid[:-2])
             sizes = _product_sizes(dot, batches, bounds, blocking.product)
@@ -111,6 +112,34 @@ def runs_along(load: ir.Value, axis: ir.Axis) -> bool:
         and stride.step == stride.panel == 1
         and not any(axis in other.axes for other in others)
     )
+
+
+def lies_in_words(load: ir.Value, shared: ir.Axis, columns: ir.Axis, depth: int) -> bool:
+    """Whether this is a load of runs of `depth` along `shared`, side by side along `columns`."""
+    if not isinstance(load, ir.Load) or not load.operands:
+        return False
+    *others, last = load.operands
+    match last:
+        case ir.Apply(name="add", operands=(ir.Apply(name="add", operands=(line, word)), place)):
+            stride = load.view.layout.strides[-1]
+            return (
+                stride.step == stride.panel == 1
+                and _is_scaled(place, "remainder", shared, depth)
+                and _is_scaled(word, "multiply", columns, depth)
+                and isinstance(line, ir.Apply)
+                and line.axes == (shared,)
+                and _is_scaled(line.operands[0], "floor_divide", shared, depth)
+                and not any(other.axes for other in (*others, *line.operands[1:]))
+            )
+    return False
+
+
+def _is_scaled(value: ir.Value, name: str, axis: ir.Axis, number: int) -> bool:
+    """Whether it is the operation `name` on the index of `axis` and `number`."""
+    match value:
+        case ir.Apply(operands=(ir.Index() as index, ir.Constant() as constant)):
+            return (value.name, index.axis, constant.value) == (name, axis, number)
+    return False
 
 
 def packed_view(value: ir.Value) -> ir.View | None:

@@ -8,6 +8,7 @@ from conformance import assert_close, assert_same, has_identical_rows, name_of, 
 
 import tilework as tw
 from tilework.dtypes import DType, cast
+from tilework.nn.kv_cache import LayerCache, Placement
 
 
 def reference(q, k, v, mask=None, **options):
@@ -73,20 +74,102 @@ def test_paged_attention_is_right_however_tokens_are_batched(
             assert_close(alone, whole[part], scale=np.abs(values[0].astype(float)).max())
 
 
-@pytest.mark.parametrize(("window", "softcap"), [(21, None), (1, None), (None, 1.5)])
-def test_paged_attention_keeps_to_its_window_and_caps_its_scores(device, window, softcap):
-    k, v, q = normal(90, 1, 16), normal(90, 1, 16, seed=1), normal(30, 2, 16, seed=2)
-    positions = np.arange(60, 90, dtype=np.int32)
-    key_pages, value_pages, table = paginate([k], [v], 16)
-    table[0, : (61 - (window or 61)) // 16] = -1
-    scores = q.astype(float).swapaxes(0, 1) @ k[:, 0].T / 4
+def causal_reference(q, k, v, window=None, softcap=None):
+    """For one request's rows [T, H, D]. PyTorch's own function has no cap."""
+    k, v = (x.repeat(q.shape[1] // x.shape[1], 1).astype(float) for x in (k, v))
+    scores = np.einsum("ihd,jhd->hij", q, k) / np.sqrt(q.shape[2])
     scores = softcap * np.tanh(scores / softcap) if softcap else scores
-    age = positions[:, None] - np.arange(90)
-    weights = np.exp(scores) * ((age >= 0) & (age < (window or 90)))
-    expected = (weights / weights.sum(-1, keepdims=True) @ v[:, 0]).swapaxes(0, 1)
-    attend = partial(tw.nn.paged_attention, window=window, softcap=softcap)
-    y = run(device, attend, q, key_pages, value_pages, positions, np.int32([0, 30]), table)
-    assert_close(y, expected, scale=np.abs(v).max())
+    age = np.arange(len(q))[:, None] - np.arange(len(q))
+    weights = np.exp(scores) * ((age >= 0) & (age < (window or len(q))))
+    return np.einsum("hij,jhd->ihd", weights / weights.sum(-1, keepdims=True), v)
+
+
+def test_paged_attention_caps_its_scores_and_reads_no_page_before_its_window(device):
+    q, k, v = normal(90, 2, 16), normal(90, 1, 16, seed=1), normal(90, 1, 16, seed=2)
+    key_pages, value_pages, table = paginate([k], [v], 16)
+    table[0, :3] = -1
+    placement = np.arange(68, 90, dtype=np.int32), np.int32([0, 22]), table
+    attend = partial(tw.nn.paged_attention, window=21, softcap=1.5)
+    y = run(device, attend, q[68:], key_pages, value_pages, *placement)
+    assert_close(y, causal_reference(q, k, v, 21, 1.5)[68:], scale=np.abs(v).max())
+
+
+def attend_in_chunks(device, dtype, q, k, v, ends, page_size=64, **options):
+    """One request through a `LayerCache`, whose shuffled pages start out full of rubbish."""
+    count = -(-len(q) // page_size)
+    rng = np.random.default_rng(0)
+    table = rng.permutation(count).astype(np.int32)
+    specs = LayerCache.specs(count, page_size, *k.shape[1:], dtype)
+    pages = [cast(rng.integers(-128, 128, spec.shape), dtype) for spec in specs]
+    pages = [tw.asarray(x, device=device) for x in pages]
+
+    @tw.jit(symbolic={i: {0: "tokens"} for i in range(2, 7)}, donate={0: 0, 1: 1})
+    def step(keys, values, q, k, v, *placement):
+        cache = LayerCache(keys, values, Placement(*placement))
+        y = cache.attend(q, k, v, **options)
+        return cache.keys, cache.values, y
+
+    results = []
+    for first, end in pairwise([0, *ends]):
+        positions = np.arange(first, end, dtype=np.int32)
+        slots = table[positions // page_size] * page_size + positions % page_size
+        rows = (x[first:end] for x in (q, k, v))
+        arguments = *rows, positions, slots, np.int32([0, end - first]), table[None]
+        *pages, y = step(*pages, *(tw.asarray(x, device=device) for x in arguments))
+        results.append(y.numpy())
+    return np.concatenate(results)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "width", "group", "options", "error"),
+    [
+        (DType.INT16, 64, 3, {}, 2**-10),
+        (DType.INT8, 96, 1, {"window": 70, "softcap": 2.0}, 2**-5),
+        (DType.FP16, 16, 2, {"window": 150}, 2**-10),
+    ],
+    ids=["int16", "int8", "float16"],
+)
+def test_a_narrow_cache_is_accurate_and_blind_to_chunks(
+    device, dtype, width, group, options, error
+):
+    q, k, v = (normal(330, heads, width, seed=i) for i, heads in enumerate((2 * group, 2, 2)))
+    # Values differ widely in size, and the first are all zeros.
+    v *= np.exp(normal(330, 2, 1, seed=3))
+    v[:2] = 0
+    attend = partial(attend_in_chunks, device, dtype, q, k, v, **options)
+    # Threads share out the pages of the short chunks.
+    whole, chunked = attend([330]), attend([1, 64, 255, 256, 257, 318, 324, 329, 330])
+    expected = causal_reference(q, k, v, **options)
+    for y in (whole, chunked):
+        assert np.linalg.norm(y - expected) < error * np.linalg.norm(expected)
+    if has_identical_rows(device):
+        assert_same(chunked, whole)
+
+
+def test_the_largest_codes_overflow_no_sum_and_a_nan_reaches_only_later_tokens(device):
+    q, k, v = np.ones((3, 70, 1, 70), np.float32) * np.float32([1, 1, 3e4])[:, None, None, None]
+    # The second key opposes the query, and so would win if either score wrapped around.
+    k[1], v[1] = -1, 0
+    k[68, 0, 5] = v[69, 0, 5] = np.nan if has_identical_rows(device) else 1
+    y = attend_in_chunks(device, DType.INT16, q, k, v, [70])
+    np.testing.assert_allclose(y[:68], 3e4, rtol=2**-11)
+    assert np.isnan(y[68:]).all() or not has_identical_rows(device)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "options", "message"),
+    [
+        ((1, 1, 17, 16), tw.int32, {}, "Use floats, int8 or int16"),
+        ((1, 1, 16, 16), tw.int8, {}, "D and S even"),
+        ((1, 1, 16, 16), tw.float32, {"window": 0}, "window cannot be 0"),
+        ((1, 1, 16, 16), tw.float32, {"softcap": -1}, "softcap cannot be -1"),
+    ],
+)
+def test_unusable_pages_and_options_are_errors(shape, dtype, options, message):
+    pages = tw.zeros(shape, dtype=dtype)
+    indices = (tw.zeros(size, dtype=tw.int32) for size in (1, 2, (1, 1)))
+    with pytest.raises(tw.TileworkError, match=message):
+        tw.nn.paged_attention(tw.zeros((1, 1, 16)), pages, pages, *indices, **options)
 
 
 def test_paged_attention_flags_indices_outside_their_tensors(device):
@@ -132,12 +215,14 @@ def test_write_pages_changes_only_its_slots(device, transposed, dtype):
             run(device, write, pages, rows, slots, donate={0: 0})
 
 
-@pytest.mark.parametrize(("width", "dtype"), [(24, DType.FP32), (64, DType.FP32), (80, DType.BF16)])
-def test_rope_multiplies_by_a_complex_phase(device, width, dtype):
-    x, half = normal(5, 3, width, dtype=dtype), width // 2
+@pytest.mark.parametrize(
+    ("width", "half", "dtype"),
+    [(24, 12, DType.FP32), (64, 32, DType.FP32), (80, 40, DType.BF16), (128, 48, DType.FP32)],
+)
+def test_rope_multiplies_by_a_complex_phase(device, width, half, dtype):
+    x = normal(5, 3, width, dtype=dtype)
     cos, sin = normal(5, half, seed=1), normal(5, half, seed=2)
-    pairs = x[..., :half].astype(float) + 1j * x[..., half:].astype(float)
-    turned = pairs * (cos + 1j * sin)[:, None]
-    assert_close(
-        run(device, tw.nn.rope, x, cos, sin), np.concatenate([turned.real, turned.imag], -1)
-    )
+    real, imaginary, rest = np.split(x.astype(float), [half, 2 * half], -1)
+    turned = (real + 1j * imaginary) * (cos + 1j * sin)[:, None]
+    expected = np.concatenate([turned.real, turned.imag, rest], -1)
+    assert_close(run(device, tw.nn.rope, x, cos, sin), expected)

@@ -8,8 +8,8 @@ from tilework import tile
 from tilework.dtypes import DType
 from tilework.ir import Node, TensorType, evaluate, plain_dtype
 from tilework.ops.implementation import Decomposition, Implementation, Kernel
-from tilework.ops.library.attention import Summary, WeightedMean, hide, narrowed, softmax_weights
-from tilework.ops.library.pages import CodedPages, holds_codes, round_to_codes
+from tilework.ops.library.attention import Summary, WeightedMean, below, hide, narrowed
+from tilework.ops.library.pages import CodedPages, holds_codes, rough_exp, round_to_codes
 from tilework.ops.registry import Precision
 from tilework.runtime import ExecutionContext
 from tilework.tile import Ref, Tile, where, widen
@@ -20,6 +20,11 @@ _ROWS = 48
 _RUN, _FEW_TOKENS = 4, 8
 # The most parts that groups split one request's keys into.
 _MOST_PARTS = 16
+
+
+def _kept(x: Tile, *indices: Tile) -> Tile:
+    """`x`, computed once. Plain arithmetic would be done again wherever it is used."""
+    return tile.var(indices, x).value
 
 
 class _Queries:
@@ -46,13 +51,11 @@ class _Queries:
         self._page_size, group = self._keys.shape[3], _group(inputs)
         self.token, self.head = row // group, head * group + row % group
         self._e, self.d = tile.axis(q.shape[2]), tile.axis(q.shape[2])
-        self._position = tile.var((row,), positions[self.token]).value
+        self._position = _kept(positions[self.token], row)
         self._length = tile.astype(tile.max(self._position, row), tile.INDEX) + 1
-        oldest = (
-            tile.astype(tile.min(self._position, row), tile.INDEX) + 1 - window if window else 0
-        )
+        earliest = tile.astype(tile.min(self._position, row), tile.INDEX)
         # The blocks of positions, a page each, of which some query sees something.
-        self.first = tile.maximum(oldest, 0) // self._page_size
+        self.first = tile.maximum(earliest + 1 - window if window else 0, 0) // self._page_size
         self.end = (self._length + self._page_size - 1) // self._page_size
         self._prepare(widen(q[self.token, self.head, self._e]) * scale)
 
@@ -74,7 +77,7 @@ class _Queries:
         page, j = self._table[self._span, block], tile.axis(self._filled(block))
         scores = self._scores(page, block, j)
         peak = tile.max(scores, j)
-        weights = softmax_weights(scores, peak)
+        weights = tile.exp(below(peak, scores))
         total = tile.dot(weights, self._values[page, self._head, j, self.d], j)
         return Summary(peak, tile.sum(weights, j), total)
 
@@ -101,10 +104,9 @@ class _CodedQueries(_Queries):
         self._coded_keys = CodedPages(self._keys, transposed=True)
         self._coded_values = CodedPages(self._values, transposed=False)
         self.dtype, row, e = DType.FP32, self._row, self._e
-        query = tile.var((row, e), tile.astype(query, self.dtype)).value
-        scale = tile.maximum(tile.max(abs(query), e), 1e-30) / self._coded_keys.levels
-        self._query = tile.var((row, e), round_to_codes(query * (1.0 / scale))).value
-        self._scale = scale
+        query = _kept(tile.astype(query, self.dtype), row, e)
+        self._scale = tile.maximum(tile.max(abs(query), e), 1e-30) / self._coded_keys.levels
+        self._query = _kept(round_to_codes(query * (1.0 / self._scale)), row, e)
 
     def summary(self, block: Tile) -> Summary:
         keys, values, j = self._coded_keys, self._coded_values, tile.axis(self._page_size)
@@ -112,10 +114,10 @@ class _CodedQueries(_Queries):
         products = tile.dot(self._query, keys.codes(*at, self._e), self._e)
         scores = self._capped(products * tile.exp(keys.log_scale(*at)) * self._scale)
         # Each weight takes in its value's scale, before the largest is made the largest code.
-        log_scale = tile.var((j,), values.log_scale(*at)).value
-        scores = tile.var((self._row, j), hide(scores + log_scale, self._sees(block, j))).value
+        log_scale = _kept(values.log_scale(*at), j)
+        scores = _kept(hide(scores + log_scale, self._sees(block, j)), self._row, j)
         peak = tile.max(scores, j)
-        weights = softmax_weights(scores, peak) * values.levels
+        weights = _kept(rough_exp(below(peak, scores), values.levels), self._row, j)
         weight = tile.sum(weights * tile.exp(-values.log_scale(*at, broken=0.0)), j)
         total = tile.dot(round_to_codes(weights), values.codes(*at, self.d), j)
         return Summary(peak, weight, total)
@@ -154,9 +156,8 @@ def page_summaries(out: Ref, *inputs: Ref, busy_tasks: int, **options: Any) -> N
     for span, run, head in tile.grid(spans, runs, inputs[1].shape[1], scalars=3):
         for queries in _tiles(inputs, span, head, _ROWS, options):
             first = tile.maximum(queries.first, run * _RUN)
-            for block in tile.loop(
-                tile.minimum(queries.end, (run + 1) * _RUN), start=first, size=1
-            ):
+            end = tile.minimum(queries.end, (run + 1) * _RUN)
+            for block in tile.loop(end, start=first, size=1):
                 places = width, width + 1, queries.d
                 for place, x in zip(places, queries.summary(block), strict=True):
                     out[block, queries.token, queries.head, place] = x
@@ -175,8 +176,8 @@ def attend_pages(out: Ref, *inputs: Ref, busy_tasks: int = 0, **options: Any) ->
                     mean.merge(queries.summary(block))
                 if busy_tasks:
                     with tile.when(is_shared):
-                        places = width, width + 1, queries.d
-                        mean.merge(Summary(*(summaries[(block, *at, x)] for x in places)))
+                        parts = (summaries[(block, *at, x)] for x in (width, width + 1, queries.d))
+                        mean.merge(Summary(*(tile.astype(x, queries.dtype) for x in parts)))
             out[(*at, queries.d)] = mean.result()
 
 

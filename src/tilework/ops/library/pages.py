@@ -19,6 +19,10 @@ from tilework.tile.tracer import Operand
 _STEP, _NOT_FINITE = 0.125, 127
 # Adding this leaves the nearest integer in a float's low bits.
 _ROUNDER = 1.5 * 2**23
+# Of FP32's exponent.
+_BIAS = 127
+# The cubic nearest to 2**x from -0.5 to 0.5.
+_POWER_OF_TWO = (0.99992807, 0.69326099, 0.24261112, 0.05517166)
 
 
 def holds_codes(pages: Ref) -> bool:
@@ -28,6 +32,17 @@ def holds_codes(pages: Ref) -> bool:
 def round_to_codes(x: Tile) -> Tile:
     """The nearest 16-bit integer. Unlike a cast it does not saturate, which costs time."""
     return tile.astype(tile.bitcast(x + _ROUNDER, DType.INT32), DType.INT16)
+
+
+def rough_exp(x: Tile, times: float) -> Tile:
+    """`times * exp(x)` for x <= 0, to the 13 bits that a code has, in 60% of the time of `exp`."""
+    power = tile.maximum(x * math.log2(math.e), -_BIAS)
+    biased = power + (_ROUNDER + _BIAS)
+    rest = power - (biased - (_ROUNDER + _BIAS))
+    a, b, c, d = (times * coefficient for coefficient in _POWER_OF_TWO)
+    # The lowest power gives the bits of zero.
+    whole = tile.bitcast(tile.bitcast(biased, DType.INT32) << 23, DType.FP32)
+    return (a + rest * (b + rest * (c + rest * d))) * whole
 
 
 class CodedPages:
