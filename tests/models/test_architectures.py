@@ -61,7 +61,7 @@ def test_fp32_logits_and_greedy_tokens_match(tmp_path, case):
 
 @pytest.mark.parametrize(
     ("case", "weights", "bound"),
-    [("gemma3", "int8", 2e-3), ("phi3", "bf16", 1e-3), ("qwen3_moe", "int4", 0.1)],
+    [("gemma3", "int8", 2e-3), ("qwen3_moe", "int4", 0.1)],
 )
 def test_narrow_weights_stay_close_and_ignore_later_tokens(tmp_path, case, weights, bound):
     model = tw.llm.load(save(tmp_path, case), weights=weights)

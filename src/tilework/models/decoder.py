@@ -110,16 +110,9 @@ class Attention(nn.Module):
         )
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
-        q, k = _rotated(q, *angles), _rotated(k, *angles)
+        q, k = nn.rope(q, *angles), nn.rope(k, *angles)
         attended = cache.attend(q, k, v, scale=self.scale, window=self.window)
         return self.o_proj(attended.reshape(tokens, -1))
-
-
-def _rotated(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Heads may be wider than the angles reach."""
-    if (reach := 2 * cos.shape[1]) == x.shape[2]:
-        return nn.rope(x, cos, sin)
-    return tw.concat([nn.rope(x[..., :reach], cos, sin), x[..., reach:]], axis=2)
 
 
 class MLP(nn.Module):

@@ -1,7 +1,7 @@
 """Gemma 3's language model, alone or out of a checkpoint that also sees images."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -67,12 +67,12 @@ class Layer(decoder.Layer):
 
 
 class Gemma3(Decoder):
-    config_type = Config
+    config_type: ClassVar[type[Any]] = Config
     norm_type = Norm
 
     def __init__(self, config: Config, *, extended: bool = False) -> None:
         super().__init__(config, extended=extended)
-        self.embedding_scale = config.hidden_size**0.5
+        self.embedding_scale: float = config.hidden_size**0.5
         self.logit_cap = config.final_logit_softcapping
 
     def layer(self, config: Config, index: int) -> Layer:
