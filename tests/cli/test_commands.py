@@ -1,3 +1,4 @@
+import io
 import json
 import os
 import signal
@@ -11,6 +12,7 @@ from conformance.devices import simulated
 
 import tilework as tw
 from tilework.cli import main
+from tilework.llm.runner import Runner
 
 COMMAND = Path(sys.executable).with_name("tilework")
 PROMPT = "[bold]Why[/red] is the sky blue?"
@@ -60,14 +62,17 @@ def test_generate_applies_the_chat_template_unless_raw(run, folder):
 
 def test_json_holds_the_completion_and_its_timings(run, folder):
     options = {"max_tokens": 9, "temperature": 1.5, "top_k": 40, "top_p": 0.9, "seed": 3}
+    options |= {"min_p": 0.1, "repetition_penalty": 1.2, "presence_penalty": 1, "logprobs": 2}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in options.items()]
-    _, output, _ = run("generate", folder, PROMPT, "--raw", "--json", "--weights=int4", *flags)
+    flags += ["--logit-bias=7=2.5", f"--draft={folder}"]
+    _, output, _ = run("generate", folder, PROMPT, "--raw", "--json", "--weights=int8", *flags)
     fields, done = (
         json.loads(output),
-        tw.llm.load(folder, weights="int4").generate(PROMPT, **options),
+        tw.llm.load(folder, weights="int8").generate(PROMPT, logit_bias={7: 2.5}, **options),
     )
     assert (fields["text"], fields["token_ids"]) == (done.text, done.token_ids)
     assert fields["finish_reason"] == done.finish_reason
+    assert [x["logprob"] for x in fields["logprobs"]] == [x.logprob for x in done.logprobs]
     assert fields["timings"].keys() == {"prompt_seconds", "generation_seconds"}
 
 
@@ -84,6 +89,8 @@ def test_the_first_run_shows_its_progress_on_stderr(run, tmp_path):
         (["--device", "npu"], "npu"),
         (["--variant", "fastest"], "fastest"),
         (["--temperature", "-1"], "temperature"),
+        (["--logit-bias", "seven"], "seven"),
+        (["--logprobs", "1"], "--json"),
         (["--threads", "0"], "threads"),
         (["--context", "8"], "context"),
     ],
@@ -121,6 +128,54 @@ def test_a_closed_pipe_is_quiet(folder):
         assert process.stderr.read() == b""
 
 
+@pytest.fixture
+def chat(run, folder, monkeypatch):
+    """Types lines into a chat. Gives what `run` does, and the messages of each turn."""
+    turns, stream = [], tw.llm.Model.stream
+    monkeypatch.setattr(
+        tw.llm.Model, "stream", lambda model, x, **more: turns.append(x) or stream(model, x, **more)
+    )
+
+    def chat(lines, *options):
+        monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
+        # Token 64 is the letter a.
+        return *run("chat", folder, "--max-tokens=5", "--logit-bias=64=99", *options), turns
+
+    return chat
+
+
+def test_a_chat_keeps_its_history_and_ends_with_its_input(chat):
+    status, output, errors, turns = chat("Hello\n\nAgain\n", "--system=Be brief.")
+    assert (status, output) == (0, "aaaaa\n" * 2)
+    assert [m["content"] for m in turns[1]] == ["Be brief.", "Hello", "aaaaa", "Again"]
+    assert [m["role"] for m in turns[1]] == ["system", "user", "assistant", "user"]
+    assert (errors.count("tokens/s"), errors.count(", 0 of them cached")) == (2, 1)
+
+
+def test_a_chat_forgets_its_oldest_turns_and_survives_a_message_that_is_too_long(chat):
+    lines = "one\ntwo\n" + "x" * 200 + "\nthree\nfour\nfive\n"
+    status, output, errors, turns = chat(lines, "--system=S", "--context=120")
+    assert (status, output) == (0, "aaaaa\n" * 5)
+    assert ("forgotten" in errors, errors.count("Error: The prompt has")) == (True, 1)
+    assert [m["content"] for m in turns[3]][1::2] == ["one", "two", "three"]
+    contents = [m["content"] for m in turns[-1]]
+    assert (contents[0], "one" in contents, contents[-1]) == ("S", False, "five")
+
+
+def test_ctrl_c_stops_a_reply_and_not_the_chat(chat, monkeypatch):
+    steps, run = iter(range(1000)), Runner.run
+
+    def interrupt_the_third(runner, chunks):
+        if next(steps) == 2:
+            raise KeyboardInterrupt
+        return run(runner, chunks)
+
+    monkeypatch.setattr(Runner, "run", interrupt_the_third)
+    status, output, errors, turns = chat("Hello\nAgain\n", "--no-speculate")
+    assert (status, output, turns[1][1]["content"]) == (0, "aa\naaaaa\n", "aa")
+    assert (errors.count("stopped"), errors.count(", 0 of them cached")) == (1, 1)
+
+
 def test_devices_lists_every_registered_device(run):
     status, output, _ = run("devices")
     listed = [line.split()[0] for line in output.partition("\n\n")[0].splitlines()[1:]]
@@ -145,14 +200,14 @@ def test_an_absent_back_end_gives_its_reason_when_listed_and_when_asked_for(
 def test_ops_lists_the_operations_of_a_model(run):
     status, output, _ = run("ops")
     assert status == 0
-    assert {"linear", "paged_attention", "sample"} <= set(output.split())
+    assert {"linear", "attend_pages", "sample_within"} <= set(output.split())
 
 
 def test_explain_shows_the_kernels_and_converts_no_weights(run, folder, monkeypatch):
     monkeypatch.setattr("tilework.llm.conversion.convert", None)
     status, output, _ = run("explain", folder, "--weights", "int4")
     assert status == 0
-    assert {"linear", "paged_attention", "Variant", "Fusion", "--stage"} <= set(output.split())
+    assert {"linear", "attend_pages", "Variant", "Fusion", "--stage"} <= set(output.split())
 
 
 @pytest.mark.parametrize(

@@ -68,7 +68,7 @@ def test_no_allocation_holds_more_than_one_weight(folder, gpu, monkeypatch):
 
 
 def test_a_generated_token_takes_one_upload_and_a_replay(folder, gpu, monkeypatch):
-    model = tw.llm.load(folder, device=gpu)
+    model = tw.llm.load(folder, device=gpu, speculate=False, prefix_cache=False)
     model.generate(TOKENS, **GREEDY)
     uploads = calls(monkeypatch, gpu.device_memory, "upload")
     records = calls(monkeypatch, gpu, "record")
@@ -85,7 +85,8 @@ def test_the_kv_cache_grows_without_a_visit_to_the_host(folder, gpu, model, monk
     downloads = calls(monkeypatch, gpu.device_memory, "download")
     assert on_gpu.generate(long, **GREEDY).token_ids == model.generate(long, **GREEDY).token_ids
     assert on_gpu.kv_bytes > before
-    assert sum(data.nbytes for *_, data in downloads) < 100
+    # The results of a step, and never a page.
+    assert max(data.nbytes for *_, data in downloads) < 2000
     assert opening + "".join(stream) == model.generate(TOKENS[:9], max_tokens=12).text
 
 

@@ -2,28 +2,20 @@
 
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import numpy as np
 import pytest
-from checkpoints import random_tokens, save_gpt2
+from checkpoints import random_tokens, save_gpt2, save_llama
+from generating import GREEDY, PAGE_BYTES, PENALIZED, SAMPLED, alone, plain, prompts
+from safetensors.torch import load_file, save_file
 
 import tilework as tw
 from tilework.compiler import compilation_count
-from tilework.llm.pages import PagePool
-
-SAMPLED = {"max_tokens": 12, "temperature": 1.0, "seed": 7, "ignore_eos": True}
-# Two layers of keys and values: 64 tokens, two heads of 16, in FP32.
-PAGE_BYTES = 2 * 2 * 64 * 2 * 16 * 4
-
-
-def prompts(*lengths):
-    return [random_tokens(length, seed) for seed, length in enumerate(lengths)]
-
-
-def alone(model, batch, **options):
-    return [model.generate(prompt, **SAMPLED | options).token_ids for prompt in batch]
+from tilework.llm.runner import Runner
 
 
 @pytest.mark.parametrize("weights", ["fp32", "bf16", "int8", "int4"])
@@ -62,7 +54,8 @@ def test_a_new_length_compiles_nothing(model):
     assert compilation_count() == before
 
 
-def test_the_kv_cache_grows_with_use_and_is_reused(model):
+def test_the_kv_cache_grows_with_use_and_is_reused(folder):
+    model = plain(folder)
     assert model.kv_bytes == 0
     model.generate(random_tokens(10), max_tokens=2)
     assert 0 < model.kv_bytes <= 3 * PAGE_BYTES
@@ -91,10 +84,12 @@ def test_an_idle_stream_blocks_nothing_and_can_resume(folder, model):
     assert opening + "".join(stream) == model.generate(first, **SAMPLED).text
 
 
-def test_an_abandoned_stream_gives_its_pages_back(model):
+def test_an_abandoned_stream_gives_its_slot_and_its_pages_back(folder, steps):
+    model = plain(folder)
     for prompt in prompts(*[100] * 10):
         next(model.stream(prompt, **SAMPLED))
     assert model.kv_bytes <= 4 * PAGE_BYTES
+    assert max(map(len, steps)) == 1
 
 
 @pytest.mark.parametrize("pages", [3, 100])
@@ -117,6 +112,134 @@ def test_ctrl_c_while_the_kv_cache_grows_harms_no_request(model, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             model.generate(second)
     assert opening + "".join(stream) == model.generate(first, **SAMPLED).text
+
+
+@pytest.mark.parametrize("options", [GREEDY, PENALIZED], ids=["greedy", "penalized"])
+@pytest.mark.parametrize("pages", [4, 100])
+@pytest.mark.parametrize("guesses", ["none", "lookup", "draft"])
+def test_no_way_of_running_a_request_changes_a_bit(folder, eager, guesses, pages, options):
+    def results(completions):
+        return [(done.token_ids, done.logprobs) for done in completions]
+
+    def generate(prompt):
+        return model.generate(prompt, **options)
+
+    options = options | {"max_tokens": 70, "logprobs": 2}
+    common, reference = random_tokens(90, 99), plain(folder, threads=1)
+    batch = prompts(1, 60, 129) + [common + tail for tail in prompts(1, 40, 70)]
+    expected = results(reference.generate(prompt, **options) for prompt in batch)
+    model = tw.llm.load(
+        folder,
+        threads=2,
+        kv_memory=pages * PAGE_BYTES * (2 if guesses == "draft" else 1),
+        speculate=guesses != "none",
+        draft=reference if guesses == "draft" else None,
+    )
+    together = model.generate_batch(batch, **options)
+    assert results(together) == expected
+    assert any(done.accepted_tokens for done in together) == (guesses != "none")
+    assert results(map(generate, batch)) == expected
+    with ThreadPoolExecutor(6) as pool:
+        assert results(pool.map(generate, batch)) == expected
+
+
+def test_a_request_that_loses_its_pages_starts_again(folder, steps):
+    batch, tight = prompts(60, 60), plain(folder, kv_memory=2 * PAGE_BYTES)
+    together = [done.token_ids for done in tight.generate_batch(batch, **PENALIZED)]
+    assert steps == [[60, 60]] + [[1, 1]] * 4 + [[1]] * 7 + [[65]] + [[1]] * 6
+    assert together == alone(tight, batch, **PENALIZED)
+
+
+def test_a_call_joins_the_batch_of_another_thread_and_leaves_it(folder, steps):
+    model, cancel = plain(folder), threading.Event()
+    endless = {"max_tokens": 1000, "ignore_eos": True, "cancel": cancel}
+    run, joined = model._engine.runner.run, threading.Event()
+
+    def wait_for_the_second(chunks):
+        joined.set()
+        while len(steps) == 1 and len(model._engine._scheduler.requests) < 2:
+            os.sched_yield()
+        return run(chunks)
+
+    model._engine.runner.run = wait_for_the_second
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(model.generate, [1], **endless)
+        joined.wait()
+        assert len(model.generate([2, 3], **GREEDY).token_ids) == 12
+        cancel.set()
+    assert sum(len(step) == 2 for step in steps) == 12
+    assert first.result().token_ids[:12] == model.generate([1], **GREEDY).token_ids
+
+
+def test_one_caller_runs_its_own_steps(folder, monkeypatch):
+    threads, run = set(), Runner.run
+    monkeypatch.setattr(Runner, "run", lambda *x: threads.add(threading.get_ident()) or run(*x))
+    list(plain(folder).stream([1], **GREEDY))
+    assert threads == {threading.get_ident()}
+
+
+def test_a_long_prompt_runs_in_small_chunks_beside_a_stream(folder, steps):
+    model = plain(folder)
+    next(stream := model.stream([1], max_tokens=100, ignore_eos=True))
+    steps.clear()
+    model.generate(random_tokens(600), max_tokens=1)
+    assert steps == [[1, 128]] * 4 + [[1, 88]]
+    stream.close()
+
+
+def test_a_stream_rests_while_its_reader_is_far_behind(folder, steps):
+    model, options = plain(folder), SAMPLED | {"max_tokens": 100}
+    opening = next(stream := model.stream([1], **options))
+    model.generate([2], **options)
+    assert sum(len(step) == 2 for step in steps) == 32
+    assert opening + "".join(stream) == model.generate([1], **options).text
+
+
+def test_more_prompts_than_a_batch_holds_all_finish(folder):
+    model, batch = plain(folder), prompts(*[3] * 70)
+    streams = [model.stream(prompt, **SAMPLED) for prompt in batch]
+    openings = [next(stream, "") for stream in streams]
+    texts = [done.text for done in model.generate_batch(batch, **SAMPLED)]
+    assert [a + "".join(b) for a, b in zip(openings, streams, strict=True)] == texts
+
+
+def test_a_request_whose_logits_are_nan_fails_alone(tmp_path):
+    path = save_llama(tmp_path, tie_word_embeddings=False) / "model.safetensors"
+    weights = load_file(path)
+    weights["model.embed_tokens.weight"][258] = float("nan")
+    save_file(weights, path, {"format": "pt"})
+    model = tw.llm.load(tmp_path)
+    expected = model.generate([1, 2], **GREEDY).text
+    opening = next(stream := model.stream([1, 2], **GREEDY))
+    for options in (GREEDY, PENALIZED):
+        with pytest.raises(tw.NumericalError, match="position 3"):
+            model.generate([1, 258, 2], **options)
+    assert opening + "".join(stream) == model.generate([1, 2], **GREEDY).text == expected
+
+
+def test_ctrl_c_at_any_line_harms_no_other_request(folder, eager):
+    def interrupt_at(count):
+        def trace(frame, event, argument):
+            nonlocal count
+            if f"tilework{os.sep}llm" not in frame.f_code.co_filename:
+                return None
+            if (count := count - 1) == 0:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    reference, prompt = plain(folder), random_tokens(60)
+    model, expected = tw.llm.load(folder, draft=reference), reference.generate(prompt, **PENALIZED)
+    for count in range(1, 3000, 11):
+        opening = next(stream := model.stream(prompt, **PENALIZED))
+        with suppress(KeyboardInterrupt):
+            sys.settrace(interrupt_at(count))
+            try:
+                model.generate([*prompt, count % 256, 5, 6, 7, 8], **PENALIZED)
+            finally:
+                sys.settrace(None)
+        assert opening + "".join(stream) == expected.text
 
 
 def fork(check):
@@ -146,15 +269,16 @@ def test_parent_and_child_both_go_on_after_fork(model):
 def test_a_child_forked_in_the_middle_of_a_step_can_generate(model, monkeypatch):
     batch = prompts(20)
     expected, inside, resume = alone(model, batch), threading.Event(), threading.Event()
-    reserve = PagePool.reserve
+    run = Runner.run
 
-    def pause_once(pool, requests):
-        reserve(pool, requests)
+    def pause_once(runner, chunks):
+        tokens = run(runner, chunks)
         if not inside.is_set():
             inside.set()
             resume.wait()
+        return tokens
 
-    monkeypatch.setattr(PagePool, "reserve", pause_once)
+    monkeypatch.setattr(Runner, "run", pause_once)
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(alone, model, batch)
         inside.wait()

@@ -1,3 +1,5 @@
+import threading
+
 import numpy as np
 import pytest
 import torch
@@ -97,6 +99,91 @@ def test_samples_follow_the_distribution_of_transformers(model, top_k, top_p):
     np.testing.assert_allclose(frequencies, expected, atol=0.04)
 
 
+def test_a_repetition_penalty_and_a_bias_give_the_tokens_of_transformers(folder, model):
+    ids, bias = torch.tensor([PROMPT]), {PROMPT[0]: 3.0, 17: 2.5}
+    expected = reference_model(folder).generate(
+        ids,
+        max_new_tokens=40,
+        repetition_penalty=1.3,
+        sequence_bias={(token,): value for token, value in bias.items()},
+    )
+    done = model.generate(PROMPT, max_tokens=40, repetition_penalty=1.3, logit_bias=bias)
+    assert PROMPT + done.token_ids == expected[0].tolist()
+
+
+def test_presence_and_frequency_count_only_generated_tokens(model):
+    penalties = {"presence_penalty": 0.3, "frequency_penalty": -0.2}
+    tokens = model.generate(PROMPT, max_tokens=40, **penalties).token_ids
+    for count, logits in enumerate(model.logits(PROMPT + tokens)[len(PROMPT) - 1 : -1]):
+        counts = np.bincount(np.int64(tokens[:count]), minlength=VOCABULARY)
+        assert (logits + 0.2 * counts - 0.3 * (counts > 0)).argmax() == tokens[count]
+
+
+def test_log_probabilities_are_those_of_the_logits(model):
+    done = model.generate(PROMPT, max_tokens=9, temperature=2, seed=0, logprobs=3)
+    logits = torch.from_numpy(model.logits(PROMPT + done.token_ids)[len(PROMPT) - 1 : -1])
+    assert [entry.token_id for entry in done.logprobs] == done.token_ids
+    for entry, row in zip(done.logprobs, logits.log_softmax(-1), strict=True):
+        assert list(entry.top) == row.topk(3).indices.tolist()
+        values = [entry.logprob, *entry.top.values()]
+        np.testing.assert_allclose(values, row[[entry.token_id, *entry.top]], atol=1e-5)
+    assert model.generate(PROMPT, max_tokens=1).logprobs is None
+
+
+def test_a_checkpoints_defaults_hold_unless_an_argument_is_given(tmp_path, model):
+    def tokens(model, **options):
+        return model.generate(PROMPT, max_tokens=20, seed=1, **options).token_ids
+
+    path = save_llama(tmp_path) / "generation_config.json"
+    defaults = {"temperature": 1.7, "top_k": 9, "top_p": 0.8, "min_p": 0.3, "repetition_penalty": 2}
+    edit_json(path, do_sample=True, **defaults)
+    own = tw.llm.load(tmp_path)
+    assert tokens(own) == tokens(own, top_k=None) == tokens(model, **defaults) != tokens(model)
+    assert tokens(own, temperature=0, repetition_penalty=1) == tokens(model)
+    edit_json(path, do_sample=False)
+    assert tokens(tw.llm.load(tmp_path)) == tokens(model, repetition_penalty=2)
+    edit_json(path, top_p=7)
+    with pytest.raises(tw.FormatError, match=r"generation_config.json, top_p is 7"):
+        tw.llm.load(tmp_path)
+
+
+def spelling(model, text):
+    """Options that make the byte tokens of `text` come in order, each once."""
+    tokens = model.tokenizer.encode(text, add_special_tokens=False)
+    bias = {token: 1000 - 50 * place for place, token in enumerate(tokens)}
+    return {"logit_bias": bias, "presence_penalty": 2000, "max_tokens": len(tokens)}
+
+
+def test_a_character_in_three_tokens_streams_whole(model):
+    assert list(model.stream([START], **spelling(model, "a€b"))) == ["a", "€", "b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "kept", "reason"), [("ok END.x", "ok ", "stop"), ("ok EN", "ok EN", "length")]
+)
+def test_a_stop_string_in_three_tokens_never_shows(model, eager, text, kept, reason):
+    options = spelling(model, text) | {"stop": "END"}
+    # The prompt holds the text, so that speculation runs past the stop string.
+    done = model.generate(text, **options)
+    assert (done.text, done.finish_reason) == (kept, reason)
+    assert len(done.token_ids) == min(len(text), len("ok END"))
+    assert "".join(model.stream(text, **options)) == kept
+
+
+def test_a_cancelled_generation_keeps_what_it_has(model):
+    options, cancel = spelling(model, "abcdefghijklmnop"), threading.Event()
+    with model.stream([START], **options) as closed:
+        assert (next(closed), closed.completion().finish_reason) == ("a", None)
+    assert list(closed) == []
+    next(cancelled := model.stream([START], cancel=cancel, **options))
+    cancel.set()
+    assert list(cancelled) == []
+    ends = closed.completion(), cancelled.completion(), model.generate([1], cancel=cancel)
+    assert [(done.text, done.finish_reason) for done in ends] == [
+        (text, "cancelled") for text in ("a", "a", "")
+    ]
+
+
 def test_generation_ends_when_the_context_is_full(folder):
     done = tw.llm.load(folder, context=20).generate(PROMPT, max_tokens=50, ignore_eos=True)
     assert (len(PROMPT) + len(done.token_ids), done.finish_reason) == (20, "length")
@@ -116,6 +203,8 @@ def test_a_token_id_out_of_range_is_an_error(model, token):
     for call in (model.generate, model.logits):
         with pytest.raises(IndexOutOfRangeError, match=f"{token}, at index 1"):
             call([0, token])
+    with pytest.raises(IndexOutOfRangeError, match=f"{token}, in logit_bias"):
+        model.generate([0], logit_bias={token: 1})
 
 
 @pytest.mark.parametrize("kind", [tuple, np.array, torch.tensor])
@@ -141,6 +230,14 @@ def test_what_is_not_a_prompt_is_an_error(model, prompt):
         ("top_k", -1),
         ("top_p", 0),
         ("top_p", 1.1),
+        ("min_p", 2),
+        ("repetition_penalty", 0),
+        ("presence_penalty", float("inf")),
+        ("frequency_penalty", "high"),
+        ("logit_bias", {"1": 2}),
+        ("logit_bias", {1: float("nan")}),
+        ("logprobs", 21),
+        ("cancel", True),
         ("seed", 2**63),
         ("stop", ""),
         ("stop", [1]),

@@ -35,7 +35,8 @@ def explain(
 
     weights, target = parse_weights(weights), get_device(device)
     check_variant(variant)
-    explanation = trace_step(open_model(name, revision), weights).explain(target, variant)
+    step = trace_step(open_model(name, revision), weights, device=target)
+    explanation = step.explain(target, variant)
     kernels = [report for report in explanation.kernels if kernel in (None, report.name)]
     if not kernels:
         names = ", ".join(report.name for report in explanation.kernels)

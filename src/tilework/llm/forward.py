@@ -26,7 +26,9 @@ def forward(
     entries = (inputs[f"entry_{name}"] for name in ("starts", "tokens", "counts", "biases"))
     penalties = (inputs[f"{name}_penalty"] for name in ("repetition", "presence", "frequency"))
     logits = nn.penalize(logits, *entries, *penalties)
-    settings = (inputs[name] for name in ("temperature", "top_k", "top_p", "seed"))
-    sampled = nn.sample(logits, *settings, tw.take(positions, rows), min_p=inputs["min_p"])
+    settings = {name: inputs[name] for name in ("temperature", "top_k", "top_p", "min_p")}
+    sampled = nn.sample(
+        logits, seeds=inputs["seed"], positions=tw.take(positions, rows), **settings
+    )
     results = nn.score_tokens(logits, sampled, inputs["logprobs"], most=MOST_LOGPROBS)
     return [logits, results, *(pages for cache in caches for pages in (cache.keys, cache.values))]

@@ -69,7 +69,7 @@ def load(
         revision: A branch, tag or commit on the hub.
         context: The most tokens of one request. By default the model's own, or as many as fit.
         kv_memory: The most bytes that the KV cache may grow to. By default, those that are left.
-        kv_dtype: By default FP32 if the weights are, and FP16 if not.
+        kv_dtype: By default FP32 if the weights are, and otherwise the device's fastest 16 bits.
         draft: A small model with the same vocabulary, whose guesses speed this one up. A name is
             loaded with the same `weights`, `device`, `threads` and `kv_dtype`.
         speculate: Whether to check several guessed tokens in a step. It changes no token.
@@ -82,12 +82,10 @@ def load(
         None if value is None else check_integer(option, value, 1)
         for option, value in [("threads", threads), ("context", context), ("kv_memory", kv_memory)]
     )
-    if progress is not None and not callable(progress):
-        raise ArgumentError(f"progress is {progress!r}. Pass a function of a stage and a fraction.")
     check_flag("speculate", speculate)
     check_flag("prefix_cache", prefix_cache)
     device = get_device(device)
-    progress = progress or (lambda stage, fraction: None)
+    progress = check_progress(progress)
 
     check_variant(variant)
     checkpoint = open_model(name, revision)
@@ -105,18 +103,22 @@ def load(
         check_vocabulary(tokenizer, manifest, draft.tokenizer, draft.network.manifest)
     small = draft.network if speculate and draft else None
 
-    memory, manifests = (
-        device.properties.memory_bytes,
-        [manifest, *([small.manifest] if small else [])],
-    )
+    memory = device.properties.memory_bytes
+    manifests = [manifest] if small is None else [manifest, small.manifest]
     context, page_limit = _limits(manifests, memory, context, kv_memory)
     most_idle = max(min(_IDLE_BYTES, memory // 8) // _page_bytes(manifests), 1) * prefix_cache
     buffers = load_weights(checkpoint, manifest, device, progress)
     network = Network(manifest, buffers, device, threads)
     runner = Runner(network, page_limit, most_idle)
-    draft_runner = small and Runner(small, page_limit, most_idle, is_draft=True)
+    draft_runner = None if small is None else Runner(small, page_limit, most_idle, is_draft=True)
     engine = Engine(runner, Speculator(runner, draft_runner) if speculate else None)
     return Model(network, engine, tokenizer, template, checkpoint.end_tokens(), defaults, context)
+
+
+def check_progress(progress: Progress | None) -> Progress:
+    if progress is not None and not callable(progress):
+        raise ArgumentError(f"progress is {progress!r}. Pass a function of a stage and a fraction.")
+    return progress or (lambda stage, fraction: None)
 
 
 def open_model(name: str | os.PathLike[str], revision: str | None) -> Checkpoint:
@@ -143,7 +145,7 @@ def _load_manifest(
     def build() -> bytes:
         from tilework.llm.tracing import trace_step
 
-        step = trace_step(checkpoint, weights, kv_dtype, extended=extended)
+        step = trace_step(checkpoint, weights, kv_dtype, device=device, extended=extended)
         progress("Compiling the model (once)", None)
         return step.compile(device, variant).to_bytes()
 

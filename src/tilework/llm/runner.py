@@ -194,7 +194,7 @@ def _entries(chunks: Sequence[Chunk]) -> Values:
         for length in range(end - rows + 1, end + 1):
             if request.tally is not None:
                 drafted = request.drafted[: length - len(request.tokens)]
-                columns = request.tally.columns(request.tokens, drafted)
+                columns: Sequence[array[Any]] = request.tally.columns(request.tokens, drafted)
                 for name, column in zip(_ENTRIES, columns, strict=True):
                     values[name] += column
             starts.append(len(values["entry_tokens"]))

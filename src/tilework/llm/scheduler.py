@@ -31,7 +31,7 @@ class Scheduler:
 
     def sweep(self) -> tuple[list[Request], list[Request]]:
         """Let go of the requests that are over. Gives those that are ready, and those that rest."""
-        ready, resting = [], []
+        ready, resting = list[Request](), list[Request]()
         for request in list(self.requests):
             if request.is_over:
                 self._pages.release(request)

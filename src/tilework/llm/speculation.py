@@ -19,6 +19,8 @@ from tilework.llm.runner import Chunk, Runner
 _MOST_DRAFTED = 7
 # The share of the time that may go to finding out whether an idle draft model has become useful.
 _TRIAL_SHARE = 0.01
+# For the draft to run more tokens than this before it can guess is an investment.
+_SHORT_BACKLOG = 4 * ROWS_PER_READ
 # Longer matches are all as good.
 _LONGEST_MATCH = 12
 
@@ -55,7 +57,7 @@ class Speculator:
 
     def __init__(self, runner: Runner, draft: Runner | None = None) -> None:
         self._pages = runner.pages
-        self.drafter = draft and Drafter(draft, runner.vocabulary)
+        self.drafter = None if draft is None else Drafter(draft, runner.vocabulary)
         self._draft_size = (draft or runner).weight_bytes / runner.weight_bytes
         # By the length of the match.
         self._lookup_odds = [_Odds(n / (n + 4)) for n in range(_LONGEST_MATCH + 1)]
@@ -145,26 +147,33 @@ class Speculator:
         if costs.least_chance >= 1:
             return {}
         price = costs.rate * costs.draft_seconds
-        chains = [chain for chain in chains if len(chain.lease.request.drafted) < chain.room]
         backlogs = {chain: drafter.backlog(chain.lease.request) for chain in chains}
+        chains = [
+            chain
+            for chain in chains
+            if len(chain.lease.request.drafted) < chain.room
+            and (costs.may_invest or backlogs[chain] <= _SHORT_BACKLOG)
+        ]
         gains = {
             chain: self._gain(chain, costs.least_chance, price / len(chains))
             - price * backlogs[chain] / ROWS_PER_READ / self._steps_left(chain)
             for chain in chains
         }
         asked = [chain for chain in chains if gains[chain] > 0]
-        if sum(gains[chain] for chain in asked) <= price:
+        if is_trial := sum(gains[chain] for chain in asked) <= price:
             if not chains or chains[0].guesses:
                 return {}
-            seconds = costs.draft_seconds * (1 + backlogs[chains[0]] / ROWS_PER_READ)
-            if seconds > self._trial_seconds:
+            # Unlike a gain, a trial is priced at the worst: a whole step for each token.
+            if costs.draft_seconds * backlogs[chains[0]] > self._trial_seconds:
                 return {}
-            asked, self._trial_seconds = chains[:1], 0.0
+            asked = chains[:1]
 
         start = time.perf_counter()
         guesses = drafter.guess([chain.lease.request for chain in asked])
         seconds = time.perf_counter() - start
         self._draft_seconds += seconds
+        if is_trial:
+            self._trial_seconds -= seconds
         if guesses and max(backlogs[chain] for chain in asked) <= ROWS_PER_READ:
             costs.record_draft(seconds)
         return guesses
