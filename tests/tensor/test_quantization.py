@@ -7,6 +7,7 @@ from conformance import assert_close, assert_same, normal
 
 import tilework as tw
 from tilework import dtypes
+from tilework.compiler import compile_graph
 
 E4M3, E5M2, E2M1 = ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, ml_dtypes.float4_e2m1fn
 LARGEST = {E4M3: 448, E5M2: 57344, E2M1: 6, np.int8: 127, ml_dtypes.int4: 7}
@@ -208,3 +209,15 @@ def test_a_graph_keeps_its_quantized_constants():
 def test_a_mistake_is_explained(format, options, error, message):
     with pytest.raises(error, match=message):
         tw.quantize(tw.ones((2, 48)), format, **options)
+
+
+def test_a_packed_weight_has_room_for_a_scale_in_every_row():
+    weight, x = (
+        tw.quantize(tw.asarray(normal(500, 32)), "fp8", granularity="channel", axis=0),
+        normal(7, 32),
+    )
+    layer = tw.jit(lambda x: tw.nn.linear(x, weight))
+    assert_close(layer(tw.asarray(x)).numpy(), x.astype(np.float64) @ weight.numpy().T)
+    graph = tw.trace(tw.nn.linear, tw.asarray(x), weight)
+    packed = compile_graph(graph, weight.device, constants=frozenset({1})).buffers[1]
+    assert packed.packing and packed.nbytes >= weight.nbytes

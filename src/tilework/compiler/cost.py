@@ -89,7 +89,7 @@ class _Counter:
             case ir.Size(symbol=name):
                 return [symbol(name)]
             case ir.Index(axis=axis):
-                return [symbol(f"{_POSITION}{axis.order}")]
+                return [symbol(f"{_POSITION}{abs(axis.order)}")]
             case ir.Apply(name=name, operands=operands):
                 match name, [self._upper_bounds(x) for x in operands]:
                     case "minimum", [first, second]:

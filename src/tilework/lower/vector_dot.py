@@ -155,7 +155,7 @@ class RegisterBlocking:
         with self._accumulators(rows, columns) as block, self.code.loop(0, steps) as i:
             if next_page is not None:
                 self._prefetch_page(next_page, column, vectors, i)
-            self._prefetch_panel(row, column, i, steps)
+            self._prefetch_panel(row, height, column, i, steps)
             if height == self.instruction.block[0]:
                 self._prefetch_rows(row, column, i)
             if is_quantized:
@@ -190,19 +190,20 @@ class RegisterBlocking:
                     with code.when(None if mask is None else word < words):
                         self._add_word(block, rows, word, [weights])
 
-    def _prefetch_panel(self, row: Expr, column: Expr, step: Expr, steps: Expr) -> None:
-        """While blocks of rows go by one panel of weights, each fetches its share of the next."""
+    def _prefetch_panel(
+        self, row: Expr, height: int, column: Expr, step: Expr, steps: Expr
+    ) -> None:
+        """While rows go by one panel of weights, each fetches its share of the next."""
         frame, view = self.frame, self.plan.rhs and packed_view(self.plan.rhs)
         if not view or ex.known(steps) in (None, 0):
             return
         first, stride = frame.spans[self.columns].start + column, view.layout.strides[0].step
         address = frame.address(view, [first, *[0] * (len(view.shape) - 1)])
-        panel, height = view.dtype.nbytes(evaluate(stride, {})), self.instruction.block[0]
-        pace = ceil_div(panel, ex.known(steps))
-        blocks = (frame.spans[self.rows].length + (height - 1)) // height
-        share = (blocks + (pace - 1)) // blocks
-        start = ex.where(blocks > 1, ex.lift(panel), _STREAM_AHEAD)
-        start = address.offset + start + (row // height * steps + step) * share
+        panel, rows = view.dtype.nbytes(evaluate(stride, {})), frame.spans[self.rows].length
+        per_row = (rows + (ceil_div(panel, ex.known(steps)) - 1)) // rows
+        share = per_row * height
+        start = ex.where(rows > self.instruction.block[0], ex.lift(panel), _STREAM_AHEAD)
+        start = address.offset + start + row * steps * per_row + step * share
         self.code.effect("prefetch", address.memory, start)
         with self.code.loop(_CACHE_LINE, share, _CACHE_LINE) as line:
             self.code.effect("prefetch", address.memory, start + line)

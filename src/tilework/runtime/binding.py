@@ -5,6 +5,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from tilework.runtime.device import Device
 from tilework.runtime.memory import Buffer
 from tilework.runtime.program import Cost, Program, passed_as
 
+# A model's steps alternate among a few sets of sizes.
+REMEMBERED_SIZES = 64
 _FP32, _FP32_LARGEST = struct.Struct("<f"), DType.FP32.max
 
 
@@ -53,6 +56,7 @@ class BoundProgram(ABC):
         self._scalars: Sequence[Scalar] = ()
         self._sizes: dict[str, int] | None = None
         self._is_checked = False
+        self._needs = lru_cache(REMEMBERED_SIZES)(partial(_needs, program))
         first_literal = len(self.slots) - len(program.literals)
         dtypes = program.scalars[first_literal - self._first_scalar :]
         self.slots[first_literal:] = list(map(_word, program.literals, dtypes))
@@ -78,8 +82,8 @@ class BoundProgram(ABC):
 
     def run(self, sizes: Mapping[str, int]) -> None:
         if sizes != self._sizes or not self._is_checked:
-            for position, spec in enumerate(self.program.buffers):
-                if not self._holds(position, nbytes := evaluate(spec.nbytes, sizes)):
+            for position, nbytes in enumerate(self._needs(*sizes.items())[0]):
+                if (buffer := self.buffers[position]) is None or buffer.nbytes < nbytes:
                     raise ArgumentError(f"Bind a buffer of {nbytes} bytes at position {position}.")
             self.resize(sizes)
             self._is_checked = True
@@ -107,8 +111,7 @@ class BoundProgram(ABC):
     def resize(self, sizes: Mapping[str, int]) -> None:
         """Give the symbols these values, and grow the temporaries to suit."""
         self._sizes = None
-        for slot, tenants in enumerate(self.program.temporaries, len(self.program.buffers)):
-            nbytes = max(evaluate(n, sizes) for n in tenants)
+        for slot, nbytes in enumerate(self._needs(*sizes.items())[1], len(self.program.buffers)):
             if not self._holds(slot, nbytes):
                 # Let go first, so that the old temporary and the new never both take memory.
                 self.bind(slot, None)
@@ -134,6 +137,13 @@ class BoundProgram(ABC):
     def _holds(self, slot: int, nbytes: int) -> bool:
         buffer = self.buffers[slot]
         return buffer is not None and buffer.nbytes >= nbytes
+
+
+def _needs(program: Program, *items: tuple[str, int]) -> tuple[list[int], list[int]]:
+    """The bytes of each buffer and of each temporary, at these sizes."""
+    measure = cache(partial(evaluate, values=dict(items)))
+    temporaries = [max(map(measure, tenants)) for tenants in program.temporaries]
+    return [measure(spec.nbytes) for spec in program.buffers], temporaries
 
 
 def _out_of_range() -> IndexOutOfRangeError:

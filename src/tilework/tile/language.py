@@ -41,12 +41,20 @@ def grid(*extents: Operand, scalars: int = 0) -> Iterator[tuple[Tile, ...]]:
         yield tuple(_index(axis) for axis in trace.grid)
 
 
-def loop(stop: Operand, *, start: Operand = 0, size: int | None = None) -> Iterator[Tile]:
-    """Visit a range in order, a tile at a time. With `size=1` the index is a scalar."""
+def loop(
+    stop: Operand, *, start: Operand = 0, size: int | None = None, leads: bool = False
+) -> Iterator[Tile]:
+    """Visit a range in order, a tile at a time. With `size=1` the index is a scalar.
+
+    Axes stand in the order of their making, and a dot's rows are the earlier of its two. An axis that
+    `leads` stands before all others.
+    """
     if size is not None and size < 1:
         raise TraceError(f"A loop cannot take tiles of size {size}. Give 1 or more.")
     trace = current()
     statement = trace.record(ir.Loop(_axis(start, stop, size), []))
+    if leads:
+        statement.axis.order = -statement.axis.order
     with trace.scope(statement.body):
         yield _index(statement.axis)
 

@@ -224,7 +224,7 @@ def memory_ref(
 def packed_type(shape: Shape, dtype: ElementType, packing: Packing) -> tuple[ElementType, Shape]:
     """A type and a shape that take as many bytes as the packed tensor."""
     if isinstance(dtype, Quantized):
-        dtype = Quantized(panel_format(dtype.format, packing))
+        dtype = Quantized(panel_format(dtype.format, packing), dtype.axis)
     return dtype, (round_up(shape[0], packing.panel), shape[1])
 
 

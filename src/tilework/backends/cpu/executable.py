@@ -1,7 +1,7 @@
 """A Program loaded into this process."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from tilework.backends.cpu.llvm import Library
 from tilework.backends.cpu.team import lone_walker, team_of
 from tilework.ir import evaluate
 from tilework.runtime import Device, Program
-from tilework.runtime.binding import BoundProgram
+from tilework.runtime.binding import REMEMBERED_SIZES, BoundProgram
 from tilework.runtime.program import Cost
 
 # In bytes and operations, a few microseconds of work: about what sharing it out would cost.
@@ -26,7 +26,7 @@ class CpuExecutable(BoundProgram):
         super().__init__(program, device)
         self._threads = threads or 0
         self._is_small = self._is_long = False
-        self._operations = {cost.operations for cost in program.costs}
+        self._weigh = lru_cache(REMEMBERED_SIZES)(partial(_weigh, program.costs))
         library = self._library = Library(kernel.code for kernel in program.kernels)
         self.entries = [library.address(kernel.name) for kernel in program.kernels]
         self.scratch_per_thread = max((x.scratch_bytes for x in program.kernels), default=0)
@@ -36,11 +36,10 @@ class CpuExecutable(BoundProgram):
         self._whole = self._job(range(len(program.launches)))
 
     def resize(self, sizes: Mapping[str, int]) -> None:
-        self._is_small = _is_small(self.program.costs, sizes)
+        self._is_small, self._is_long = self._weigh(*sizes.items())
         if self._is_small and self._scratch.nbytes < self.scratch_per_thread:
             self._scratch = self.device.device_memory.allocate(self.scratch_per_thread)
         if not self._is_small:
-            self._is_long = any(evaluate(n, sizes) >= _LONG_FROM for n in self._operations)
             # Counting the cores is slow, and a process that runs only small Programs never has to.
             self._threads = self._threads or settings.threads()
         super().resize(sizes)
@@ -95,6 +94,12 @@ class _Job:
             table[index, Launch.PHASE_END // WORD] = phase_end
             if launch.waits:
                 phase_end = index * Launch.SIZE
+
+
+def _weigh(costs: Sequence[Cost], *items: tuple[str, int]) -> tuple[bool, bool]:
+    """Whether a run is too small to share among threads, and whether it has a long kernel."""
+    sizes, operations = dict(items), {cost.operations for cost in costs}
+    return _is_small(costs, sizes), any(evaluate(n, sizes) >= _LONG_FROM for n in operations)
 
 
 def _is_small(costs: Sequence[Cost], sizes: Mapping[str, int]) -> bool:

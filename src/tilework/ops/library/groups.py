@@ -13,7 +13,6 @@ from tilework.ops.library.sorting import ordered
 from tilework.ops.registry import Factory, Precision
 from tilework.runtime import ExecutionContext
 from tilework.tile import Ref, Tile
-from tilework.tile.language import axis_of
 
 _int32 = partial(tile.astype, dtype=DType.INT32)
 
@@ -84,10 +83,8 @@ def grouped_linear(out: Ref, x: Ref, weight: Ref, starts: Ref) -> None:
         for group in tile.loop(tile.last(owner, n) + 1, start=tile.first(owner, n), size=1):
             # Clamped, the rows need no checks of their own, which dot instructions cannot make.
             first, end = (tile.clamp(starts[group + i], rows + 1) for i in (0, 1))
-            for m in tile.loop(end, start=first):
-                # A dot's rows are its earlier axis, and these can be made only after the columns.
-                axis_of(m).order = -1
-                product = matmul._product(x, weight, m, n)
+            for m in tile.loop(end, start=first, leads=True):
+                product = matmul.product(x, weight, m, n)
                 with tile.together(where=owner == group):
                     out[m, n % width] = product
 

@@ -24,7 +24,7 @@ _SHORT_MATRIX = 256
 _LONG_VECTOR = 1 << 17
 
 
-def _product(x: Ref, weight: Ref, m: Tile, n: Tile, narrow: bool = False) -> Tile:
+def product(x: Ref, weight: Ref, m: Tile, n: Tile, narrow: bool = False) -> Tile:
     """The tile [m, n] of x[M, K] @ weight[N, K].T
 
     With `narrow`, quantized weights and `x` are rounded to BF16, as a matrix unit needs.
@@ -44,7 +44,7 @@ def _product(x: Ref, weight: Ref, m: Tile, n: Tile, narrow: bool = False) -> Til
 def linear(out: Ref, x: Ref, weight: Ref, *, narrow: bool = False) -> None:
     out, x = out.rows(), x.rows()
     for m, n in tile.grid(*out.shape):
-        out[m, n] = _product(x, weight, m, n, narrow)
+        out[m, n] = product(x, weight, m, n, narrow)
 
 
 @tile.kernel
@@ -59,8 +59,8 @@ def gated_linear(
     rounded = partial(tile.astype, dtype=plain_dtype(out.dtype))
     out, x = out.rows(), x.rows()
     for m, n in tile.grid(*out.shape):
-        opening = rounded(activation(widen(rounded(_product(x, gate, m, n, narrow)))))
-        out[m, n] = opening * rounded(_product(x, up, m, n, narrow))
+        opening = rounded(activation(widen(rounded(product(x, gate, m, n, narrow)))))
+        out[m, n] = opening * rounded(product(x, up, m, n, narrow))
 
 
 @tile.kernel
@@ -79,7 +79,7 @@ def matmul(out: Ref, a: Ref, b: Ref, *, target: TileTarget | None = None) -> Non
             k = tile.axis(x.shape[1])
             total = tile.dot(x[m, k], weight[n, k], k)
         else:
-            total = _product(x, weight, m, n)
+            total = product(x, weight, m, n)
         out[(*batch, m, n)] = total
 
 
@@ -88,7 +88,7 @@ def _times_vector(out: Ref, a: Ref, b: Ref) -> None:
     for *batch, n, m in tile.grid(*out.shape[:-2], 1, out.shape[-2], scalars=len(out.shape) - 2):
         x, vector = _factors(out, a, b, batch)
         is_by_columns = x.shape[0] != 1 and grain(x[m, 0].node) is axis_of(m)
-        total = _product(vector, x, n, m) if is_by_columns else _inner_products(x, vector, m)
+        total = product(vector, x, n, m) if is_by_columns else _inner_products(x, vector, m)
         out[(*batch, m, n)] = total
 
 
@@ -99,8 +99,8 @@ def _factors(out: Ref, a: Ref, b: Ref, batch: Sequence[Tile]) -> tuple[Ref, Ref]
 
 def _is_shallow(x: Ref, target: TileTarget) -> bool:
     """Whether one dot should take the whole depth, which saves clearing and reading its sums."""
-    (rows, depth), product = x.shape, target.blocking.product
-    most = product.depth_bytes // plain_dtype(x.dtype).alignment if product else 0
+    (rows, depth), tiles = x.shape, target.blocking.product
+    most = tiles.depth_bytes // plain_dtype(x.dtype).alignment if tiles else 0
     return is_nonnegative(most - depth) and not is_nonnegative(FEW_ROWS - rows)
 
 
@@ -122,7 +122,7 @@ def _inner_products(x: Ref, weight: Ref, m: Tile) -> Tile:
 
 
 def _byte_product(x: Ref, weight: Ref, m: Tile, n: Tile, types: tuple[DType, DType]) -> Tile:
-    """`_product` of bytes, for an instruction that takes them as `types`.
+    """`product` of bytes, for an instruction that takes them as `types`.
 
     A byte of the other signedness is moved into range, which sums of the factors then make up for:
     a * b = (a - p) * (b - q) + q * (a - p) + p * b.
