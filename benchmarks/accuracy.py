@@ -92,7 +92,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-    parser.add_argument("--weights", nargs="*", default=["fp32", "bf16", "int8", "int4"])
+    parser.add_argument("--weights", nargs="*", default=["fp32", "bf16", "int8", "fp4", "int4"])
+    parser.add_argument(
+        "--quantized", type=Path, nargs="*", default=[], help="folders from `tilework quantize`"
+    )
     parser.add_argument("--llama-cpp", type=Path, help="folder with llama.cpp's programs")
     parser.add_argument("--gguf", type=Path, nargs="*", default=[], help="llama.cpp's models")
     parser.add_argument("--chunks", type=int, default=16)
@@ -106,10 +109,12 @@ def main() -> None:
     reference = [log_probabilities(transformers_logits(network), chunk) for chunk in chunks]
     print(f"{options.model}, {len(chunks)} chunks\n{'':<36}{'MB':>10}{'KL':>12}")
 
-    for weights in options.weights:
-        model = tw.llm.load(options.model, weights=weights, threads=options.threads)
+    models = [(weights, options.model, weights) for weights in options.weights]
+    models += [(f"quantize {folder.name}", folder, "auto") for folder in options.quantized]
+    for label, name, weights in models:
+        model = tw.llm.load(name, weights=weights, threads=options.threads)
         mean = divergence(model.logits, chunks, reference)
-        report(f"Tilework {weights}", model.weight_bytes, mean)
+        report(f"Tilework {label}", model.weight_bytes, mean)
 
     _, network = load_transformers(options.model, "bfloat16")
     mean = divergence(transformers_logits(network), chunks, reference)

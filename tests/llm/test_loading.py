@@ -129,7 +129,7 @@ def test_the_kv_cache_is_fp32_only_in_the_exact_mode(folder):
         model.logits(TOKENS)
         return model.kv_bytes
 
-    assert kv_bytes() == 2 * kv_bytes(weights="int8") == 2 * kv_bytes(kv_dtype=tw.bfloat16)
+    assert kv_bytes() == 2 * kv_bytes(kv_dtype=tw.bfloat16) > 1.8 * kv_bytes(weights="int8")
 
 
 @pytest.mark.parametrize("value", [float("nan"), float("inf")])

@@ -8,14 +8,14 @@ import tilework.tensor as tw
 from tilework import compiler, nn
 from tilework.dtypes import INT8_ACTIVATIONS, DType, ElementType, Quantized
 from tilework.formats.checkpoint import Checkpoint
-from tilework.formats.safetensors import StoredTensor
+from tilework.formats.stored import StoredTensor
 from tilework.ir import Dim, Graph
 from tilework.llm.forward import forward
 from tilework.llm.manifest import Manifest
 from tilework.llm.modes import WEIGHT_MODES, WeightMode
 from tilework.llm.step import PAGE_TOKENS, PAGES, STEP_INPUTS
 from tilework.models import LanguageModel, read_model
-from tilework.nn.kv_cache import LayerCache
+from tilework.nn.kv_cache import LayerCache, narrow_dtype
 from tilework.ops.registry import Precision
 from tilework.runtime import Device, default_device
 from tilework.tensor import Tensor, TensorSpec
@@ -46,10 +46,15 @@ class TracedStep:
 # The tables that a model makes are read back at once, so they need no other device.
 @default_device("cpu")
 def trace_step(
-    checkpoint: Checkpoint, weights: str, kv_dtype: DType | None = None, *, extended: bool = False
+    checkpoint: Checkpoint,
+    weights: str,
+    kv_dtype: DType | None = None,
+    *,
+    extended: bool = False,
+    device: Device | None = None,
 ) -> TracedStep:
     """Trace on types alone. Of the weights, this needs only the files' headers."""
-    model, stored = read_model(checkpoint)
+    model, stored = read_model(checkpoint, extended=extended)
     mode = WEIGHT_MODES[weights]
     types = weight_types(model, stored, mode)
     specs = {name: TensorSpec(x.shape, types[name]) for name, x in model.named_parameters().items()}
@@ -59,7 +64,7 @@ def trace_step(
         mode = WEIGHT_MODES["int8"]
 
     geometry = model.geometry
-    kv_dtype = kv_dtype or (DType.FP32 if is_exact else DType.FP16)
+    kv_dtype = kv_dtype or (DType.FP32 if is_exact else narrow_dtype(device, geometry.head_width))
     pages = LayerCache.specs(PAGES, PAGE_TOKENS, geometry.kv_heads, geometry.head_width, kv_dtype)
     first_page = len(STEP_INPUTS)
     first_weight = first_page + len(pages) * geometry.layers
@@ -67,7 +72,9 @@ def trace_step(
     def step(*arguments: Tensor) -> list[Tensor]:
         model.load_parameters(dict(zip(specs, arguments[first_weight:], strict=True)))
         inputs = dict(zip(STEP_INPUTS, arguments, strict=False))
-        return forward(model, partial(_project, mode=mode), arguments[first_page:first_weight], inputs)
+        return forward(
+            model, partial(_project, mode=mode), arguments[first_page:first_weight], inputs
+        )
 
     graph = tw.trace(
         step,

@@ -25,13 +25,14 @@ def load_weights(
     @default_device("cpu")
     def write(file: BinaryIO) -> bytes:
         from tilework import compiler
-        from tilework.llm.conversion import Source
+        from tilework.llm.calibration.source import Source
+        from tilework.llm.conversion import convert
 
         indices = {name: index for index, name in enumerate(manifest.weights)}
         types = {name: manifest.weight_specs[index].dtype for name, index in indices.items()}
         done = 0.0
         progress(_STAGE, done)
-        for name, x in Source(checkpoint).convert(types):
+        for name, x in convert(Source(checkpoint), types):
             spec, place = manifest.weight_specs[indices[name]], places[indices[name]]
             buffer = x.to_device(device).buffer
             if spec.packing is not None:

@@ -13,7 +13,8 @@ from tilework.models import LanguageModel
 from tilework.nn.functions import paged_attention
 from tilework.nn.kv_cache import LayerCache, Placement
 from tilework.runtime import get_device
-from tilework.tensor import Tensor, TensorSpec, stream
+from tilework.tensor import Tensor, TensorSpec
+from tilework.tensor.lazy import stream
 from tilework.tensor.tensor import apply
 
 # Operations whose first operands are x[T, K] and a weight[N, K].

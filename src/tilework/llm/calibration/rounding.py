@@ -1,7 +1,7 @@
 """Rounding a matrix to a block format with error feedback. `statistics` gives the reasoning."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +28,7 @@ def round_rows(rows: Tensor, format: BlockFormat, feedback: Feedback, attempts: 
     """The stored bytes of rows[N, K], having tried `attempts` scales for each block."""
     count, inputs = rows.shape
     if count % _LANES:
-        rows = tw.concat([rows, tw.zeros((-count % _LANES, inputs), dtype=rows.dtype)])
+        rows = tw.concat([rows, tw.broadcast_to(rows[-1], (-count % _LANES, inputs))])
     windows, blocks = feedback.factors.shape[:2]
     peaks = np.concatenate([np.linspace(*ends, attempts // 2) for ends in GRIDS[format].peaks])
     fields = _rounding_graph(format, rows.dtype)(
@@ -76,10 +76,9 @@ def _errors_and_scale(weights: TensorSpec, *others: TensorSpec, format: str) -> 
     return TensorSpec((*weights.shape[:3], GROUP + 1, _LANES), DType.FP32)
 
 
-@tw.custom_op(result=_errors_and_scale, name="calibration_round")
 @tile.kernel
-def _round(out: Ref, weights: Ref, factors: Ref, ratios: Ref, *, format: str) -> None:
-    """Each block's errors, then its scale: the peak times that one of `ratios` which costs least."""
+def _round_kernel(out: Ref, weights: Ref, factors: Ref, ratios: Ref, *, format: str) -> None:
+    """Each block's errors, then its scale. The search starts from the peak times each ratio."""
     grid = GRIDS[BlockFormat.named(format)]
     panels, windows, blocks = weights.shape[:3]
     for g, p, n in tile.grid(windows, panels, _LANES, scalars=2):
@@ -103,6 +102,9 @@ def _round(out: Ref, weights: Ref, factors: Ref, ratios: Ref, *, format: str) ->
             out[p, g, b, GROUP, n] = scale
 
 
+_round = tw.custom_op(_round_kernel, result=_errors_and_scale, name="calibration_round")
+
+
 def _search_scale(
     grid: Grid, targets: Sequence[Tile], costs: Sequence[Tile], ratios: Ref, n: Tile
 ) -> Tile:
@@ -123,7 +125,9 @@ def _search_scale(
         gain = scale * (2.0 * overlap - scale * norm)
         best.value = tile.where(gain > most.value, scale, best.value)
         most.value = tile.where(gain > most.value, gain, most.value)
-    return best.value
+    # A block that the format cannot hold gets a scale of NaN.
+    found: Tile = best.value + 0.0 * grid.round_scale(_TILES, peak * ratios[0])
+    return found
 
 
 class _Tensors:

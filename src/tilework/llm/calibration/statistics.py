@@ -9,6 +9,7 @@ error squared. This is GPTQ's error feedback, in a form that needs no inverse.
 Errors are fed forward within windows of neighbouring inputs, which makes `H` block diagonal.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,10 +25,13 @@ GROUP = 32
 # The most that a token may count for, as a multiple of the typical one. A sequence's first token
 # can have a million times the energy of the others.
 _LOUDEST = 16.0
+# Every later token attends to the first, so its errors reach them all. Together, the first tokens
+# count for this much of the whole text.
+_SINK_SHARE = 0.25
 # Moments from few tokens show correlations that are not there. The diagonal is raised by this
 # much of itself, times the window's width over the number of tokens.
 _DAMPING = 0.5
-# An input that the text never excited still counts for this much of the typical one.
+# Other texts excite other inputs, so each is also raised by this much of the typical one.
 _FLOOR = 0.5
 
 
@@ -42,13 +46,18 @@ class Feedback:
     factors: Tensor
 
 
-def measure(x: Tensor, widest: int) -> Feedback:
-    """From inputs x[T, K], in windows of at most `widest`."""
-    tokens, inputs = x.shape
+def measure(x: Tensor, widest: int, firsts: Sequence[int] = ()) -> Feedback:
+    """From inputs x[T, K], in windows of at most `widest`. The rows `firsts` begin sequences."""
+    tokens, inputs = len(x), len(x.T)
     width = max(size for size in range(GROUP, widest + 1, GROUP) if inputs % size == 0)
+    x = _tamed(x)
     moments = _second_moments(x, width)
-    energy = np.asarray(moments.reshape(-1, width * width)[:, :: width + 1])
+    energy = _diagonals(moments)
     raised = energy * (0.01 + _DAMPING * width / tokens) + _FLOOR * (np.median(energy) or 1.0)
+    if firsts:
+        sinks = _second_moments(x[tw.asarray(firsts)], width)
+        moments = moments + sinks * (_SINK_SHARE * tokens / len(firsts))
+        energy = _diagonals(moments)
     order = _strongest_first(energy)
     extra = tw.asarray(np.take_along_axis(raised, order, -1), dtype=DType.FP32)
     lower = _eliminate(moments, tw.asarray(order, dtype=DType.INT32), extra)
@@ -58,19 +67,28 @@ def measure(x: Tensor, widest: int) -> Feedback:
     return Feedback((order + np.arange(0, inputs, width)[:, None]).reshape(-1), factors)
 
 
-def _second_moments(x: Tensor, width: int) -> Tensor:
-    """[G, W, W]. A token that overflowed counts for nothing."""
+def _tamed(x: Tensor) -> Tensor:
+    """In BF16, with a typical token's energy at 1. A token that overflowed counts for nothing."""
     energy = np.asarray(tw.sum(x * x, axis=1), np.float64)
     counts = np.isfinite(energy) & (energy > 0)
     typical = np.median(energy[counts]) if counts.any() else 1.0
     weight = counts / np.sqrt(np.fmax(energy / _LOUDEST, typical))
     weights = tw.asarray(weight[:, None], dtype=DType.FP32)
-    scaled = tw.where(weights > 0, x * weights, 0.0).astype(DType.BF16)
-    windows = scaled.reshape(x.shape[0], -1, width).permute_dims((1, 2, 0))
+    return tw.where(weights > 0, x * weights, 0.0).astype(DType.BF16)
+
+
+def _second_moments(x: Tensor, width: int) -> Tensor:
+    """[G, W, W]"""
+    windows = x.reshape(x.shape[0], -1, width).permute_dims((1, 2, 0))
     tw.evaluate(windows)
     moments = tw.matmul(windows, windows.mT, dtype=DType.FP32)
     tw.evaluate(moments)
     return moments
+
+
+def _diagonals(moments: Tensor) -> Array:
+    windows, width, _ = moments.shape
+    return np.array(moments.reshape(windows, -1)[:, :: width + 1])
 
 
 def _strongest_first(energy: Array) -> Array:
@@ -80,9 +98,8 @@ def _strongest_first(energy: Array) -> Array:
     return (ranking * GROUP + within).reshape(energy.shape)
 
 
-@tw.custom_op(name="calibration_eliminate")
 @tile.kernel
-def _eliminate(out: Ref, moments: Ref, order: Ref, extra: Ref) -> None:
+def _eliminate_kernel(out: Ref, moments: Ref, order: Ref, extra: Ref) -> None:
     """`A.T` with `D` on its diagonal, for the moments in this order with `extra` on theirs.
 
     Unlike LAPACK's, its sums do not depend on the number of threads.
@@ -99,3 +116,6 @@ def _eliminate(out: Ref, moments: Ref, order: Ref, extra: Ref) -> None:
                 out[g, k, j] = rest.value
             for j in tile.loop(k):
                 out[g, k, j] = out[g, k, j] / out[g, k, k]
+
+
+_eliminate = tw.custom_op(_eliminate_kernel, name="calibration_eliminate")

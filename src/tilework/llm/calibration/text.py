@@ -13,12 +13,13 @@ from typing import TypeAlias
 
 import msgspec
 
-from tilework.errors import FormatError, TileworkError
+from tilework.errors import ArgumentError, FormatError, TileworkError
 from tilework.formats.text_files import unreadable
 from tilework.llm.chat import ChatTemplate
 from tilework.llm.tokenizer import Tokenizer
 
 SEQUENCE_TOKENS = 512
+_FEWEST_TOKENS, _MOST_HELD_OUT = 32, 4
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = {
@@ -124,6 +125,20 @@ def token_sequences(
     start = start[: length - 1]
     step = length - len(start)
     return [start + tokens[first : first + step] for first in range(0, len(tokens), step)]
+
+
+def hold_out(sequences: list[list[int]]) -> tuple[list[list[int]], list[list[int]]]:
+    """Those to calibrate on, and about a tenth, from all over the text, to measure with."""
+    count = sum(map(len, sequences))
+    if count < _FEWEST_TOKENS or len(sequences[0]) < 4:
+        raise ArgumentError(
+            f"The calibration text has {count} tokens. Give at least {_FEWEST_TOKENS}."
+        )
+    if len(sequences) == 1:
+        return [sequences[0][: count // 2]], [sequences[0][count // 2 :]]
+    parts = min(len(sequences) // 10 or 1, _MOST_HELD_OUT)
+    held = [(2 * part + 1) * (len(sequences) - 1) // (2 * parts) for part in range(parts)]
+    return [x for i, x in enumerate(sequences) if i not in held], [sequences[i] for i in held]
 
 
 def _render(turns: list[Turn], template: ChatTemplate | None) -> str:

@@ -1,0 +1,167 @@
+"""`quantize`: a model, calibrated more thoroughly than a load has time for, as a new folder."""
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import accumulate
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tilework.errors import ArgumentError, FileError, TileworkError
+from tilework.formats.checkpoint import WEIGHTS
+from tilework.llm.loading import check_progress, load, open_model
+from tilework.llm.model import Model
+from tilework.llm.modes import WEIGHT_MODES, parse_weights
+from tilework.llm.options import Progress, check_integer
+from tilework.runtime import default_device
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+CALIBRATION_TOKENS = 16384
+_OPENING_TOKENS, _WRITERS = 16, 12
+_SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.02}
+
+
+@dataclass(frozen=True)
+class QuantizationReport:
+    """The new model beside the original in FP32, on text that was held out from calibration."""
+
+    weight_bytes: int
+    original_bytes: int
+    # The mean over the held-out tokens, in nats.
+    kl_divergence: float
+    perplexity: float
+    original_perplexity: float
+    calibration_tokens: int
+    held_out_tokens: int
+
+
+@default_device("cpu")
+def quantize(
+    name: PathLike,
+    out: PathLike,
+    *,
+    weights: str = "int4",
+    calibration: PathLike | Sequence[PathLike] | None = None,
+    tokens: int = CALIBRATION_TOKENS,
+    revision: str | None = None,
+    progress: Progress | None = None,
+) -> QuantizationReport:
+    """Write a folder that `load` runs with its values unchanged. It appears whole, or not at all.
+
+    Args:
+        out: A folder that is empty or does not exist yet.
+        weights: As for `load`.
+        calibration: Files of text like that which the model will see: plain, or JSON or JSON lines
+            of strings or of objects with a `text` or `messages`. Tilework's own sample follows it,
+            and then text that the model writes.
+        tokens: How many tokens to calibrate on. Time and memory grow with it.
+        revision: A branch, tag or commit on the hub.
+        progress: Is told of each slow stage.
+    """
+    import tilework.tensor as tw
+    from tilework.llm.calibration.divergence import compare
+    from tilework.llm.calibration.source import Source
+    from tilework.llm.calibration.text import hold_out, read_documents, sample_documents
+    from tilework.llm.conversion import THOROUGH, calibrated_types, convert, widen_narrowest
+    from tilework.llm.tracing import weight_types
+
+    mode, tokens = WEIGHT_MODES[parse_weights(weights)], check_integer("tokens", tokens, 1)
+    progress = check_progress(progress)
+    paths = _paths(calibration)
+    documents = [document for path in paths for document in read_documents(path)]
+    with _new_folder(Path(out)) as folder:
+        source = Source(open_model(name, revision))
+        own = source.sequences(documents if paths else sample_documents(), 2 * tokens + 2048)
+        sequences, held_out = hold_out(own)
+        if paths:
+            sequences += source.sequences(sample_documents(), tokens)
+        types = widen_narrowest(source, weight_types(source.model, source.stored, mode))
+        if (missing := tokens - sum(map(len, sequences))) > 0 and calibrated_types(source, types):
+            writer = load(name, weights=weights, device="cpu", revision=revision, progress=progress)
+            progress("Having the model write more text", None)
+            sequences += _continuations(writer, sequences, missing)
+            del writer
+        sequences = _first_tokens(sequences, tokens)
+
+        tensors = {}
+        for key, x in convert(source, types, sequences, THOROUGH):
+            tensors[key] = x.T if source.is_transposed(key, x.dtype) else x
+            progress("Quantizing", len(tensors) / len(types))
+        tw.save(folder / WEIGHTS, {key: tensors.pop(key) for key in types})
+        for file, data in source.checkpoint.small_files().items():
+            (folder / file).write_bytes(data)
+
+    model = load(Path(out), device="cpu", progress=progress)
+    progress("Comparing it with the original", None)
+    return QuantizationReport(
+        model.weight_bytes,
+        sum(stored.nbytes for stored in source.stored.values()),
+        *compare(source, model, held_out),
+        calibration_tokens=sum(map(len, sequences)),
+        held_out_tokens=sum(map(len, held_out)),
+    )
+
+
+def _paths(calibration: object) -> list[Path]:
+    given: Any = calibration if isinstance(calibration, list | tuple) else [calibration]
+    if calibration is not None and not all(isinstance(x, str | os.PathLike) for x in given):
+        raise ArgumentError(
+            f"calibration is {calibration!r}. Give a file's path, or a list of them."
+        )
+    return [] if calibration is None else [Path(path).expanduser() for path in given]
+
+
+def _continuations(model: Model, sequences: list[list[int]], count: int) -> list[list[int]]:
+    """About `count` tokens that the model samples, from openings all over the text."""
+    length, start = max(map(len, sequences)), model.tokenizer.encode("")
+    text = [token for tokens in sequences for token in tokens[len(start) :]]
+    size, number = min(_OPENING_TOKENS, length // 4), -(-count // length)
+
+    def write(index: int) -> list[int]:
+        prompt = start + text[len(text) * index // number :][:size]
+        completion = model.generate(
+            prompt, max_tokens=length - len(prompt), seed=index, ignore_eos=True, **_SAMPLING
+        )
+        return [*prompt, *completion.token_ids]
+
+    # The calls join one batch.
+    with ThreadPoolExecutor(_WRITERS) as pool:
+        return list(pool.map(write, range(number)))
+
+
+def _first_tokens(sequences: list[list[int]], count: int) -> list[list[int]]:
+    starts = accumulate(map(len, sequences), initial=0)
+    return [
+        x[: count - start] for x, start in zip(sequences, starts, strict=False) if start < count
+    ]
+
+
+@contextmanager
+def _new_folder(path: Path) -> Iterator[Path]:
+    """A folder beside `path`, which takes its place once it is complete."""
+    target = Path(os.path.realpath(path))
+    partial = target.parent / f".{os.urandom(8).hex()}.partial"
+    try:
+        if os.path.lexists(target) and (not target.is_dir() or any(target.iterdir())):
+            raise FileError(f"{path} already exists. Remove it, or name a new folder.")
+        partial.mkdir(parents=True)
+        yield partial
+        for file in partial.iterdir():
+            with file.open("r+b") as opened:
+                os.fsync(opened.fileno())
+        # This fails, as it should, if something has been put there meanwhile.
+        with suppress(FileNotFoundError):
+            target.rmdir()
+        partial.rename(target)
+    except TileworkError:
+        raise
+    except OSError as error:
+        raise FileError(
+            f"Cannot write {path}: {error.strerror}. Name a new folder where you may write."
+        ) from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
