@@ -80,9 +80,10 @@ def test_llama_3_scaling_is_read_from_its_tensor(tmp_path):
 
 def test_yarn_is_read_from_its_keys(tmp_path):
     rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+    rope["beta_fast"] = 4.0
     reference = reference_model(save_llama(tmp_path, num_hidden_layers=1, rope_parameters=rope))
     metadata, tensors = convert(reference)
-    scaling = {"type": "yarn", "factor": 4.0, "original_context_length": 256}
+    scaling = {"type": "yarn", "factor": 4.0, "original_context_length": 256, "yarn_beta_fast": 4.0}
     metadata |= {f"llama.rope.scaling.{key}": value for key, value in scaling.items()}
     assert_same_logits(write(tmp_path / "a.gguf", metadata, tensors), reference)
 
@@ -133,7 +134,7 @@ def test_a_file_runs_in_its_own_types_with_its_own_tokenizer(mixed):
     path, reference = mixed
     model = tw.llm.load(path)
     assert model.weight_bytes < 1.15 * path.stat().st_size
-    assert mean_kl(reference_logits(reference, TOKENS), model.logits(TOKENS)) < 0.02
+    assert mean_kl(reference_logits(reference, TOKENS), model.logits(TOKENS)) < 0.005
     assert model.end_tokens == {END}
     chat = model.generate([{"role": "user", "content": "é"}], max_tokens=4, temperature=0)
     ids = model.tokenizer.encode("user: é</s>assistant:")
@@ -230,6 +231,7 @@ def test_metadata_that_changes_nothing_is_let_through(tmp_path):
     metadata = {
         "llama.attention.causal": True,
         "llama.expert_count": 0,
+        "llama.vision.block_count": 27,
         "someone.made_on": "Monday",
     }
     assert open_checkpoint(save_smallest(tmp_path / "a.gguf", metadata)).tensors()

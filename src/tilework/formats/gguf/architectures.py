@@ -19,16 +19,20 @@ Factors = Mapping[str, list[float]]
 
 FACTOR_TENSORS = ("rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight")
 
-# Keys that llama.cpp's converter writes, each with the value at which it does nothing.
+# Keys that converters write, each with the value at which it does nothing.
 _NEUTRAL = {
     "vocab_size": ...,
     "rope.scaling.finetuned": ...,
     "tensor_data_layout": ...,
+    "use_parallel_residual": ...,
+    "vision": ...,
+    "mm": ...,
     "attention.causal": True,
     "expert_count": 0,
     "expert_used_count": 0,
     "expert_shared_feed_forward_length": 0,
 }
+_YARN_RAMP = ("beta_fast", "beta_slow")
 _LAYER = re.compile(r"(?<=^blk\.)\d+")
 
 
@@ -75,7 +79,8 @@ def _rope_scaling(keys: Metadata, factors: Factors, context: int) -> Config | No
             both = {"short_factor": short, "long_factor": long, "attention_factor": attention}
             return {"rope_type": "longrope", **both, **from_original}
         case "yarn", None, None, None if attention == 1:
-            return {"rope_type": "yarn", "factor": factor, **from_original}
+            ramp = {x: keys.take(f"rope.scaling.yarn_{x}", float, None) for x in _YARN_RAMP}
+            return {"rope_type": "yarn", "factor": factor, **ramp, **from_original}
     raise keys.refusal(f"{kind} RoPE scaling with an attn_factor of {attention} and {[*factors]}")
 
 

@@ -43,9 +43,9 @@ class Metadata:
             raise self.refusal(f"a {self.prefix}{key} of another kind ({error})") from error
 
     def refuse_the_rest(self, neutral: Mapping[str, Any]) -> None:
-        """Let a key pass only at the value where it does nothing. That is any, if it is `...`."""
+        """Let a key, or a section, pass only at the value where it does nothing. `...` is any."""
         for key, value in self._left.items():
-            if neutral.get(key) not in (value, ...):
+            if neutral.get(key, neutral.get(key.partition(".")[0])) not in (value, ...):
                 raise self.refusal(f"{self.prefix}{key} = {value!r:.60}")
 
     def refusal(self, what: str) -> UnsupportedError:

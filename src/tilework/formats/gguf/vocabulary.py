@@ -27,6 +27,8 @@ _UNUSED_ROLES = "mask cls prefix suffix middle fim_pre fim_suf fim_mid fim_pad f
 _NEUTRAL = {
     **{f"{role}_token_id": ... for role in _UNUSED_ROLES.split()},
     "add_sep_token": ...,
+    "add_padding_token": False,
+    "add_unknown_token": False,
     "clean_spaces": ...,
     "remove_extra_whitespaces": False,
     "normalizer.lowercase": False,
@@ -180,7 +182,7 @@ def _sentence_pieces(
     for unused in ("pre", "merges"):
         keys.take(unused, Any, None)
     scores = _for_each(keys, "scores", float, tokens, 0.0)
-    pieces = [text for text, id in ids.items() if types[id] == TokenType.NORMAL]
+    pieces = [x for x, id in ids.items() if types[id] in (TokenType.NORMAL, TokenType.USER_DEFINED)]
     merges = [
         (piece[:cut], piece[cut:])
         for piece in pieces
