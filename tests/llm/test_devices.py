@@ -40,7 +40,9 @@ def calls(monkeypatch, owner, name):
 def test_the_exact_mode_gives_transformers_logits_and_tokens(folder, device):
     model, reference = tw.llm.load(folder, device=device), reference_model(folder)
     np.testing.assert_allclose(model.logits(TOKENS), reference_logits(reference, TOKENS), atol=1e-4)
-    assert model.generate(TOKENS, **GREEDY).token_ids == reference_greedy(reference, TOKENS, 4)
+    expected = reference_greedy(reference, TOKENS, 4)
+    first, again = (model.generate(TOKENS, **GREEDY) for _ in range(2))
+    assert (first.token_ids, again.token_ids, again.cached_tokens) == (expected, expected, 69)
 
 
 @pytest.mark.parametrize("weights", ["bf16", "int8", "int4"])

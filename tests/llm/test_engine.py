@@ -171,6 +171,18 @@ def test_a_call_joins_the_batch_of_another_thread_and_leaves_it(folder, steps):
     assert first.result().token_ids[:12] == model.generate([1], **GREEDY).token_ids
 
 
+def test_streams_in_many_threads_survive_those_that_are_closed(folder):
+    model, reference, batch = tw.llm.load(folder), plain(folder), prompts(*range(5, 125, 10))
+    streams = [model.stream(prompt, **PENALIZED | {"max_tokens": 99}) for prompt in batch]
+    with ThreadPoolExecutor(len(streams)) as pool:
+        texts = pool.map("".join, streams)
+        for stream in streams[::3]:
+            stream.close()
+    for number, (prompt, text) in enumerate(zip(batch, texts, strict=True)):
+        whole = reference.generate(prompt, **PENALIZED | {"max_tokens": 99}).text
+        assert text == whole if number % 3 else whole.startswith(text.rstrip("\ufffd"))
+
+
 def test_one_caller_runs_its_own_steps(folder, monkeypatch):
     threads, run = set(), Runner.run
     monkeypatch.setattr(Runner, "run", lambda *x: threads.add(threading.get_ident()) or run(*x))

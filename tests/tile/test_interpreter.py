@@ -103,8 +103,11 @@ def test_sampling_draws_from_the_tokens_that_its_settings_allow(temperature, top
     rows = 40
     logits = np.tile(np.log(np.float32([0.3, 0.15, 0.35, 0.2])), (rows, 1))
     settings = np.float32(temperature), np.int32(top_k), np.float32(top_p)
-    inputs = *(np.full(rows, x) for x in settings), np.arange(rows), np.zeros(rows, np.int32)
-    assert set(interpret(sampling.sample, (rows,), logits, *inputs, dtype=DType.INT32)) == allowed
+    heat, *limits = (np.full(rows, x) for x in (*settings, np.float32(0)))
+    bounds = interpret(sampling.sample_bounds, (rows, 2), logits, heat, *limits, dtype=DType.INT32)
+    inputs = np.int32(bounds), heat, np.arange(rows), np.zeros(rows, np.int32)
+    draws = interpret(sampling.sample_within, (rows,), logits, *inputs, dtype=DType.INT32)
+    assert set(draws) == allowed
 
 
 @tile.kernel

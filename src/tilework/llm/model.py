@@ -81,6 +81,8 @@ class Model:
             request.close()
         if request.error is not None:
             raise request.error
+        # The engine lets go of the request only at its next step.
+        request.logits = np.empty(0, np.float32)
         return logits
 
     def encode(self, prompt: Prompt) -> list[int]:
