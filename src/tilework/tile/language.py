@@ -46,7 +46,7 @@ def loop(
 ) -> Iterator[Tile]:
     """Visit a range in order, a tile at a time. With `size=1` the index is a scalar.
 
-    Axes stand in the order of their making, and a dot's rows are the earlier of its two. An axis that
+    Axes stand in the order of their making, and a dot's rows are the earlier of its two. One that
     `leads` stands before all others.
     """
     if size is not None and size < 1:
