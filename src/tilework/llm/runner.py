@@ -77,7 +77,7 @@ class Runner:
         self.weight_bytes = manifest.weight_bytes
         self._executable, self._memory, self._is_draft = executable, memory, is_draft
         self._inputs = Inputs(executable, memory)
-        self._bind_outputs(1)
+        self._most_rows = -1
         # The request of each row, as far as the settings among the inputs go.
         self._owners: list[Request] | None = None
         self._has_entries = False
