@@ -45,12 +45,15 @@ class Costs:
 
     def record(self, drafted: int, tokens: int, seconds: float, draft_seconds: float) -> None:
         """A step had this many drafted rows and gave this many tokens."""
-        saved = _ALLOWANCE
+        credit, balance = self._credit + _ALLOWANCE, self._balance + _ALLOWANCE
         if (drafted or draft_seconds) and self._plain:
-            saved += tokens / self._requests - (seconds + draft_seconds) / min(self._plain)
-        # A greater loss is a hiccup, or the draft's run of a prompt, and no reason to stop now.
-        self._credit = min(self._credit + max(saved, -0.5 - drafted / self._requests), _MOST_CREDIT)
-        self._balance = min(max(self._balance + saved, -_MOST_DEBT), _MOST_CREDIT)
+            plain, steps = min(self._plain), tokens / self._requests
+            balance += steps - (seconds + draft_seconds) / plain
+            # What goes beyond these is a hiccup, or the draft's run of a prompt: no reason to stop.
+            credit += steps - min(seconds / plain, 1 + drafted / self._requests)
+            credit -= min(draft_seconds, (1 + drafted) * self.draft_seconds) / plain
+        self._credit = min(credit, _MOST_CREDIT)
+        self._balance = min(max(balance, -_MOST_DEBT), _MOST_CREDIT)
         if drafted:
             self._drafted.append((drafted, seconds))
             self._since_plain, self._since_drafted = self._since_plain + 1, 0
