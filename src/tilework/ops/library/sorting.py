@@ -26,7 +26,7 @@ _GROUP = 1 << _STAGES
 _BLOCK_BITS, _SYMBOLIC_SPLITS = 9, 3
 # Up to this length, runs take a lane each.
 _SHORT = 128
-_TILE_ROWS = 32
+_TILE_ROWS = 16
 
 Key = list[Tile]
 
