@@ -91,7 +91,7 @@ def activation_formats(target: TileTarget, weight: ElementType) -> tuple[BlockFo
 
 def _for_blocks(target: TileTarget, x: ElementType, weight: Quantized) -> DotInstruction | None:
     """The integer instruction in which these quantized factors can meet."""
-    if x not in map(Quantized, activation_formats(target, weight)):
+    if x not in [Quantized(each) for each in activation_formats(target, weight)]:
         return None
     is_small = x == Quantized(INT7_ACTIVATIONS)
     usable = (each for each in target.dot_instructions if is_small or not each.takes_half_range)
