@@ -120,7 +120,7 @@ def _least_cutoff(gap: Tile, weight: Tile, needed: Tile, most: Tile, token: Tile
     nearest gap that a token has, so that few passes are needed.
     """
     low, high = tile.var((), astype(0, INT32)), tile.var((), most)
-    for _ in tile.loop(31, size=1):
+    for _ in tile.loop(where(most > 0, 31, 0), size=1):
         with tile.when(low.value < high.value):
             middle = low.value + (high.value - low.value >> 1)
             is_enough = tile.sum(where(gap <= middle, weight, 0), token) >= needed
@@ -143,7 +143,9 @@ def _gumbel(seed: Tile, position: Tile, token: Tile) -> Tile:
 def score_tokens(out: Ref, logits: Ref, tokens: Ref, counts: Ref, *, most: int) -> None:
     vocabulary = logits.shape[1]
     for (row,) in tile.grid(logits.shape[0], scalars=1):
-        count = tile.minimum(astype(counts[row], tile.INDEX), tile.minimum(vocabulary, most))
+        # Not `minimum`, whose bound would be counted as the work of every run.
+        wanted, limit = astype(counts[row], tile.INDEX), tile.minimum(vocabulary, most)
+        count = where(wanted < limit, wanted, limit)
         for rank in tile.loop(1 + most, start=1 + tile.maximum(count, 0)):
             out[row, rank, tile.axis(2)] = 0.0
         own = tile.var((), astype(0, FP32))
