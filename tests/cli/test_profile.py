@@ -41,4 +41,4 @@ def test_a_saved_graph_needs_its_sizes(run, tmp_path):
 
 def test_a_model_shows_its_kernels(run, tmp_path):
     status, out = run(save_llama(tmp_path), "Hello", "--repeat", 2)
-    assert not status and "linear" in out and "attention" in out
+    assert not status and "linear" in out and "attend_pages" in out
