@@ -20,7 +20,7 @@ def quantize(
     calibration: Annotated[
         list[Path] | None, Option(help="A text, JSON or JSON lines file. Repeatable.")
     ] = None,
-    tokens: Annotated[int, Option(help="How many tokens to calibrate on.")] = CALIBRATION_TOKENS,
+    tokens: Annotated[int, Option(help="The most tokens to calibrate on.")] = CALIBRATION_TOKENS,
     revision: Revision = None,
     json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:

@@ -69,8 +69,8 @@ def _microscaled_format(name: str, dtype: DType) -> BlockFormat:
     )
 
 
-def _power_of_two_below(xp: Namespace, x: Value) -> Value:
-    return xp.bitcast(xp.bitcast(x, DType.UINT32) & 0x7F800000, DType.FP32)
+def _nearest_power_of_two(xp: Namespace, x: Value) -> Value:
+    return xp.bitcast(xp.bitcast(x * 2**0.5, DType.UINT32) & 0x7F800000, DType.FP32)
 
 
 def _nearest_e2m1(xp: Namespace, x: Value) -> Value:
@@ -98,7 +98,7 @@ PLAIN_FORMATS = {
     for granularity in ("tensor", "channel")
 }
 MXFP4 = _microscaled_format("mxfp4", DType.FP4_E2M1)
-MXFP4_GRID = Grid(((2, 3), (4, 6)), _power_of_two_below, _nearest_e2m1, _mxfp4_fields)
+MXFP4_GRID = Grid(((3.5, 4.5), (5.5, 7)), _nearest_power_of_two, _nearest_e2m1, _mxfp4_fields)
 MXFP8 = _microscaled_format("mxfp8", DType.FP8_E4M3)
 MXFP8_E5M2 = _microscaled_format("mxfp8_e5m2", DType.FP8_E5M2)
 NVFP4 = BlockFormat(

@@ -3,7 +3,6 @@
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import accumulate
@@ -13,7 +12,6 @@ from typing import Any, TypeAlias
 from tilework.errors import ArgumentError, FileError, TileworkError
 from tilework.formats.checkpoint import WEIGHTS
 from tilework.llm.loading import check_progress, load, open_model
-from tilework.llm.model import Model
 from tilework.llm.modes import WEIGHT_MODES, parse_weights
 from tilework.llm.options import Progress, check_integer
 from tilework.runtime import default_device
@@ -21,8 +19,6 @@ from tilework.runtime import default_device
 PathLike: TypeAlias = str | os.PathLike[str]
 
 CALIBRATION_TOKENS = 16384
-_OPENING_TOKENS, _WRITERS = 16, 12
-_SAMPLING: dict[str, Any] = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.02}
 
 
 @dataclass(frozen=True)
@@ -56,9 +52,8 @@ def quantize(
         out: A folder that is empty or does not exist yet.
         weights: As for `load`.
         calibration: Files of text like that which the model will see: plain, or JSON or JSON lines
-            of strings or of objects with a `text` or `messages`. Tilework's own sample follows it,
-            and then text that the model writes.
-        tokens: How many tokens to calibrate on. Time and memory grow with it.
+            of strings or of objects with a `text` or `messages`. Tilework's own sample follows it.
+        tokens: The most tokens to calibrate on. Time and memory grow with it.
         revision: A branch, tag or commit on the hub.
         progress: Is told of each slow stage.
     """
@@ -66,7 +61,7 @@ def quantize(
     from tilework.llm.calibration.divergence import compare
     from tilework.llm.calibration.source import Source
     from tilework.llm.calibration.text import hold_out, read_documents, sample_documents
-    from tilework.llm.conversion import THOROUGH, calibrated_types, convert, widen_narrowest
+    from tilework.llm.conversion import THOROUGH, convert, widen_narrowest
     from tilework.llm.tracing import weight_types
 
     mode, tokens = WEIGHT_MODES[parse_weights(weights)], check_integer("tokens", tokens, 1)
@@ -80,11 +75,6 @@ def quantize(
         if paths:
             sequences += source.sequences(sample_documents(), tokens)
         types = widen_narrowest(source, weight_types(source.model, source.stored, mode))
-        if (missing := tokens - sum(map(len, sequences))) > 0 and calibrated_types(source, types):
-            writer = load(name, weights=weights, device="cpu", revision=revision, progress=progress)
-            progress("Having the model write more text", None)
-            sequences += _continuations(writer, sequences, missing)
-            del writer
         sequences = _first_tokens(sequences, tokens)
 
         tensors = {}
@@ -113,24 +103,6 @@ def _paths(calibration: object) -> list[Path]:
             f"calibration is {calibration!r}. Give a file's path, or a list of them."
         )
     return [] if calibration is None else [Path(path).expanduser() for path in given]
-
-
-def _continuations(model: Model, sequences: list[list[int]], count: int) -> list[list[int]]:
-    """About `count` tokens that the model samples, from openings all over the text."""
-    length, start = max(map(len, sequences)), model.tokenizer.encode("")
-    text = [token for tokens in sequences for token in tokens[len(start) :]]
-    size, number = min(_OPENING_TOKENS, length // 4), -(-count // length)
-
-    def write(index: int) -> list[int]:
-        prompt = start + text[len(text) * index // number :][:size]
-        completion = model.generate(
-            prompt, max_tokens=length - len(prompt), seed=index, ignore_eos=True, **_SAMPLING
-        )
-        return [*prompt, *completion.token_ids]
-
-    # The calls join one batch.
-    with ThreadPoolExecutor(_WRITERS) as pool:
-        return list(pool.map(write, range(number)))
 
 
 def _first_tokens(sequences: list[list[int]], count: int) -> list[list[int]]:

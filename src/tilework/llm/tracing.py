@@ -6,7 +6,14 @@ from functools import partial
 
 import tilework.tensor as tw
 from tilework import compiler, nn
-from tilework.dtypes import INT8_ACTIVATIONS, DType, ElementType, Quantized
+from tilework.dtypes import (
+    INT4_BLOCKS,
+    INT6_BLOCKS,
+    INT8_ACTIVATIONS,
+    DType,
+    ElementType,
+    Quantized,
+)
 from tilework.formats.checkpoint import Checkpoint
 from tilework.formats.stored import StoredTensor
 from tilework.ir import Dim, Graph
@@ -111,6 +118,9 @@ def weight_types(
         if not _is_matrix(model, name, stored[name]):
             return own if isinstance(own, DType) else DType.FP32
         wanted = (mode.output if name == model.output_key else mode.matrices) or own
+        # `quantize` gives 6 bits to some matrices of an `int4` model.
+        if (wanted, own) == (Quantized(INT4_BLOCKS), Quantized(INT6_BLOCKS)):
+            return own
         # Rows that do not divide into blocks stay as they are.
         return own if isinstance(wanted, Quantized) and inputs % wanted.format.group else wanted
 
