@@ -318,7 +318,8 @@ def openvino_speed(setup: Setup, story: list[int]) -> Speed:
     )
 
     def generate(prompts, count):
-        inputs = openvino.Tensor(np.array(prompts, np.int64))
+        ids = np.array(prompts, np.int64)
+        inputs = openvino_genai.TokenizedInputs(*map(openvino.Tensor, (ids, np.ones_like(ids))))
         return pipeline.generate(inputs, max_new_tokens=count, do_sample=False, ignore_eos=True)
 
     rows = common_rows(setup, generate)
