@@ -9,19 +9,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 
+import numpy as np
 import torch
 import transformers
 from gpu_bench import Bench, print_result
 
 from tilework.dtypes import INT4_BLOCKS, DType
 from tilework.formats.checkpoint import Checkpoint
-from tilework.formats.safetensors import StoredTensor
-from tilework.llm.conversion import convert
+from tilework.formats.stored import StoredTensor
 from tilework.llm.engine import Engine
-from tilework.llm.pages import Request, pages_for
+from tilework.llm.pages import pages_for
+from tilework.llm.request import Request
+from tilework.llm.runner import Network, Runner
 from tilework.llm.tracing import trace_step
+from tilework.llm.weights import pack_weights
 from tilework.ops import DEFAULT_VARIANT
-from tilework.runtime import get_device
+from tilework.runtime import default_device, get_device
 
 # Llama 3.2 1B and Llama 3.1 8B.
 SHAPES = {
@@ -98,20 +101,18 @@ class HeldCheckpoint(Checkpoint):
 def load_engine(
     model: transformers.PreTrainedModel, weights: str, bench: Bench, tokens: int
 ) -> tuple[Engine, int]:
-    """What `tw.llm.load` builds, and the bytes of weights that each step reads."""
+    """What `tw.llm.load` builds without speculation, and the bytes that each step reads."""
     device = get_device(bench.device)
     with tempfile.TemporaryDirectory() as folder:
         model.config.save_pretrained(folder)
         checkpoint = HeldCheckpoint(Path(folder), model)
-        manifest = trace_step(checkpoint, weights).compile(device, DEFAULT_VARIANT)
-    stored = checkpoint.tensors()
-    buffers = {
-        weight.key: convert(stored[weight.key], spec, device, transposed=weight.transposed)
-        for weight, spec in zip(manifest.weights, manifest.weight_specs, strict=True)
-    }
-    engine = Engine(manifest, list(buffers.values()), device, None, pages_for(tokens))
+        manifest = trace_step(checkpoint, weights, device=device).compile(device, DEFAULT_VARIANT)
+        with default_device(device):
+            buffers = [buffer for _, buffer in sorted(pack_weights(checkpoint, manifest, device))]
+    engine = Engine(Runner(Network(manifest, buffers, device, None), pages_for(tokens), 0))
     # A step reads one row of an embedding that is not also the output layer.
-    unread = 0 if model.config.tie_word_embeddings else buffers["model.embed_tokens.weight"].nbytes
+    embedding = buffers[manifest.weights.index("model.embed_tokens.weight")]
+    unread = 0 if model.config.tie_word_embeddings else embedding.nbytes
     return engine, manifest.weight_bytes - unread
 
 
@@ -143,14 +144,17 @@ def time_tilework(engine: Engine, count: int) -> tuple[float, list[int]]:
     tokens: list[int] = []
 
     def generate(clock: Clock) -> None:
-        tokens[:] = PROMPT
-        clock.put(request := Request(tokens))
-        for _ in range(count):
-            tokens.extend(engine.next_tokens([request]))
+        nonlocal tokens
+        tokens = list(PROMPT)
+        clock.put(request := Request(tokens, len(PROMPT) + count, is_followed=True))
+        engine.submit(request)
+        while not request.is_over:
+            engine.wait(request.inbox)
+            request.seen = len(tokens)
             clock.put(tokens[-1])
-        engine.pages.release(request)
 
-    return tokens_per_second(generate), tokens
+    rate = tokens_per_second(generate)
+    return rate, tokens
 
 
 def time_transformers(model: transformers.PreTrainedModel, count: int) -> float:
@@ -165,7 +169,10 @@ def agrees(engine: Engine, model: transformers.PreTrainedModel, tokens: list[int
     """Whether one-token steps give transformers' logits, and each token is all but its choice."""
     ids = torch.tensor(tokens, device=model.device)
     expected = model(ids[None]).logits[0].float()
-    logits = torch.from_numpy(engine.logits(tokens, chunk_tokens=1)).to(model.device)
+    found = np.full(expected.shape, np.nan, np.float32)
+    engine.submit(request := Request(tokens, len(tokens) + 1, logits=found, chunk_tokens=1))
+    engine.wait(request.inbox)
+    logits = torch.from_numpy(found).to(model.device)
     errors = (logits - expected).square().mean(-1).sqrt()
     regrets = expected[:-1].amax(-1) - expected[:-1].gather(-1, ids[1:, None])[:, 0]
     bound = TOLERANCE * expected.std()

@@ -1,5 +1,6 @@
 """A model's packed weights: one file in the disk cache, which processes map and share."""
 
+from collections.abc import Iterator
 from typing import BinaryIO
 
 import msgspec
@@ -24,19 +25,10 @@ def load_weights(
     # So that all devices get the same values.
     @default_device("cpu")
     def write(file: BinaryIO) -> bytes:
-        from tilework import compiler
-        from tilework.llm.calibration.source import Source
-        from tilework.llm.conversion import convert
-
-        indices = {name: index for index, name in enumerate(manifest.weights)}
-        types = {name: manifest.weight_specs[index].dtype for name, index in indices.items()}
         done = 0.0
         progress(_STAGE, done)
-        for name, x in convert(Source(checkpoint), types):
-            spec, place = manifest.weight_specs[indices[name]], places[indices[name]]
-            buffer = x.to_device(device).buffer
-            if spec.packing is not None:
-                buffer = compiler.pack(buffer, spec, device)
+        for index, buffer in pack_weights(checkpoint, manifest, device):
+            place = places[index]
             file.seek(place.start)
             file.write(buffer.read(len(place)).data)
             done += len(place)
@@ -58,6 +50,22 @@ def load_weights(
     # One buffer each, since a device may bound the size of an allocation.
     memory = device.device_memory
     return [memory.wrap(mapped[place.start : place.stop]) for _, place in sorted(places.items())]
+
+
+def pack_weights(
+    checkpoint: Checkpoint, manifest: Manifest, device: Device
+) -> Iterator[tuple[int, Buffer]]:
+    """Each weight as the kernels read it, with its index in the manifest, one at a time."""
+    from tilework import compiler
+    from tilework.llm.calibration.source import Source
+    from tilework.llm.conversion import convert
+
+    specs = manifest.weight_specs
+    indices = {name: index for index, name in enumerate(manifest.weights)}
+    types = {name: specs[index].dtype for name, index in indices.items()}
+    for name, x in convert(Source(checkpoint), types):
+        spec, buffer = specs[indices[name]], x.to_device(device).buffer
+        yield indices[name], buffer if spec.packing is None else compiler.pack(buffer, spec, device)
 
 
 def _places(manifest: Manifest) -> dict[int, range]:

@@ -106,8 +106,8 @@ def paged_attention(
     """
     operands = (q, keys, values, positions, starts, page_table)
     softcap = None if softcap is None else float(softcap)
-    options = {"scale": _scale(q, scale), "window": window, "softcap": softcap}
-    return apply("paged_attention", *operands, **options)
+    scale = _scale(q, scale)
+    return apply("paged_attention", *operands, scale=scale, window=window, softcap=softcap)
 
 
 def _scale(q: Tensor, scale: float | None) -> float:
