@@ -229,13 +229,17 @@ def test_a_request_whose_logits_are_nan_fails_alone(tmp_path):
     assert opening + "".join(stream) == model.generate([1, 2], **GREEDY).text == expected
 
 
-def test_ctrl_c_at_any_line_harms_no_other_request(folder, eager):
+@pytest.mark.parametrize(
+    ("file", "lines", "tokens"), [("", range(1, 3000, 11), 12), ("engine.py", range(1, 120), 1)]
+)
+def test_ctrl_c_at_any_line_harms_no_other_request(folder, eager, file, lines, tokens):
     def interrupt_at(count):
         def trace(frame, event, argument):
             nonlocal count
-            if f"tilework{os.sep}llm" not in frame.f_code.co_filename:
+            if os.path.join("tilework", "llm", file) not in frame.f_code.co_filename:
                 return None
-            if (count := count - 1) == 0:
+            # Python swallows what is raised while it closes a generator.
+            if frame.f_code.co_name != "<genexpr>" and (count := count - 1) == 0:
                 raise KeyboardInterrupt
             return trace
 
@@ -243,14 +247,16 @@ def test_ctrl_c_at_any_line_harms_no_other_request(folder, eager):
 
     reference, prompt = plain(folder), random_tokens(60)
     model, expected = tw.llm.load(folder, draft=reference), reference.generate(prompt, **PENALIZED)
-    for count in range(1, 3000, 11):
+    options = PENALIZED | {"max_tokens": tokens}
+    for count in lines:
         opening = next(stream := model.stream(prompt, **PENALIZED))
         with suppress(KeyboardInterrupt):
             sys.settrace(interrupt_at(count))
             try:
-                model.generate([*prompt, count % 256, 5, 6, 7, 8], **PENALIZED)
+                model.generate([*prompt, count % 256, 5, 6, 7, 8], **options)
             finally:
                 sys.settrace(None)
+        assert not model._engine._turn, "the next call would wait for ever"
         assert opening + "".join(stream) == expected.text
 
 

@@ -49,23 +49,32 @@ class Engine:
 
     def wait(self, inbox: Inbox) -> Request:
         """The next request that has news, of those that were submitted with this inbox."""
-        turn, news = self._turn, None
         try:
-            self._waiting[inbox] = None
-            while news is None:
-                if inbox.empty() and turn.setdefault(None, inbox) is inbox:
-                    while inbox.empty():
-                        self._step()
-                with suppress(Empty):
-                    news = inbox.get(timeout=_PATIENCE_SECONDS)
-            return news
-        finally:
-            if turn.get(None) is inbox:
-                turn.clear()
-            self._waiting.pop(inbox, None)
-            if self._waiting and not turn:
-                for successor in list(self._waiting)[:1]:
-                    successor.put(None)
+            news = self._await_news(inbox)
+            self._leave(inbox)
+        except BaseException:
+            # Ctrl-C could cut a `finally` short, and a turn that is never given up stops everyone.
+            self._leave(inbox)
+            raise
+        return news
+
+    def _await_news(self, inbox: Inbox) -> Request:
+        self._waiting[inbox] = news = None
+        while news is None:
+            if inbox.empty() and self._turn.setdefault(None, inbox) is inbox:
+                while inbox.empty():
+                    self._step()
+            with suppress(Empty):
+                news = inbox.get(timeout=_PATIENCE_SECONDS)
+        return news
+
+    def _leave(self, inbox: Inbox) -> None:
+        if self._turn.get(None) is inbox:
+            self._turn.clear()
+        self._waiting.pop(inbox, None)
+        if self._waiting and not self._turn:
+            for successor in list(self._waiting)[:1]:
+                successor.put(None)
 
     def _step(self) -> None:
         if self._is_in_step:
