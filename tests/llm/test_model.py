@@ -16,6 +16,7 @@ from checkpoints import (
 )
 
 import tilework as tw
+from tilework.errors import UnsupportedError
 from tilework.errors import ArgumentError, IndexOutOfRangeError, NotFoundError
 from tilework.formats.hub import open_checkpoint
 
@@ -144,6 +145,18 @@ def test_a_checkpoints_defaults_hold_unless_an_argument_is_given(tmp_path, model
     assert tokens(tw.llm.load(tmp_path)) == tokens(model, repetition_penalty=2)
     edit_json(path, top_p=7)
     with pytest.raises(tw.FormatError, match=r"generation_config.json, top_p is 7"):
+        tw.llm.load(tmp_path)
+
+
+def test_no_setting_of_the_generation_config_is_ignored(tmp_path, model):
+    path, plain = save_llama(tmp_path) / "generation_config.json", model.generate(PROMPT)
+    edit_json(path, max_new_tokens=5, suppress_tokens=plain.token_ids[:1], num_beams=1)
+    expected = reference_greedy(reference_model(tmp_path), model.encode(PROMPT), 5)
+    assert tw.llm.load(tmp_path).generate(PROMPT).token_ids == expected != plain.token_ids[:5]
+    edit_json(path, max_new_tokens=..., suppress_tokens=..., stop_strings=[plain.text[3:6]])
+    assert tw.llm.load(tmp_path).generate(PROMPT).text == plain.text.partition(plain.text[3:6])[0]
+    edit_json(path, no_repeat_ngram_size=3)
+    with pytest.raises(UnsupportedError, match="sets no_repeat_ngram_size"):
         tw.llm.load(tmp_path)
 
 

@@ -45,7 +45,7 @@ Seed = Annotated[int | None, _sampling("Makes sampling repeatable.")]
 def prepare(given: Mapping[str, Any]) -> tuple[llm.Model, GenerationArguments]:
     """The model and the generation options that a command's arguments, by name, ask for."""
     arguments = {name: given.get(name) for name in GenerationArguments.__annotations__}
-    arguments["logit_bias"] = dict(map(_parse_bias, given["logit_bias"] or ()))
+    arguments["logit_bias"] = dict(map(_parse_bias, given["logit_bias"] or ())) or None
     options = cast(GenerationArguments, arguments)
     # A mistake should show before a download, not after it.
     GenerationOptions().updated(options)

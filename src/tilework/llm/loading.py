@@ -63,7 +63,8 @@ def load(
     The first load compiles the model and converts its weights; later ones map both from disk.
 
     Args:
-        weights: `auto` keeps the checkpoint's type; `fp32` is exact; or `bf16`, `int8`, `int4`.
+        weights: `auto` keeps the checkpoint's type; `fp32` is exact; or `fp16`, `bf16`, `fp8`,
+            `int8`, `fp4`, `int4`.
         device: By default `TILEWORK_DEVICE`, or else the CPU.
         threads: By default, one for each physical core that the process may use.
         revision: A branch, tag or commit on the hub.
@@ -128,6 +129,7 @@ def open_model(name: str | os.PathLike[str], revision: str | None) -> Checkpoint
         from tilework.models import build_model
 
         build_model(checkpoint)
+        read_defaults(checkpoint)
 
     return open_checkpoint(name, revision, vet)
 

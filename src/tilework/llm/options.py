@@ -12,8 +12,9 @@ from typing import Any, TypeAlias, TypedDict, cast
 import msgspec
 
 from tilework.dtypes import DType
-from tilework.errors import ArgumentError, FormatError
+from tilework.errors import ArgumentError, FormatError, UnsupportedError
 from tilework.formats.checkpoint import GENERATION_CONFIG, Checkpoint
+from tilework.formats.text_files import checked
 from tilework.llm.request import Sampling
 from tilework.llm.step import MOST_LOGPROBS
 from tilework.ops import DEFAULT_VARIANT, OperationRegistry
@@ -181,19 +182,46 @@ class _GenerationConfig(msgspec.Struct):
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
+    max_tokens: int | None = msgspec.field(default=None, name="max_new_tokens")
+    stop: str | list[str] | None = msgspec.field(default=None, name="stop_strings")
+    suppress_tokens: list[int] | None = None
+
+
+# transformers' other ways of choosing tokens, each with the value at which it does nothing.
+_NEUTRAL: dict[str, object] = {
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "guidance_scale": 1,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "no_repeat_ngram_size": 0,
+    "min_new_tokens": 0,
+    "bad_words_ids": [],
+    "sequence_bias": [],
+    "begin_suppress_tokens": [],
+}
 
 
 def read_defaults(checkpoint: Checkpoint) -> GenerationOptions:
     """The options that a checkpoint asks for. Without `do_sample` it is greedy."""
-    config = checkpoint.json(GENERATION_CONFIG, _GenerationConfig) or _GenerationConfig()
-    given = msgspec.structs.asdict(config)
+    path = checkpoint.source(GENERATION_CONFIG)
+    settings = checkpoint.json(GENERATION_CONFIG, dict) or {}
+    for name, neutral in _NEUTRAL.items():
+        if settings.get(name) not in (None, neutral):
+            raise UnsupportedError(
+                f"{path} sets {name}, which is not supported and would change the tokens. "
+                "Remove it from that file to generate without it."
+            )
+    given = msgspec.structs.asdict(checked(settings, _GenerationConfig, path))
     if not given.pop("do_sample"):
         given["temperature"] = 0.0
     elif given["temperature"] is None:
         given["temperature"] = 1.0
     # Some checkpoints write -1 for all tokens.
     given["top_k"] = max(given["top_k"] or 0, 0)
+    given["logit_bias"] = dict.fromkeys(given.pop("suppress_tokens") or (), -math.inf)
     try:
         return GenerationOptions().updated(cast(GenerationArguments, given))
     except ArgumentError as error:
-        raise FormatError(f"In {checkpoint.source(GENERATION_CONFIG)}, {error}") from error
+        raise FormatError(f"In {path}, {error}") from error
