@@ -79,7 +79,16 @@ def test_a_template_that_does_not_parse_is_an_error():
         ChatTemplate("\n{% for %}", {}).render(MESSAGES)
 
 
-@pytest.mark.parametrize("message", [{"role": "user"}, {"role": "user", "content": 5}, {}])
+def test_text_parts_are_joined():
+    parts = [{"type": "text", "text": text} for text in ("Wh", "y?")]
+    render = ChatTemplate(DIALECT, {}).render
+    assert render([{"role": "user", "content": parts}]) == render(MESSAGES[2:])
+
+
+@pytest.mark.parametrize(
+    "message",
+    [{}, {"role": "user"}, *({"role": "user", "content": x} for x in (5, [{"type": "image"}]))],
+)
 def test_a_malformed_message_is_an_error(message):
     with pytest.raises(ArgumentError, match="Message 1"):
         ChatTemplate(TEMPLATE, {}).render([MESSAGES[0], message])

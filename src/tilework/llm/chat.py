@@ -3,9 +3,10 @@
 import functools
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import jinja2
 import jinja2.ext
@@ -39,6 +40,11 @@ class _SpecialTokens(msgspec.Struct):
     mask_token: str | _Token | None = None
 
 
+class _TextPart(msgspec.Struct):
+    type: Literal["text"]
+    text: str
+
+
 class _TokenizerConfig(msgspec.Struct):
     chat_template: str | list[_NamedTemplate] | None = None
 
@@ -50,12 +56,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message]) -> str:
         """The conversation so far, and the opening of the assistant's reply."""
-        for index, message in enumerate(messages):
-            if not all(isinstance(message.get(key), str) for key in ("role", "content")):
-                raise ArgumentError(
-                    f"Message {index} needs a role and a content that are strings, as in "
-                    '{"role": "user", "content": "Hello"}.'
-                )
+        messages = [_as_text(message, index) for index, message in enumerate(messages)]
         template = _compile(self.source)
         try:
             text = template.render(
@@ -76,6 +77,20 @@ class ChatTemplate:
                 "Correct it, or pass the prompt as plain text."
             )
         return text
+
+
+def _as_text(message: Message, index: int) -> Message:
+    """Most templates would print a list of parts as Python writes it."""
+    content = message.get("content")
+    if isinstance(content, list):
+        with suppress(msgspec.ValidationError):
+            content = "".join(part.text for part in msgspec.convert(content, list[_TextPart]))
+    if not (isinstance(message.get("role"), str) and isinstance(content, str)):
+        raise ArgumentError(
+            f"Message {index} needs a role and a content that are text, as in "
+            '{"role": "user", "content": "Hello"}.'
+        )
+    return {**message, "content": content}
 
 
 def read_chat_template(checkpoint: Checkpoint) -> ChatTemplate | None:
