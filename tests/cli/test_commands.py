@@ -116,6 +116,26 @@ def test_any_text_prints_in_an_ascii_locale(folder):
     assert (result.returncode, b"?" in result.stdout) == (0, True)
 
 
+def test_a_chat_refuses_a_line_that_is_not_text_and_goes_on(folder):
+    result = subprocess.run(
+        [COMMAND, "chat", folder, "--max-tokens=2", "--logit-bias=64=99"],
+        input=b"one\r\ncaf\xe9\nthree",
+        capture_output=True,
+        env=os.environ | {"PYTHONIOENCODING": "utf-8"},
+    )
+    assert (result.returncode, result.stdout) == (1, b"aa\naa\n")
+    assert (b"not valid Unicode" in result.stderr, b"Traceback" in result.stderr) == (True, False)
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
+def test_a_full_disk_gives_one_message(folder):
+    with open("/dev/full", "wb") as full:
+        command = [COMMAND, "generate", folder, PROMPT, "--max-tokens=2"]
+        result = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert result.returncode != 0
+    assert ("No space left" in result.stderr, "Traceback" in result.stderr) == (True, False)
+
+
 def test_ctrl_c_is_quiet(folder):
     with start_long_generation(folder) as process:
         process.send_signal(signal.SIGINT)
@@ -155,7 +175,7 @@ def test_a_chat_keeps_its_history_and_ends_with_its_input(chat):
 def test_a_chat_forgets_its_oldest_turns_and_survives_a_message_that_is_too_long(chat):
     lines = "one\ntwo\n" + "x" * 200 + "\nthree\nfour\nfive\n"
     status, output, errors, turns = chat(lines, "--system=S", "--context=120")
-    assert (status, output) == (0, "aaaaa\n" * 5)
+    assert (status, output) == (1, "aaaaa\n" * 5)
     assert ("forgotten" in errors, errors.count("Error: The prompt has")) == (True, 1)
     assert [m["content"] for m in turns[3]][1::2] == ["one", "two", "three"]
     contents = [m["content"] for m in turns[-1]]

@@ -44,12 +44,14 @@ def chat(
         raise ArgumentError(f"{name} has no chat template. Use `tilework generate` with it.")
     opening, history = shared.opening(system), _Messages()
     limit = model.context - min(max_tokens, model.context // 4)
-    for line in _lines():
+    is_terminal, has_refused = sys.stdin.isatty() and sys.stdout.isatty(), False
+    for line in _lines(is_terminal):
         try:
             turns = _fitted(model, opening, [*history, {"role": "user", "content": line}], limit)
             stream = model.stream([*opening, *turns], **options)
         except ArgumentError as error:
             _note(f"Error: {error}")
+            has_refused = True
             continue
         if forgotten := len(history) + 1 - len(turns):
             _note(f"[The context is full, so the oldest {forgotten} messages are forgotten.]")
@@ -60,10 +62,11 @@ def chat(
         done = stream.completion()
         _note(_summary(done))
         history = [*turns, {"role": "assistant", "content": done.text}]
+    if has_refused and not is_terminal:
+        sys.exit(1)
 
 
-def _lines() -> Iterator[str]:
-    is_terminal = sys.stdin.isatty() and sys.stdout.isatty()
+def _lines(is_terminal: bool) -> Iterator[str]:
     if is_terminal:
         # Importing it gives `input` line editing and recall.
         with suppress(ImportError):
