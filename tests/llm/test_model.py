@@ -16,8 +16,7 @@ from checkpoints import (
 )
 
 import tilework as tw
-from tilework.errors import UnsupportedError
-from tilework.errors import ArgumentError, IndexOutOfRangeError, NotFoundError
+from tilework.errors import ArgumentError, IndexOutOfRangeError, NotFoundError, UnsupportedError
 from tilework.formats.hub import open_checkpoint
 
 PROMPT = random_tokens(11)
