@@ -41,9 +41,9 @@ def _small(
 
 def _decode_mxfp4(xp: Namespace, block: Block, index: Value) -> Affine:
     # The levels are doubled, so the scale is 2**(code - 128). No code stands for NaN here.
-    code = xp.astype(block("scale"), DType.UINT32)
-    bits = xp.where(code < 2, (code + 1) << 21, (code - 1) << 23)
-    return Affine(_bits(xp, block, "nibbles", index, 4, 16), xp.bitcast(bits, DType.FP32))
+    code = xp.astype(block("scale"), DType.UINT16)
+    bits = xp.where(code < 2, (code + 1) << 5, (code - 1) << 7)
+    return Affine(_bits(xp, block, "nibbles", index, 4, 16), xp.bitcast(bits, DType.BF16))
 
 
 def _decode_super(xp: Namespace, block: Block, index: Value, *, bits: int) -> Affine:

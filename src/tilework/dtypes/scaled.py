@@ -54,7 +54,10 @@ def _decode_microscaled(dtype: DType, xp: Namespace, block: Block, index: Value)
     # The top bit of the mantissa makes 2**-127 of the least code, and NaN of the greatest.
     bits = xp.where((code == 0) | (code == _E8M0_NAN), code << 23 | 1 << 22, code << 23)
     scale = xp.bitcast(bits, DType.FP32)
-    return Affine(block("codes", index), scale * 0.5 if dtype.is_packed else scale)
+    # BF16 holds any of these, and halves what packed weights spend on them.
+    return Affine(
+        block("codes", index), xp.astype(scale * 0.5, DType.BF16) if dtype.is_packed else scale
+    )
 
 
 def _microscaled_format(name: str, dtype: DType) -> BlockFormat:
