@@ -13,9 +13,9 @@ from typing import Annotated, Any, BinaryIO
 import msgspec
 
 from tilework.dtypes import DType
-from tilework.errors import FileError, FormatError, NotFoundError
+from tilework.errors import FormatError
 from tilework.formats.stored import StoredTensor
-from tilework.formats.text_files import REPAIR, unreadable
+from tilework.formats.text_files import REPAIR, unreadable, unwritable
 
 METADATA_KEY = "__metadata__"
 _LENGTH_BYTES, _LONGEST_HEADER = 8, 100_000_000
@@ -121,10 +121,7 @@ def write_file(
             file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
             file.writelines(map(read, order))
     except OSError as error:
-        kind = NotFoundError if isinstance(error, FileNotFoundError) else FileError
-        raise kind(
-            f"Cannot write {path}: {error.strerror}. Name a file in a folder that you may write to."
-        ) from error
+        raise unwritable(path, error) from error
 
 
 @contextmanager

@@ -1,12 +1,13 @@
 """The small files of a checkpoint, read as editors on any system save them."""
 
+import errno
 import json
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from tilework.errors import FormatError, NotFoundError
+from tilework.errors import FileError, FormatError, NotFoundError
 
 T = TypeVar("T")
 
@@ -42,3 +43,10 @@ def checked(settings: object, schema: type[T], path: Path) -> T:
 
 def unreadable(path: Path, error: OSError) -> NotFoundError:
     return NotFoundError(f"Cannot read {path}: {error.strerror}. {REPAIR}")
+
+
+def unwritable(path: Path, error: OSError) -> NotFoundError | FileError:
+    kind = NotFoundError if isinstance(error, FileNotFoundError) else FileError
+    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    remedy = "Free some space, or use another disk" if is_full else "Name a place you may write to"
+    return kind(f"Cannot write {path}: {error.strerror}. {remedy}.")

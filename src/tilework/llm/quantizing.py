@@ -3,17 +3,18 @@
 import os
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from tilework.errors import ArgumentError, FileError, TileworkError
-from tilework.formats.checkpoint import WEIGHTS
+from tilework.formats.checkpoint import CONFIG, WEIGHTS
+from tilework.formats.text_files import unwritable
 from tilework.llm.loading import check_progress, load, open_model
 from tilework.llm.modes import WEIGHT_MODES, parse_weights
-from tilework.llm.options import Progress, check_integer
+from tilework.llm.options import Progress, check_integer, read_defaults
 from tilework.runtime import default_device
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -46,7 +47,7 @@ def quantize(
     revision: str | None = None,
     progress: Progress | None = None,
 ) -> QuantizationReport:
-    """Write a folder that `load` runs with its values unchanged. It appears whole, or not at all.
+    """Write a folder that `load` runs with its values unchanged. It is never left half written.
 
     Args:
         out: A folder that is empty or does not exist yet.
@@ -66,10 +67,14 @@ def quantize(
 
     mode, tokens = WEIGHT_MODES[parse_weights(weights)], check_integer("tokens", tokens, 1)
     progress = check_progress(progress)
-    paths = _paths(calibration)
+    if not isinstance(out, str | os.PathLike):
+        raise ArgumentError(f"out is {out!r}. Give the path of a new folder.")
+    target, paths = Path(os.path.realpath(os.path.expanduser(out))), _paths(calibration)
     documents = [document for path in paths for document in read_documents(path)]
-    with _new_folder(Path(out)) as folder:
+    with _new_folder(target) as folder:
         source = Source(open_model(name, revision))
+        # What `load` would refuse in the new folder should show before the work.
+        read_defaults(source.checkpoint)
         own = source.sequences(documents if paths else sample_documents(), 2 * tokens + 2048)
         sequences, held_out = hold_out(own)
         if paths:
@@ -85,7 +90,7 @@ def quantize(
         for file, data in source.checkpoint.small_files().items():
             (folder / file).write_bytes(data)
 
-    model = load(Path(out), device="cpu", progress=progress)
+    model = load(target, device="cpu", progress=progress)
     progress("Comparing it with the original", None)
     return QuantizationReport(
         model.weight_bytes,
@@ -114,26 +119,30 @@ def _first_tokens(sequences: list[list[int]], count: int) -> list[list[int]]:
 
 @contextmanager
 def _new_folder(path: Path) -> Iterator[Path]:
-    """A folder beside `path`, which takes its place once it is complete."""
-    target = Path(os.path.realpath(path))
-    partial = target.parent / f".{os.urandom(8).hex()}.partial"
+    """A hidden folder, whose files go to `path` once they are complete."""
+    # One that exists is filled and not replaced: it may be a mount, or the working directory.
+    exists = os.path.lexists(path)
+    partial = (path if exists else path.parent) / f".{os.urandom(8).hex()}.partial"
     try:
-        if os.path.lexists(target) and (not target.is_dir() or any(target.iterdir())):
+        if exists and (not path.is_dir() or any(path.iterdir())):
             raise FileError(f"{path} already exists. Remove it, or name a new folder.")
         partial.mkdir(parents=True)
         yield partial
-        for file in partial.iterdir():
+        # Nothing loads a folder before it has its config.
+        files = sorted(partial.iterdir(), key=lambda file: file.name == CONFIG)
+        for file in files:
             with file.open("r+b") as opened:
                 os.fsync(opened.fileno())
-        # This fails, as it should, if something has been put there meanwhile.
-        with suppress(FileNotFoundError):
-            target.rmdir()
-        partial.rename(target)
+        if not exists:
+            partial.rename(path)
+        elif list(path.iterdir()) != [partial]:
+            raise FileError(f"Cannot write {path}: it is no longer empty. Name a new folder.")
+        else:
+            for file in files:
+                file.rename(path / file.name)
     except TileworkError:
         raise
     except OSError as error:
-        raise FileError(
-            f"Cannot write {path}: {error.strerror}. Name a new folder where you may write."
-        ) from error
+        raise unwritable(path, error) from error
     finally:
         shutil.rmtree(partial, ignore_errors=True)
