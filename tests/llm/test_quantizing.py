@@ -1,3 +1,4 @@
+import errno
 import gzip
 import json
 import os
@@ -209,6 +210,30 @@ def test_nothing_is_written_over(folder, tmp_path):
     assert [x.read_text() for x in tmp_path.glob("late/*")] == ["mine"]
     assert {path.name for path in tmp_path.iterdir()} == {"notes.txt", "link", "late"}
 
+    (tmp_path / "late" / "config.json").unlink()
+    with pytest.raises(errors.FileError, match="no longer empty"):
+        tw.llm.quantize(folder, tmp_path / "late", weights="bf16", progress=intrude)
+    assert [x.read_text() for x in tmp_path.glob("late/*")] == ["mine"]
+
+
+@pytest.mark.parametrize("out", [".", "~/new"])
+def test_the_folder_may_be_the_working_directory_or_under_home(folder, tmp_path, monkeypatch, out):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    tw.llm.quantize(folder, out, weights="bf16", tokens=64)
+    assert sorted(os.listdir(os.path.expanduser(out))) == sorted(os.listdir(folder))
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(folder, tmp_path, monkeypatch):
+    def fail(descriptor):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    monkeypatch.setattr(os, "fsync", fail)
+    for out in (tmp_path, tmp_path / "new"):
+        with pytest.raises(errors.FileError, match=r"No space left.*Free some space"):
+            tw.llm.quantize(folder, out, weights="bf16", tokens=64)
+        assert os.listdir(tmp_path) == []
+
 
 @pytest.mark.parametrize(
     ("name", "data"),
@@ -241,6 +266,7 @@ def test_conversations_are_read(tmp_path):
         ("a.parquet", b"PAR1\0\0", "not text"),
         ("a.jsonl", b'{"prompt": "Hi"}', "record 1 has no text"),
         ("a.json", b"[1, 2", "Cannot read"),
+        ("a.jsonl", b'"one"\n\n"two"\n{"text": "three",}', "line 4"),
     ],
 )
 def test_unusable_text_is_refused(folder, tmp_path, name, data, message):

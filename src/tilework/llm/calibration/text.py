@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import json
+import re
 import tomllib
 import zlib
 from collections.abc import Iterable
@@ -27,6 +28,7 @@ _MARKS = {
     (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
 }
 _GZIP_MARK = b"\x1f\x8b"
+_NOT_SPACE = re.compile(r"\S")
 
 
 class Turn(msgspec.Struct):
@@ -87,11 +89,12 @@ def _decode(path: Path) -> str:
 
 def _json_items(text: str) -> list[object]:
     """Tools write JSON lines under either suffix."""
-    try:
-        whole = json.loads(text)
-    except json.JSONDecodeError:
-        return [json.loads(line) for line in text.split("\n") if line.strip()]
-    return whole if isinstance(whole, list) else [whole]
+    decoder, items, end = json.JSONDecoder(), [], 0
+    # Decoded in place, so that an error gives its line in the file.
+    while start := _NOT_SPACE.search(text, end):
+        item, end = decoder.raw_decode(text, start.start())
+        items.append(item)
+    return items[0] if len(items) == 1 and isinstance(items[0], list) else items
 
 
 def _documents(items: list[object]) -> list[Document]:
