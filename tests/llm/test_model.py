@@ -196,6 +196,15 @@ def test_a_cancelled_generation_keeps_what_it_has(model):
     ]
 
 
+def test_a_cancellation_holds_when_its_event_is_cleared_for_the_next_call(model):
+    cancel = threading.Event()
+    next(stream := model.stream([START], cancel=cancel, **spelling(model, "abcdefghijklmnop")))
+    cancel.set()
+    model.generate(PROMPT, max_tokens=1)
+    cancel.clear()
+    assert (list(stream), stream.completion().finish_reason) == ([], "cancelled")
+
+
 def test_generation_ends_when_the_context_is_full(folder):
     done = tw.llm.load(folder, context=20).generate(PROMPT, max_tokens=50, ignore_eos=True)
     assert (len(PROMPT) + len(done.token_ids), done.finish_reason) == (20, "length")

@@ -35,7 +35,8 @@ class Scheduler:
         for request in list(self.requests):
             if request.is_over:
                 self._pages.release(request)
-                request.inbox.put(request)
+                # For good, even if its `cancel` event is cleared before the caller looks.
+                request.close()
                 del self.requests[request]
             elif len(ready) == BATCH_REQUESTS or _is_far_ahead(request):
                 resting.append(request)
