@@ -24,6 +24,8 @@ from tilework.tile.panels import STRETCH, has_byte_levels, part_types
 # Rows that are more bytes apart than this fall in too few sets of the cache to be read many times:
 # those of a right factor, and those of a transposed left one, of which less is read at each step.
 _WIDEST_IN_PLACE, _WIDEST_TRANSPOSED = 512, 2048
+# A packer writes a whole vector of rows at once, as 4-bit codes need.
+_LEAST_INTERLEAVED = 16
 
 
 def multiply_add(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
@@ -111,7 +113,8 @@ def choose_packing(
             return Packing(instruction.panel, instruction.depth, instruction.rhs)
         # Decoding gives FP32, a vector of neighbouring rows at a time.
         is_along_rows = weight.axis == -1 or weight.format.group == 1
-        return Packing(_plain(target, DType.FP32).panel, 1) if is_along_rows else None
+        panel = max(_plain(target, DType.FP32).panel, _LEAST_INTERLEAVED)
+        return Packing(panel, 1) if is_along_rows else None
     if not weight.is_float or weight.is_packed:
         return None
     instruction = _find(target, weight) if x is weight else None

@@ -165,4 +165,4 @@ def _is_panel_row(load: ir.Load, axis: ir.Axis, panel: int) -> bool:
     """Whether `axis` counts the rows of a weight that lies in such panels, from the first."""
     packing, row = load.view.packing, load.operands[0]
     is_plain = isinstance(row, ir.Index) and row.axis is axis
-    return packing is not None and packing.panel == panel and is_plain
+    return packing is not None and packing.panel % panel == 0 and is_plain

@@ -75,7 +75,7 @@ def test_kernels_read_and_write_across_chunks(chunked, type):
 def test_a_view_anywhere_in_a_block_is_updated_in_place(chunked, offset):
     expected = np.arange(8000, dtype=np.int16)
     whole = chunked.device_memory.wrap(expected.view(np.uint8))
-    view = tw.Tensor.from_buffer(whole.view(offset, 6002), [3001], tw.int16, chunked)
+    view = tw.Tensor.from_buffer(whole.view(offset, 6002), [3001], tw.int16, chunked, owned=True)
     triple = tw.jit(lambda x: x * 3, donate={0: 0})
     expected[offset // 2 :][:3001] *= 3
     assert_same(triple(view).numpy(), expected[offset // 2 :][:3001])
