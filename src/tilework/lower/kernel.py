@@ -2,8 +2,9 @@
 
 import math
 
+from tilework.dtypes import storage_bytes
 from tilework.errors import CompileError
-from tilework.ir import Dim, ceil_div
+from tilework.ir import Dim, ceil_div, is_nonnegative
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr, Variable
 from tilework.lower.frame import Frame, Point, Span
@@ -13,6 +14,9 @@ from tilework.lower.placement import Holder
 from tilework.lower.threads import Threads
 from tilework.lower.vector import VectorFrame
 from tilework.tile import ImplementationType, TileTargetRegistry, Tiling, ir
+
+# About what the last cache of a core holds.
+_STREAMED_BYTES = 32 << 20
 
 
 def lower(
@@ -31,7 +35,8 @@ def lower(
     parameters: dict[ir.Parameter, Memory | Variable] = {}
     for parameter in kernel.parameters:
         if parameter.dtype is None:
-            parameters[parameter] = frame.buffers[parameter] = Memory(parameter.name)
+            memory = Memory(parameter.name, is_streamed=_is_streamed(kernel, parameter))
+            parameters[parameter] = frame.buffers[parameter] = memory
         else:
             parameters[parameter] = Variable(parameter.dtype, 1, (), parameter.name)
     sizes = {name: Variable(ir.INDEX, 1, (), name) for name in kernel.symbols()}
@@ -62,6 +67,15 @@ def lower(
         frame.code.body,
         frame.target.natives,
     )
+
+
+def _is_streamed(kernel: ir.Kernel, buffer: ir.Parameter) -> bool:
+    statements = list(kernel.statements()) if buffer.writable else []
+    if any(isinstance(x, ir.Load) and x.view.buffer is buffer for x in statements):
+        return False
+    views = [write.view for x in statements if isinstance(x, ir.Store) for write in x.writes]
+    nbytes = storage_bytes(views[0].dtype, views[0].shape) if len(views) == 1 else 0
+    return is_nonnegative(nbytes - _STREAMED_BYTES)
 
 
 def _enter_grid(frame: Frame, grid: ir.Axes, task: Expr) -> Expr:

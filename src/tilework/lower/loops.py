@@ -28,6 +28,8 @@ class Memory:
     nbytes: int = 0
     # The type of the elements in memory of its own.
     dtype: DType = DType.UINT8
+    # Whether so much is written, and never read, that it may as well go past the caches.
+    is_streamed: bool = False
 
 
 @dataclass(eq=False)

@@ -1,5 +1,6 @@
 import re
 
+import numpy as np
 import pytest
 from conformance import name_of
 from conformance.devices import build_cpu, undefined_symbols
@@ -63,3 +64,14 @@ def test_the_check_for_imports_sees_a_runtime_helper():
     text = "define half @narrow(double %x) { %y = fptrunc double %x to half \n ret half %y }"
     processor = Processor("x86_64-unknown-linux-gnu", "x86-64", frozenset())
     assert undefined_symbols(compile_object(text, processor)) == ["__truncdfhf2"]
+
+
+@pytest.mark.parametrize("offset", [0, 4])
+def test_a_result_too_large_for_the_caches_is_streamed_wherever_it_lies(offset):
+    device, x = build_cpu("host"), np.arange(1 << 23, dtype=np.int32)
+    buffer = device.device_memory.allocate(x.nbytes + offset).view(offset, x.nbytes)
+    buffer.write(x)
+    tensor = tw.Tensor.from_buffer(buffer, x.shape, tw.int32, device, owned=True)
+    (kernel,) = explain(tw.trace(tw.negative, tensor), build_cpu("avx2")).kernels
+    assert "vmovnt" in kernel.listings()["assembly"]
+    np.testing.assert_array_equal(tw.jit(tw.negative, donate={0: 0})(tensor).numpy(), -x)

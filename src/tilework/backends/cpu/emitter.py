@@ -38,6 +38,7 @@ _FLOAT_INTRINSICS = {
 _SCALAR_TYPES = {DType.FP32: "float", DType.FP64: "double", DType.BOOL: "i1"}
 # Narrow floats travel as integers, except into and out of the instructions that know them.
 _NARROW_TYPES = {DType.FP16: "half", DType.BF16: "bfloat"}
+_LINE = 64
 _PAUSES = {"x86_64": ("x86.sse2.pause", []), "aarch64": ("aarch64.isb", ["i32 15"])}
 
 
@@ -189,6 +190,9 @@ class Emitter:
         """Load `x`, or store it."""
         type, pointer = _type(x), self.pointer(memory, offset)
         if mask is None and offset.lanes == 1:
+            nbytes = x.lanes * x.dtype.alignment
+            if stored and memory.is_streamed and nbytes % _LINE == offset.multiple % _LINE == 0:
+                return self._stream(stored, pointer)
             if stored:
                 return self.instruction("void", f"store {stored}, {pointer}, align 1")
             return self.instruction(type, f"load {type}, {pointer}, align 1")
@@ -200,6 +204,23 @@ class Emitter:
         if stored:
             return self._call("void", name, [self._opaque(x, stored), pointer, "i32 1", active])
         return self._call(type, name, [pointer, "i32 1", active, f"{type} zeroinitializer"])
+
+    def _stream(self, stored: str, pointer: str) -> str:
+        """Write whole lines without reading them first. A view's lines may lie elsewhere."""
+        address = self.instruction("i64", f"ptrtoint {pointer} to i64")
+        excess = self.instruction("i64", f"and {address}, {_LINE - 1}")
+        is_aligned = self.instruction("i1", f"icmp eq {excess}, 0")
+        aligned, other, after = (self._label() for _ in range(3))
+        self._lines.append(f"  br {is_aligned}, label %{aligned}, label %{other}")
+        # LLVM would merge the two stores, were neither volatile.
+        stores = {
+            aligned: f"store {stored}, {pointer}, align {_LINE}, !nontemporal !{{i32 1}}",
+            other: f"store volatile {stored}, {pointer}, align 1",
+        }
+        for label, store in stores.items():
+            self._lines += [f"{label}:", f"  {store}", f"  br label %{after}"]
+        self._lines.append(f"{after}:")
+        return ""
 
     def _opaque(self, x: Expr, operand: str) -> str:
         """Hide where integers come from. With AVX-512, LLVM 22 merges a truncation into a masked
