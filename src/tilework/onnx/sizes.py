@@ -1,0 +1,117 @@
+"""Symbolic sizes while a model is traced, and the assumptions under which the trace holds.
+
+Each symbol has an example: its value in the run that is being traced. A question that algebra cannot
+settle is answered from the examples, and the answer becomes a guard that later runs must pass.
+"""
+
+import hashlib
+import operator
+from collections.abc import Callable, Iterable
+from typing import Literal
+
+import msgspec
+
+from tilework.errors import ShapeError
+from tilework.ir.dims import Dim, Expr, evaluate, exact_div, is_nonnegative, symbol
+
+Function = Literal["min", "max", "divide"]
+_FUNCTIONS: dict[Function, Callable[[int, int], int]] = {
+    "min": min,
+    "max": max,
+    "divide": operator.floordiv,
+}
+
+
+class Guard(msgspec.Struct, frozen=True, array_like=True):
+    size: Expr
+    relation: Literal["==", "!=", ">="]
+
+    def holds(self, values: dict[str, int]) -> bool:
+        size = evaluate(self.size, values)
+        return size >= 0 if self.relation == ">=" else (size == 0) == (self.relation == "==")
+
+
+class Derived(msgspec.Struct, frozen=True, array_like=True):
+    """A symbol for a size that is no polynomial. The host computes it before each run."""
+
+    name: str
+    function: Function
+    left: Dim
+    right: Dim
+
+    def holds(self, values: dict[str, int]) -> bool:
+        """Give the symbol its value, which like any symbol's must not be negative."""
+        left, right = evaluate(self.left, values), evaluate(self.right, values)
+        if self.function == "divide" and right == 0:
+            return False
+        values[self.name] = _FUNCTIONS[self.function](left, right)
+        return values[self.name] >= 0
+
+
+class Assumption(msgspec.Struct, frozen=True, array_like=True):
+    guard: Guard | None = None
+    derived: Derived | None = None
+
+
+def name_symbol(prefix: str, *origin: object) -> str:
+    """The same name for the same origin in every process, since traces are cached."""
+    return f"{prefix}_{hashlib.sha256(repr(origin).encode()).hexdigest()[:10]}"
+
+
+class Sizes:
+    """Compares sizes, and does the arithmetic that `Expr` cannot. Integers pass straight through."""
+
+    def __init__(self, examples: dict[str, int]) -> None:
+        self.examples = dict(examples)
+        # In order: a guard may speak of a symbol that was derived before it.
+        self.assumptions: dict[Guard | Derived, None] = {}
+
+    def example(self, size: Dim) -> int:
+        return evaluate(size, self.examples)
+
+    def less(self, a: Dim, b: Dim) -> bool:
+        is_less = self.example(a) < self.example(b)
+        margin = b - a - 1 if is_less else a - b
+        if isinstance(margin, Expr) and not is_nonnegative(margin):
+            self.assumptions[Guard(margin, ">=")] = None
+        return is_less
+
+    def equal(self, a: Dim, b: Dim) -> bool:
+        gap = a - b
+        is_equal = self.example(gap) == 0
+        if isinstance(gap, Expr) and not (is_nonnegative(gap - 1) or is_nonnegative(-gap - 1)):
+            self.assumptions[Guard(gap, "==" if is_equal else "!=")] = None
+        return is_equal
+
+    def fixed(self, size: Dim) -> int:
+        """Its value in this run. Any other value will take a compilation of its own."""
+        self.equal(size, value := self.example(size))
+        return value
+
+    def minimum(self, a: Dim, b: Dim) -> Dim:
+        if is_nonnegative(a - b) or is_nonnegative(b - a):
+            return b if is_nonnegative(a - b) else a
+        return self._derive("min", a, b) or (a if self.less(a, b) else b)
+
+    def maximum(self, a: Dim, b: Dim) -> Dim:
+        if is_nonnegative(a - b) or is_nonnegative(b - a):
+            return a if is_nonnegative(a - b) else b
+        return self._derive("max", a, b) or (b if self.less(a, b) else a)
+
+    def floor_divide(self, a: Dim, b: Dim) -> Dim:
+        if self.equal(b, 0):
+            raise ShapeError(f"The size {a} is divided by zero. Check the inputs' shapes.")
+        if self.less(b, 0):
+            return self.floor_divide(-a, -b)
+        if isinstance(b, int):
+            return a // b
+        if (quotient := exact_div(a, b)) is not None:
+            return quotient
+        return self._derive("divide", a, b) or a // self.fixed(b)
+
+    def _derive(self, function: Function, a: Dim, b: Dim) -> Expr | None:
+        derived = Derived(name_symbol(function, a, b), function, a, b)
+        if not derived.holds(self.examples):
+            return None
+        self.assumptions[derived] = None
+        return symbol(derived.name)
