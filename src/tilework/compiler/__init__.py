@@ -1,9 +1,10 @@
 """From a graph to a Program: simplify, fuse, select, pack weights, plan memory."""
 
 from tilework.compiler.context import Context
-from tilework.compiler.entry import compilation_count, compile_graph, pack
+from tilework.compiler.entry import compilation_count, compile_graph, compile_network, pack
 from tilework.compiler.explain import Choice, Explanation, KernelReport, explain
 from tilework.compiler.pipeline import Compilation, kernel_program
+from tilework.compiler.setup import run_setup
 
 __all__ = [
     "Choice",
@@ -13,7 +14,9 @@ __all__ = [
     "KernelReport",
     "compilation_count",
     "compile_graph",
+    "compile_network",
     "explain",
     "kernel_program",
     "pack",
+    "run_setup",
 ]

@@ -7,10 +7,11 @@ import msgspec
 
 from tilework import tile
 from tilework.compiler.context import Context
+from tilework.compiler.inference import specialize
 from tilework.compiler.packing import pack_weight, packed_bytes
 from tilework.compiler.pipeline import Compilation, kernel_program
-from tilework.ir import Graph, encode_hook, evaluate, round_up
-from tilework.ops import DEFAULT_VARIANT, Precision
+from tilework.ir import Graph, decode_hook, encode_hook, evaluate, round_up
+from tilework.ops import DEFAULT_VARIANT, INFERENCE_VARIANT, Precision
 from tilework.ops.registry import registry_fingerprint
 from tilework.runtime import (
     Buffer,
@@ -43,6 +44,27 @@ def compile_graph(
     return _cached(key, device, lambda: Compilation(relative, constants, context).program())
 
 
+def compile_network(
+    graph: Graph, argument_count: int, device: Device, precision: Precision
+) -> tuple[Program, Graph]:
+    """For a graph whose scalars and last inputs never change.
+
+    The Program takes the arguments, and then what `run_setup` makes of the graph beside it.
+    """
+    context = Context(device, precision, INFERENCE_VARIANT)
+
+    def build() -> bytes:
+        setup, main = specialize(graph, argument_count, context)
+        constants = frozenset(range(argument_count, len(main.inputs)))
+        program = Compilation(main, constants, context, is_simple=True).program()
+        return msgspec.msgpack.encode((program, setup), enc_hook=encode_hook)
+
+    scalars = msgspec.msgpack.encode(graph.scalars, enc_hook=encode_hook)
+    parts = graph.relative().to_bytes(), scalars, argument_count, precision.value
+    data = _get_or_compile(_key((*parts, registry_fingerprint()), device), build)
+    return msgspec.msgpack.decode(data, type=tuple[Program, Graph], dec_hook=decode_hook)
+
+
 def pack(weight: Buffer, spec: BufferSpec, device: Device) -> Buffer:
     """A copy of a row-major weight in the layout that `spec` asks for."""
     packing, (rows, depth) = spec.packing, spec.shape
@@ -65,16 +87,24 @@ def pack(weight: Buffer, spec: BufferSpec, device: Device) -> Buffer:
     return packed
 
 
-def _cached(parts: object, device: Device, build: Callable[[], Program]) -> Program:
+def _key(parts: object, device: Device) -> str:
+    return DiskCache.key("program", source_fingerprint(), device.identity, parts)
+
+
+def _get_or_compile(key: str, build: Callable[[], bytes]) -> bytes:
     def counted() -> bytes:
         global _compilations
         _compilations += 1
-        return build().to_bytes()
+        return build()
 
-    key = DiskCache.key("program", source_fingerprint(), device.identity, parts)
+    return DiskCache.instance().get_or_build(key, counted)
+
+
+def _cached(parts: object, device: Device, build: Callable[[], Program]) -> Program:
+    key = _key(parts, device)
     # Popping and putting back keeps the most recently used last, and needs no lock.
     program = _recent.pop(key, None) or Program.from_bytes(
-        DiskCache.instance().get_or_build(key, counted)
+        _get_or_compile(key, lambda: build().to_bytes())
     )
     _recent[key] = program
     if len(_recent) > _MOST_RECENT:

@@ -10,7 +10,7 @@ from tilework.compiler.cost import count_cost
 from tilework.compiler.fuse import Group, fuse
 from tilework.compiler.memory_plan import plan_memory
 from tilework.compiler.packing import choose_packings, packed_bytes
-from tilework.compiler.simplify import lift_literals, separate_outputs, simplify
+from tilework.compiler.simplify import lift_literals, lift_scalars, separate_outputs, simplify
 from tilework.compiler.updates import copy_before_updates
 from tilework.ir import Dim, Graph, plain_dtype, symbols
 from tilework.lower import Function, schedule
@@ -36,9 +36,13 @@ class Unit:
 class Compilation:
     """Everything short of machine code, kept so that it can be explained."""
 
-    def __init__(self, graph: Graph, constants: frozenset[int], context: Context) -> None:
+    def __init__(
+        self, graph: Graph, constants: frozenset[int], context: Context, is_simple: bool = False
+    ) -> None:
+        """A graph that `is_simple` has been simplified, and its scalars are compiled in."""
         self.context = context
-        simplified, self._literals = lift_literals(simplify(graph, context), context)
+        simplified = graph if is_simple else simplify(lift_scalars(graph), context)
+        simplified, self._literals = lift_literals(simplified, context)
         self.graph = separate_outputs(copy_before_updates(simplified, context))
         self.groups = fuse(self.graph, context)
         self.memory = plan_memory(self.graph, self.groups, len(graph.inputs))

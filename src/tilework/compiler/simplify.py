@@ -32,8 +32,6 @@ _DEEPEST_DECOMPOSITION = 16
 
 
 def simplify(graph: Graph, context: Context) -> Graph:
-    """The result takes the graph's scalars as further inputs."""
-    graph = rewrite(graph, _lift_scalars)
     for _ in range(_DEEPEST_DECOMPOSITION):
         # A pattern may name an operation that would be decomposed, or one that decomposing gives.
         graph = _apply_patterns(_merge_repeats(_prepare(graph, context)), context)
@@ -42,7 +40,7 @@ def simplify(graph: Graph, context: Context) -> Graph:
         ]
         if not composites:
             return _merge_reshapes(graph)
-        graph = _decompose(graph, context)
+        graph = decompose(graph, context)
     raise CompileError(
         f"The decomposition of `{composites[0].name}` never ends. Write it in other operations."
     )
@@ -58,6 +56,11 @@ def rewrite(
             operands = [x if isinstance(x, Scalar) else nodes[x.id] for x in op.operands]
             nodes.update(zip((x.id for x in op.results), rule(builder, op, operands), strict=True))
     return builder.build(finish([nodes[x.id] for x in graph.outputs]), graph.donations)
+
+
+def lift_scalars(graph: Graph) -> Graph:
+    """The result takes the graph's scalars as further inputs."""
+    return rewrite(graph, _lift_scalars)
 
 
 def _lift_scalars(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
@@ -93,9 +96,9 @@ def operand_dtype(op: OperationIr, position: int) -> ElementType:
     return op.operands[position].dtype
 
 
-def _decompose(graph: Graph, context: Context) -> Graph:
+def decompose(graph: Graph, context: Context, only: str | None = None) -> Graph:
     def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
-        implementation = context.implementation(op)
+        implementation = context.implementation(op) if only in (None, op.name) else None
         if not isinstance(implementation, Decomposition):
             return builder.copy(op, operands)
         built = call(implementation.build, op.attributes, *operands)

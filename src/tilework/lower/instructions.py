@@ -146,11 +146,12 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
             integer
             and packed
             and packed.packing == Packing(integer.panel, integer.depth, integer.rhs)
-            and _spans(rhs.index[0], columns, packed.shape[0], bounds)
-            and (depth := packed.shape[1] * rhs.format.group)
-            == lhs.fields["codes"].shape[-2] * STRETCH
-            and all(_spans(x.index[-1], dot.axis, depth, bounds) for x in (lhs, rhs))
-            and is_safe(lhs.index[:-1], lhs.fields["codes"], bounds)
+            and (codes := lhs.fields["codes"])
+            and _runs(rhs.index[0], columns, packed.shape[0], integer.panel, bounds)
+            and _runs(rhs.index[1], dot.axis, packed.shape[1] * rhs.format.group, STRETCH, bounds)
+            and _runs(lhs.index[-1], dot.axis, codes.shape[-2] * STRETCH, STRETCH, bounds)
+            and all(n % STRETCH == 0 for n in tile_lengths(dot.axis, tiling, bounds) or [1])
+            and is_safe(lhs.index[:-1], codes, bounds)
         ):
             return DotPlan(integer, integer.block[1], lhs, rhs)
 
@@ -196,8 +197,8 @@ def _packed_for(dot: ir.Dot, target: TileTarget, bounds: Bounds) -> DotInstructi
         instruction is not None
         and packing == Packing(instruction.panel, instruction.depth)
         and (instruction.depth == 1 or lhs.dtype is instruction.lhs)
-        and _spans(rhs.operands[0], dot.axes[1], rhs.view.shape[0], bounds)
-        and _spans(rhs.operands[1], dot.axis, rhs.view.shape[1], bounds)
+        and _runs(rhs.operands[0], dot.axes[1], rhs.view.shape[0], packing.panel, bounds)
+        and _runs(rhs.operands[1], dot.axis, rhs.view.shape[1], packing.depth, bounds)
     )
     return instruction if fits else None
 
@@ -253,10 +254,16 @@ def has_whole_words(
     return all(length % instruction.depth == 0 for length in lengths)
 
 
-def _spans(index: ir.Value, axis: ir.Axis, size: Dim, bounds: Bounds) -> bool:
-    """Whether `index` is that of `axis`, which covers exactly `size`."""
-    ends = bounds.of(axis.start), bounds.of(axis.stop)
-    return isinstance(index, ir.Index) and index.axis is axis and ends == ((0, 0), (size, size))
+def _runs(index: ir.Value, axis: ir.Axis, size: Dim, unit: int, bounds: Bounds) -> bool:
+    """Whether `index` steps along `axis` inside `size`, from a scalar multiple of `unit`."""
+    match index:
+        case ir.Apply(name="add", operands=(ir.Apply(name="multiply", axes=()) as start, rest)):
+            low, high = bounds.of(start.operands[1])
+            is_aligned = low == high and isinstance(low, int) and low % unit == 0
+        case _:
+            rest, is_aligned = index, True
+    is_plain = isinstance(rest, ir.Index) and rest.axis is axis and bounds.of(axis.start) == (0, 0)
+    return is_aligned and is_plain and bounds.inside(index, size)
 
 
 def is_safe(index: tuple[ir.Value, ...], view: ir.View, bounds: Bounds) -> bool:

@@ -29,10 +29,13 @@ class Stretch:
         self._driver, self._frame, self._code = driver, driver.frame, driver.code
         self._lhs, self._rhs, self._format = lhs, rhs, rhs.format
         self._rows, self._columns = rows, columns
-        self._number = self._frame.spans[driver.dot.axis].start // STRETCH + number
+        first = Point({driver.dot.axis: ex.lift(0)})
+        self._number, own = (
+            self._frame.element(x.index[-1], first) // STRETCH + number for x in (lhs, rhs)
+        )
         self._bias = level_bias(driver.instruction.rhs)
         per_block = self._format.group // STRETCH
-        self._block, self._place = self._number // per_block, self._number % per_block
+        self._block, self._place = own // per_block, own % per_block
         self._word = cache(self._load_word)
 
     def add_to(self, block: "Block") -> None:
@@ -75,7 +78,8 @@ class Stretch:
         return self._code.load(address.memory, address.offset, dtype)
 
     def _of_columns(self, name: str, item: ex.Operand, j: int) -> Expr:
-        column = self._frame.spans[self._driver.columns].start + self._columns[j]
+        point = Point({self._driver.columns: self._columns[j]})
+        column = self._frame.element(self._rhs.index[0], point)
         address = self._frame.address(self._rhs.fields[name], [column, self._block, item])
         lanes = self._driver.instruction.lanes
         return self._code.load(address.memory, address.offset, address.dtype, lanes)

@@ -194,12 +194,19 @@ class RegisterBlocking:
         self, row: Expr, height: int, column: Expr, step: Expr, steps: Expr
     ) -> None:
         """While rows go by one panel of weights, each fetches its share of the next."""
-        frame, view = self.frame, self.plan.rhs and packed_view(self.plan.rhs)
-        if not view or ex.known(steps) in (None, 0):
+        frame, rhs = self.frame, self.plan.rhs
+        if not rhs or not (view := packed_view(rhs)) or ex.known(steps) in (None, 0):
             return
-        first, stride = frame.spans[self.columns].start + column, view.layout.strides[0].step
-        address = frame.address(view, [first, *[0] * (len(view.shape) - 1)])
-        panel, rows = view.dtype.nbytes(evaluate(stride, {})), frame.spans[self.rows].length
+        index, group = (
+            (rhs.index, rhs.format.group) if isinstance(rhs, ir.Decoded) else (rhs.operands, 1)
+        )
+        point = Point({self.columns: column, self.dot.axis: ex.lift(0)})
+        n, k = (frame.element(i, point) for i in index)
+        address = frame.address(view, [n, k // group, *[0] * (len(view.shape) - 2)])
+        # A dot may take only a part of the panel. What follows in memory is needed next.
+        whole = view.dtype.nbytes(evaluate(view.layout.strides[0].step, {}))
+        panel = whole * frame.tiling.sizes[self.dot.axis] // evaluate(view.shape[1] * group, {})
+        rows = frame.spans[self.rows].length
         per_row = (rows + (ceil_div(panel, ex.known(steps)) - 1)) // rows
         share = per_row * height
         start = ex.where(rows > self.instruction.block[0], ex.lift(panel), _STREAM_AHEAD)

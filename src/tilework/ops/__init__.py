@@ -1,6 +1,6 @@
 """What each operation runs as: the registry, fused patterns, and the forms of implementation."""
 
-from tilework.ops.fused import DEFAULT_VARIANT, FusedOpMeta, Match, Pattern
+from tilework.ops.fused import DEFAULT_VARIANT, INFERENCE_VARIANT, FusedOpMeta, Match, Pattern
 from tilework.ops.implementation import (
     Decomposition,
     Element,
@@ -14,6 +14,7 @@ from tilework.ops.registry import Entry, OperationRegistry, Precision, TypeID
 
 __all__ = [
     "DEFAULT_VARIANT",
+    "INFERENCE_VARIANT",
     "Decomposition",
     "Element",
     "Entry",

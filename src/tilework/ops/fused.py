@@ -10,6 +10,8 @@ from tilework.errors import ArgumentError
 from tilework.ir import Attributes, Drop, Graph, Operand, OperationIr, TensorIr
 
 DEFAULT_VARIANT = "default"
+# For trained networks, whose results may change by rounding. Numbers are compiled in.
+INFERENCE_VARIANT = "inference"
 
 # Not maximum and minimum: which zero they return may depend on the order.
 _COMMUTATIVE = frozenset(

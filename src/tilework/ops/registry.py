@@ -24,7 +24,11 @@ class Precision(enum.Enum):
     """What an implementation should favour where it has a choice."""
 
     ACCURACY = "accuracy"
+    # Activations may be rounded to suit the weights that they meet.
     SPEED = "speed"
+    # As SPEED, and constant weights are narrowed to this too.
+    BF16 = "bf16"
+    INT8 = "int8"
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,9 @@ def runs_along(load: ir.Value, axis: ir.Axis) -> bool:
         return False
     *others, last = load.operands
     stride = load.view.layout.strides[-1]
+    if isinstance(last, ir.Apply) and last.name == "add":
+        start, last = last.operands
+        others.append(start)
     return (
         isinstance(last, ir.Index)
         and last.axis is axis

@@ -5,6 +5,7 @@ from dataclasses import replace
 from tilework.ops.implementation import Implementation, Kernel
 from tilework.ops.library import (
     attention,
+    channels_last,
     convolution,
     elementwise,
     groups,
@@ -21,8 +22,10 @@ from tilework.ops.library import (
     resampling,
     sampling,
     scans,
+    segments,
     sorting,
     updates,
+    windows,
 )
 from tilework.ops.registry import Factory, OperationRegistry, Precision
 from tilework.runtime import ExecutionContext
@@ -44,7 +47,10 @@ def register(registry: OperationRegistry) -> None:
         norms,
         layers,
         groups,
+        segments,
+        windows,
         convolution,
+        channels_last,
         pooling,
         resampling,
         attention,
@@ -61,6 +67,7 @@ def register(registry: OperationRegistry) -> None:
         | updates.FACTORIES
         | matmul.FACTORIES
         | groups.FACTORIES
+        | channels_last.FACTORIES
         | paged_attention.FACTORIES
     ).items():
         registry.register(name, factory)
@@ -76,7 +83,7 @@ def _on_matrix_unit(factory: Factory) -> Factory:
         kernel = factory(context, precision)
         if not isinstance(kernel, Kernel) or not context.device.target.matrix_instructions:
             return kernel
-        options = {"narrow": precision is Precision.SPEED}
+        options = {"narrow": precision is not Precision.ACCURACY}
         return replace(kernel, uses_matrix_unit=True, options=options)
 
     return build

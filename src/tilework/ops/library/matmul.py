@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import partial
 
 from tilework import tile
-from tilework.dtypes import DType, Quantized
-from tilework.ir import Node, is_nonnegative, plain_dtype
+from tilework.dtypes import INT8_BLOCKS, DType, Quantized
+from tilework.ir import Dim, Node, exact_div, is_nonnegative, plain_dtype
 from tilework.lower import activation_formats
 from tilework.lower.instructions import byte_types
 from tilework.ops.fused import FusedOpMeta, Pattern
-from tilework.ops.implementation import Kernel
+from tilework.ops.implementation import Decomposition, Kernel
 from tilework.ops.library.elementwise import gelu
 from tilework.ops.registry import Factory, Precision
 from tilework.runtime import ExecutionContext
@@ -22,6 +22,7 @@ from tilework.tile.refs import ComputedRef
 _SHORT_MATRIX = 256
 # A product of two vectors this long is worth sharing among threads.
 _LONG_VECTOR = 1 << 17
+_NARROWABLE = DType.FP32, DType.FP16, DType.BF16
 
 
 def product(x: Ref, weight: Ref, m: Tile, n: Tile, narrow: bool = False) -> Tile:
@@ -157,11 +158,30 @@ def _narrow_input(target: TileTarget, x: Node, weight: Node) -> Sequence[Node]:
     return x, weight
 
 
-def _linear(context: ExecutionContext, precision: Precision) -> Kernel:
-    prepare = (
-        partial(_narrow_input, context.device.target) if precision is Precision.SPEED else None
-    )
-    return Kernel(linear, writes_rows=True, weights={1: 0}, prepare=prepare)
+def narrow_weight(weight: Node, run: Dim, target: TileTarget, precision: Precision) -> Node:
+    """A constant weight[N, K] in the type that `precision` asks for. A dot takes `run` of K."""
+    if precision not in (Precision.BF16, Precision.INT8) or weight.dtype not in _NARROWABLE:
+        return weight
+    blocks = Quantized(INT8_BLOCKS)
+    has_blocks = exact_div(run, INT8_BLOCKS.group) and activation_formats(target, blocks)
+    if precision is Precision.INT8 and has_blocks and weight.shape[0] != 1:
+        return weight.apply("quantize", weight, dtype=blocks)
+    return weight.astype(DType.BF16)
+
+
+def product_kernel(source: tile.Source, context: ExecutionContext, precision: Precision) -> Kernel:
+    """The entry of a kernel that multiplies its first input by a weight, its second."""
+    is_exact = precision is Precision.ACCURACY
+    prepare = None if is_exact else partial(_narrow_input, context.device.target)
+    return Kernel(source, writes_rows=True, weights={1: 0}, prepare=prepare)
+
+
+def _fixed_linear(context: ExecutionContext, precision: Precision) -> Decomposition:
+    def build(x: Node, weight: Node, *, dtype: DType) -> Node:
+        weight = narrow_weight(weight, weight.shape[1], context.device.target, precision)
+        return x.apply("linear", x, weight, dtype=dtype)
+
+    return Decomposition(build)
 
 
 def _sum_long_vectors(a: Node, b: Node, *, dtype: DType) -> Sequence[Node]:
@@ -193,7 +213,8 @@ GATED_LINEARS = [
 ]
 
 FACTORIES: dict[str, Factory] = {
-    "linear": _linear,
+    "linear": partial(product_kernel, linear),
+    "fixed_linear": _fixed_linear,
     "gated_linear": lambda *_: Kernel(gated_linear, writes_rows=True, weights={1: 0, 2: 0}),
     "matmul": _matmul,
 }

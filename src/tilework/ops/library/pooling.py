@@ -12,7 +12,7 @@ from tilework.ir import image_rules as rules
 from tilework.ir.image_rules import Padding, Steps
 from tilework.ir.rules import replace_axis
 from tilework.ops.implementation import Decomposition, Implementation, Kernel
-from tilework.ops.library.windows import Tap, fold_window, padded, under_tap
+from tilework.ops.library.windows import Tap, fold_window, padded, surrounded, under_tap
 from tilework.tile import Position, Ref, Tile, where, widen
 from tilework.tile.ir import INDEX
 
@@ -27,7 +27,9 @@ def _pool(name: str, x: Ref, at: Position, window: Steps, stride: Steps, dilatio
 def _covered(x: Node, value: float, padding: Padding, stride: Steps, ceil_mode: bool) -> Node:
     """`x` padded so far that every window lies inside."""
     extra = [step - 1 if ceil_mode else 0 for step in stride]
-    return padded(x, [(a, b + more) for (a, b), more in zip(padding, extra, strict=True)], value)
+    widths = [(a, b + more) for (a, b), more in zip(padding, extra, strict=True)]
+    is_free = widths[-1] == (0, 0) and 0 not in x.shape
+    return surrounded(x, widths, value, is_view=True) if is_free else padded(x, widths, value)
 
 
 @tile.kernel

@@ -1,16 +1,18 @@
 """Sliding windows of any rank: what convolution and pooling share."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import product
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tilework import tile
 from tilework.dtypes import DType
-from tilework.ir import Dim, Node, Shape, element_count
+from tilework.ir import Dim, Node, Shape, TensorType, element_count
 from tilework.ir.image_rules import Steps
-from tilework.tile import Position, Tile
+from tilework.ops.implementation import Element, Implementation
+from tilework.tile import Position, Ref, Tile
 from tilework.tile.ir import identity
 
 # A place in a window.
@@ -29,6 +31,30 @@ def padded(x: Node, padding: Sequence[tuple[Dim, Dim]], value: float = 0.0) -> N
     before, after = zip(*[(0, 0)] * (x.ndim - len(padding)), *padding, strict=True)
     fill = x.apply("full", value, shape=(), dtype=x.dtype)
     return x.apply("pad", x, fill, before=before, after=after)
+
+
+def surrounded(
+    x: Node, padding: Sequence[tuple[Dim, Dim]], value: float = 0.0, is_view: bool = False
+) -> Node:
+    """`padded` as a formula, which is quick if the last axis is left alone."""
+    widths = [*[(0, 0)] * (x.ndim - len(padding)), *padding]
+    shape = tuple(a + size + b for size, (a, b) in zip(x.shape, widths, strict=True))
+    if shape == x.shape:
+        return x
+    name, settings = (
+        "surround_view" if is_view else "surround",
+        {"widths": (*widths,), "fill": value},
+    )
+    return x.builder.custom(name, [x], [TensorType(shape, x.dtype)], settings)[0]
+
+
+def _surround(at: Position, result: TensorType, x: Ref, *, widths: Any, fill: float) -> Tile:
+    places, tests = list(at), []
+    for axis, (size, (before, after)) in enumerate(zip(x.shape, widths, strict=True)):
+        if (before, after) != (0, 0):
+            places[axis] = tile.clamp(at[axis] - before, size)
+            tests.append(places[axis] == at[axis] - before)
+    return tile.where(reduce(operator.and_, tests), x[tuple(places)], fill)
 
 
 def cropped(x: Node, sizes: Shape, starts: Shape | None = None) -> Node:
@@ -72,3 +98,9 @@ def fold_window(
             part = tile.reduce(name, part, last) if is_sparse else part
             total.value = tile.apply(name, total.value, part)
     return total.value
+
+
+IMPLEMENTATIONS: dict[str, Implementation] = {
+    "surround": Element(_surround),
+    "surround_view": Element(_surround, is_free=True),
+}

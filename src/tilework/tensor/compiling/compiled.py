@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
+
+import msgspec
 
 from tilework.errors import OutOfMemoryError, ShapeError
 from tilework.ir import (
@@ -71,6 +74,42 @@ class Options:
     shared: Shared = field(default_factory=Shared)
 
 
+class Signature(msgspec.Struct, frozen=True, dict=True):
+    """What a graph takes and gives."""
+
+    inputs: tuple[TensorType, ...]
+    outputs: tuple[TensorType, ...]
+    # None of these may be negative.
+    conditions: tuple[Dim, ...]
+
+    @classmethod
+    def of(cls, graph: Graph, argument_count: int) -> "Signature":
+        inputs, outputs = graph.inputs[:argument_count], graph.outputs
+        conditions = tuple(sorted(_size_conditions(graph), key=str))
+        return cls(tuple(x.type for x in inputs), tuple(x.type for x in outputs), conditions)
+
+    @cached_property
+    def _known(self) -> dict[tuple[TensorType, ...], tuple[dict[str, int], list[TensorType]]]:
+        return {}
+
+    def fit(self, types: tuple[TensorType, ...]) -> tuple[dict[str, int], list[TensorType]]:
+        """The symbols' values and the outputs' types for these arguments, if it can take them."""
+        if known := self._known.get(types):
+            return known
+        sizes: dict[str, Any] = bind_sizes(self.inputs, types)
+        for condition in self.conditions:
+            if evaluate(condition, sizes) < 0:
+                raise ShapeError(f"The function needs {condition} >= 0, but was given {sizes}.")
+        outputs = [
+            TensorType(tuple([evaluate(size, sizes) for size in x.shape]), x.dtype)
+            for x in self.outputs
+        ]
+        if len(self._known) >= _MOST_SHAPES:
+            self._known.clear()
+        self._known[types] = sizes, outputs
+        return sizes, outputs
+
+
 class Compiled:
     """The graph's last inputs are `constants`. Several threads may run it at once."""
 
@@ -88,28 +127,10 @@ class Compiled:
         ]
         self._buffers = [constant.buffer for constant in self._constants]
         self._scalars = graph.scalars
-        self._types = [x.type for x in graph.inputs[:count]]
-        self._conditions = _size_conditions(graph)
-        self._shapes: dict[tuple[TensorType, ...], tuple[dict[str, int], list[TensorType]]] = {}
-        is_symbolic = any(not isinstance(n, int) for x in self._types for n in x.shape)
-        self._fixed = None if is_symbolic else self.fit(tuple(self._types))
-
-    def fit(self, types: tuple[TensorType, ...]) -> tuple[dict[str, int], list[TensorType]]:
-        """The symbols' values and the outputs' types for these arguments, if it can take them."""
-        if known := self._shapes.get(types):
-            return known
-        sizes: dict[str, Any] = bind_sizes(self._types, types)
-        for condition in self._conditions:
-            if evaluate(condition, sizes) < 0:
-                raise ShapeError(f"The function needs {condition} >= 0, but was given {sizes}.")
-        outputs = [
-            TensorType(tuple([evaluate(size, sizes) for size in x.shape]), x.dtype)
-            for x in self.graph.outputs
-        ]
-        if len(self._shapes) >= _MOST_SHAPES:
-            self._shapes.clear()
-        self._shapes[types] = sizes, outputs
-        return sizes, outputs
+        signature = Signature.of(graph, count)
+        self.fit = signature.fit
+        is_symbolic = any(not isinstance(n, int) for x in signature.inputs for n in x.shape)
+        self._fixed = None if is_symbolic else self.fit(signature.inputs)
 
     def run(self, arguments: Sequence[Tensor], inputs: list[Buffer]) -> list[Tensor]:
         """`inputs` are the arguments' buffers. The caller has checked their fixed sizes."""

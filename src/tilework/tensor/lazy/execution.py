@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 class Idle(list[Executable]):
     """A Program's executables that no thread is using."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads
         _all_idle[id(self)] = self
 
 
@@ -46,11 +47,11 @@ def compile_program(
     from tilework.ops import DEFAULT_VARIANT, Precision
 
     precision, variant = precision or Precision.ACCURACY, variant or DEFAULT_VARIANT
-    graph = _with_definitions(graph)
+    graph = with_definitions(graph)
     return compile_graph(graph, device, precision=precision, variant=variant, constants=constants)
 
 
-def _with_definitions(graph: Graph) -> Graph:
+def with_definitions(graph: Graph) -> Graph:
     """Mark each of a user's operations with its definition, so that Programs are keyed on that."""
     if not any(isinstance(op, Custom) for op in graph.operations):
         return graph
@@ -86,7 +87,7 @@ def run_program(
     try:
         executable = idle.pop()
     except IndexError:
-        executable = device.load(program)
+        executable = device.load(program, idle.threads)
     try:
         executable.call(buffers, scalars, sizes)
     finally:

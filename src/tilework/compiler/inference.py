@@ -1,0 +1,74 @@
+"""The passes for a trained network, whose weights and numbers are known when it is compiled."""
+
+from collections.abc import Sequence
+
+from tilework.compiler.context import Context
+from tilework.compiler.folding import fix_products, fold_into_convolutions, split_setup
+from tilework.compiler.layout import carry_channels_last
+from tilework.compiler.simplify import Operands, decompose, rewrite, simplify
+from tilework.dtypes import Quantized
+from tilework.ir import Graph, GraphBuilder, Node, OperationIr, TensorIr, plain_dtype
+from tilework.ops import Element, Kernel, Precision
+
+
+def specialize(graph: Graph, argument_count: int, context: Context) -> tuple[Graph, Graph]:
+    """The graph that runs once on the weights, and the simplified one that runs on each call."""
+    graph = fold_into_convolutions(decompose(graph, context, "batch_norm"), argument_count)
+    graph = carry_channels_last(graph, argument_count)
+    graph = _merge_permutations(simplify(fix_products(graph, argument_count), context))
+    if context.precision is not Precision.ACCURACY:
+        graph = _store_narrowed_only(graph, context)
+    return split_setup(graph, argument_count, context)
+
+
+def _merge_permutations(graph: Graph) -> Graph:
+    sources: dict[int, tuple[Node, Sequence[int]]] = {}
+
+    def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
+        if op.name != "permute_dims" or not isinstance(x := operands[0], Node):
+            return builder.copy(op, operands)
+        source, earlier = sources.get(x.tensor.id, (x, range(x.ndim)))
+        axes = [earlier[axis] for axis in op.attribute("axes")]
+        if axes == sorted(axes):
+            return [source]
+        result = source.permute_dims(axes)
+        sources[result.tensor.id] = source, axes
+        return [result]
+
+    return rewrite(graph, rule)
+
+
+def _store_narrowed_only(graph: Graph, context: Context) -> Graph:
+    """Once an activation is narrowed for a product, a residual connection reads that copy too.
+
+    Narrowing is then an epilogue, and the wide tensor never reaches memory. A norm's result is
+    left alone, as transformers' have outliers.
+    """
+    factors: set[int] = set()
+    formulas: set[int] = set()
+    for op in graph.operations:
+        match context.implementation(op):
+            case Kernel(weights=weights):
+                factors.update(op.inputs()[position].id for position in weights.values())
+            case Element(is_free=False):
+                formulas.add(op.results[0].id)
+    narrowed: dict[int, Node] = {}
+
+    def widened(x: TensorIr) -> Node:
+        copy, dtype = narrowed[x.id], plain_dtype(x.dtype)
+        if isinstance(copy.dtype, Quantized):
+            copy = copy.apply("dequantize", copy)
+        return copy.astype(dtype)
+
+    def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
+        if op.name == "add":
+            operands = [
+                widened(x) if isinstance(x, TensorIr) and x.id in narrowed else node
+                for x, node in zip(op.operands, operands, strict=True)
+            ]
+        results = builder.copy(op, operands)
+        if op.name in ("cast", "encode") and op.results[0].id in factors:
+            narrowed.update((x.id, results[0]) for x in op.inputs() if x.id in formulas)
+        return results
+
+    return rewrite(graph, rule)

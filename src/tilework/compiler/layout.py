@@ -1,0 +1,98 @@
+"""Carries images across a network with their channels last, as fixed convolutions take them.
+
+Each such convolution gives its result as a permutation of a channels-last tensor. An operation on
+that runs on the tensor behind it and is permuted in turn, so only a network's ends transpose.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilework.compiler.folding import CONVOLUTIONS, constant_ids
+from tilework.compiler.simplify import Operands, rewrite
+from tilework.ir import OPERATIONS, Graph, GraphBuilder, Node, OperationIr, Scalar, TensorType
+from tilework.ops.library.channels_last import is_served
+
+# These work on any axes. Their attributes name axes, or have an entry for each.
+_ANY_AXES = frozenset(
+    {"concat", "pad", "slice", "flip", "broadcast_to"}
+    | {"softmax", "log_softmax", "sum", "mean", "max", "min"}
+)
+_PER_AXIS = "shape", "starts", "steps", "before", "after"
+# What each attribute of a pooling or a resampling says for an axis that it leaves alone.
+_NEUTRAL = {"window": 1, "stride": 1, "dilation": 1, "padding": (0, 0), "scale": 1.0}
+_WINDOWED = frozenset(
+    {"interpolate"}
+    | {f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2)}
+)
+
+
+def carry_channels_last(graph: Graph, argument_count: int) -> Graph:
+    constants = constant_ids(graph, argument_count)
+    # By the id of a permutation, the channels-last tensor behind it.
+    behind: dict[int, Node] = {}
+
+    def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
+        nodes = [x for x in operands if isinstance(x, Node)]
+        ranks = {x.ndim for x in nodes if x.tensor.id in behind}
+        rank = max(ranks, default=len(op.results[0].shape))
+        order = (0, *range(2, rank), 1)
+
+        def moved(x: Node | Scalar) -> Node | Scalar:
+            if isinstance(x, Scalar) or not x.ndim:
+                return x
+            if x.tensor.id in behind and x.ndim == rank:
+                return behind[x.tensor.id]
+            if x.ndim > 1 and set(x.shape[2 - rank :]) == {1}:
+                # A reshape leaves a vector of channels where it is.
+                return x.reshape(x.shape[1 - rank :][:1] if x.ndim < rank else _at(x.shape, order))
+            return x.reshape((*[1] * (rank - x.ndim), *x.shape)).permute_dims(order)
+
+        if op.name in CONVOLUTIONS and op.inputs()[1].id in constants and is_served(op):
+            result = TensorType(_at(op.results[0].shape, order), op.results[0].dtype)
+            image = behind.get(nodes[0].tensor.id) if ranks else None
+            image = nodes[0].permute_dims(order) if image is None else image
+            (y,) = builder.custom("fixed_conv", [image, nodes[1]], [result], op.attributes)
+        elif not ranks or op.name not in OPERATIONS or len(op.results[0].shape) > rank:
+            return builder.copy(op, operands)
+        elif OPERATIONS[op.name].elementwise or op.name in _ANY_AXES:
+            y = builder.apply(op.name, *map(moved, operands), **_moved_attributes(op, order))
+        elif op.name in _WINDOWED and rank < 5:
+            y = _windowed(op, behind[nodes[0].tensor.id])
+        else:
+            return builder.copy(op, operands)
+        image = y.permute_dims((0, rank - 1, *range(1, rank - 1)))
+        behind[image.tensor.id] = y
+        return [image.reshape(op.results[0].shape)]
+
+    return rewrite(graph, rule)
+
+
+def _at(values: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(values[axis] for axis in order)
+
+
+def _moved_attributes(op: OperationIr, order: tuple[int, ...]) -> dict[str, Any]:
+    attributes = dict(op.attributes)
+    for name, value in op.attributes.items():
+        if name in _PER_AXIS:
+            attributes[name] = _at(value, order)
+        elif name == "axis":
+            attributes[name] = order.index(value)
+        elif name == "axes":
+            attributes[name] = tuple(map(order.index, value))
+        elif name == "keepdims":
+            attributes[name] = True
+    return attributes
+
+
+def _windowed(op: OperationIr, x: Node) -> Node:
+    """The same operation on an image of one channel, whose last axis holds the real ones."""
+    attributes, space = dict(op.attributes), tuple(range(1, x.ndim - 1))
+    if op.name.startswith("adaptive") and set(attributes["size"]) == {1}:
+        return x.apply("mean", x, axes=space, keepdims=True)
+    for name, neutral in {**_NEUTRAL, "size": x.shape[-1]}.items():
+        if attributes.get(name) is not None:
+            attributes[name] = (*attributes[name], neutral)
+    name = op.name.replace(f"{len(space)}d", f"{len(space) + 1}d")
+    y = x.apply(name, x.reshape(x.shape[0], 1, *x.shape[1:]), **attributes)
+    return y.reshape(y.shape[0], *y.shape[2:])
