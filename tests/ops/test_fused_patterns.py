@@ -3,7 +3,7 @@ import pytest
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, RegistryError
 from tilework.ir import GraphBuilder, assign_statuses
-from tilework.ops.fused import FusedOpMeta, Pattern
+from tilework.ops import Either, FusedOpMeta, Number, Pattern, Product, Through
 from tilework.ops.registry import OperationRegistry, TypeID
 from tilework.runtime import DeviceType
 
@@ -124,6 +124,53 @@ def test_patterns_are_listed_registered_once_and_removed():
     assert not registry.find_fused(graph_of(gated), CPU)
 
 
-def test_a_number_in_a_pattern_is_an_error():
-    with pytest.raises(ArgumentError, match="Give a Pattern or a name"):
-        Pattern("multiply", "x", 0.5)
+def test_a_list_in_a_pattern_is_an_error():
+    with pytest.raises(ArgumentError, match="Give a Pattern, a name or a number"):
+        Pattern("multiply", "x", [0.5])
+
+
+def matches_of(pattern, function, **options):
+    meta = FusedOpMeta(pattern, "fused", **options)
+    return registry_of(meta).find_fused(graph_of(lambda *inputs: [function(*inputs)]), CPU)
+
+
+@pytest.mark.parametrize(("number", "count"), [(1 / 3, 1), (0.33333334, 1), (0.3333, 0)])
+def test_a_number_matches_to_within_rounding(number, count):
+    assert len(matches_of(Pattern("add", "x", 1 / 3), lambda f, x, *_: number + x)) == count
+
+
+def test_a_named_number_becomes_an_attribute_that_a_description_can_change_or_refuse():
+    def describe(match):
+        return {"twice": 2 * match.attributes["n"]} if match.attributes["n"] > 0 else None
+
+    pattern = Either(Pattern("add", "x", Number("n")), Pattern("subtract", "x", Number("n")))
+    [match] = matches_of(pattern, lambda f, x, *_: x - 3)
+    assert match.attributes == {"n": 3}
+    [match] = matches_of(pattern, lambda f, x, *_: x + 3, describe=describe)
+    assert match.attributes == {"twice": 6}
+    assert not matches_of(pattern, lambda f, x, *_: x + -3, describe=describe)
+
+
+@pytest.mark.parametrize(
+    ("function", "count"),
+    [
+        (lambda f, x, *_: 0.5 * x * x * f("exp", x), 1),
+        (lambda f, x, *_: x * (f("exp", x) * 2 * x) / 4, 1),
+        (lambda f, x, *_: f("exp", x) * f("pow", x, 2) / 2, 1),
+        (lambda f, x, *_: x * x * f("exp", x), 0),
+        (lambda f, x, *_: x * x / f("exp", x) / 2, 0),
+        (lambda f, x, y, *_: 0.5 * x * y * f("exp", x), 0),
+        (lambda f, x, *_: x * x * f("exp", x) / 0, 0),
+    ],
+)
+def test_a_product_matches_however_it_is_grouped(function, count):
+    assert len(matches_of(Product(0.5, "x", "x", Pattern("exp", "x")), function)) == count
+
+
+def test_steps_repeat_in_any_order_and_each_names_its_own_tensors():
+    steps = Pattern("subtract", ..., "y"), Pattern("negative", ...)
+    pattern = Pattern("log", Through(Pattern("exp", "x"), *steps))
+    [match] = matches_of(pattern, lambda f, x, y, z, _: f("log", -(f("exp", x) - z) - y))
+    assert [x.id for x in match.inputs] == [0, 2, 1]
+    assert matches_of(pattern, lambda f, x, *_: f("log", f("exp", x)))
+    assert not matches_of(pattern, lambda f, x, y, *_: f("log", f("exp", x) + y))

@@ -155,18 +155,19 @@ def _apply_patterns(graph: Graph, context: Context) -> Graph:
     matches = context.operations.find_fused(graph, context.device.id.type, context.variant)
     fused = {}
     for match in matches:
-        attributes = {
-            name: value for op in match.operations for name, value in op.attributes.items()
-        }
-        attributes[FUSION] = (*(op.name for op in match.operations), match.reason)
+        origin = *(op.name for op in match.operations), match.reason
+        attributes = {**match.attributes, FUSION: origin}
         fused[match.root] = Custom(
             match.meta.name, match.inputs, match.root.results, Attributes(attributes)
         )
+    if not fused:
+        return graph
     operations = tuple(fused.get(op, op) for op in graph.operations)
     # Rebuilding drops the operations that the fused ones swallowed.
-    return (
-        _merge_repeats(_prepare(replace(graph, operations=operations), context)) if fused else graph
-    )
+    shorter = _merge_repeats(_prepare(replace(graph, operations=operations), context))
+    # A fused operation may be part of another pattern.
+    has_shrunk = len(shorter.operations) < len(graph.operations)
+    return _apply_patterns(shorter, context) if has_shrunk else shorter
 
 
 def separate_outputs(graph: Graph) -> Graph:

@@ -120,6 +120,35 @@ def attention(
     return TensorType((*batch, q.shape[-2], v.shape[-1]), q.dtype)
 
 
+def ragged_attention(
+    q: TensorType,
+    k: TensorType,
+    v: TensorType,
+    query_starts: TensorType,
+    starts: TensorType,
+    bias: TensorType | None = None,
+    *,
+    scale: float,
+) -> TensorType:
+    """q[Tq, H, D] over k[T, H, D] and v[T, H, E], for texts that lie one after another.
+
+    Queries query_starts[b] to query_starts[b + 1] see keys starts[b] to starts[b + 1]. A text's
+    query i and key j have bias[H, 2 * R + 1] at R + j - i added to their score.
+    """
+    for name, x in (("q", q), ("k", k), ("v", v)):
+        expect_rank(name, x, 3)
+    expect_shape("k", k, (k.shape[0], *q.shape[1:]))
+    expect_shape("v", v, (*k.shape[:2], v.shape[2]))
+    _expect_indices("the starts", starts, rank=1)
+    _expect_indices("the queries' starts", query_starts, rank=1)
+    expect_shape("the queries' starts", query_starts, starts.shape)
+    if bias is not None:
+        expect_floats("the bias", bias)
+        expect_rank("the bias", bias, 2)
+        expect_shape("the bias", bias, (q.shape[1], bias.shape[1] // 2 * 2 + 1))
+    return TensorType((*q.shape[:2], v.shape[2]), q.dtype)
+
+
 def write_pages(
     pages: TensorType, rows: TensorType, slots: TensorType, *, transposed: bool = False
 ) -> TensorType:

@@ -77,6 +77,27 @@ def attention(
     return apply("attention", *operands, scale=_scale(q, scale), causal=causal)
 
 
+def ragged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    starts: Tensor,
+    bias: Tensor | None = None,
+    *,
+    query_starts: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """q[T, H, D] over k[T, H, D] and v[T, H, E], for texts that lie end to end with no padding.
+
+    Tokens starts[b] to starts[b + 1] see one another, and `starts` rises from 0 to T. Queries that
+    are not one for each token have their own `query_starts`. A text's query i and key j have
+    bias[H, 2 * R + 1] at R + j - i added to their score.
+    """
+    spans = starts if query_starts is None else query_starts, starts
+    operands = (q, k, v, *spans) if bias is None else (q, k, v, *spans, bias)
+    return apply("ragged_attention", *operands, scale=_scale(q, scale))
+
+
 def write_pages(pages: Tensor, rows: Tensor, slots: Tensor, *, transposed: bool = False) -> Tensor:
     """pages[P, H, S, D] with rows[t, H, D] at place slots[t] % S of page slots[t] // S.
 

@@ -1,6 +1,6 @@
 """What each operation runs as: the registry, fused patterns, and the forms of implementation."""
 
-from tilework.ops.fused import DEFAULT_VARIANT, INFERENCE_VARIANT, FusedOpMeta, Match, Pattern
+from tilework.ops.fused import DEFAULT_VARIANT, INFERENCE_VARIANT, FusedOpMeta, Match
 from tilework.ops.implementation import (
     Decomposition,
     Element,
@@ -10,23 +10,28 @@ from tilework.ops.implementation import (
     Reads,
     pointwise,
 )
+from tilework.ops.pattern import Either, Number, Pattern, Product, Through
 from tilework.ops.registry import Entry, OperationRegistry, Precision, TypeID
 
 __all__ = [
     "DEFAULT_VARIANT",
     "INFERENCE_VARIANT",
     "Decomposition",
+    "Either",
     "Element",
     "Entry",
     "FusedOpMeta",
     "Implementation",
     "Kernel",
     "Match",
+    "Number",
     "OperationRegistry",
     "Pattern",
     "PerOperation",
     "Precision",
+    "Product",
     "Reads",
+    "Through",
     "TypeID",
     "pointwise",
 ]

@@ -189,6 +189,36 @@ def test_attention_matches_torch(device, masking):
     assert_close(y, reference(q, k, v, *masks, is_causal=causal), scale=np.abs(v).max())
 
 
+def test_an_added_mask_of_the_lowest_number_leaves_a_row_its_plain_mean(device):
+    q, k, mask = normal(3, 8), normal(70, 8, seed=1), np.zeros((3, 70), np.float32)
+    mask[0, 5:] = mask[1] = DType.FP32.min
+    expected = reference(q, k, k, mask)
+    assert_close(expected[1], k.mean(0))
+    assert_close(run(device, tw.nn.attention, q, k, k, mask), expected)
+
+
+def test_ragged_attention_keeps_each_text_to_itself(device):
+    starts, firsts = np.int32([0, 150, 151, 151, 170]), np.int32([0, 1, 2, 2, 3])
+    q, k, v = normal(170, 2, 32), normal(170, 2, 32, seed=1), normal(170, 2, 20, seed=2)
+    bias = normal(2, 299, seed=3)
+
+    def attend(q, k, v, leaders, bias, starts, firsts):
+        alone = tw.nn.ragged_attention(leaders, k, v, starts, query_starts=firsts)
+        return tw.nn.ragged_attention(q, k, v, starts, bias), alone
+
+    symbolic = {i: {0: "tokens"} for i in range(3)}
+    leaders = q[[0, 150, 151]]
+    y, alone = run(device, attend, q, k, v, leaders, bias, starts, firsts, symbolic=symbolic)
+    for text, (start, end) in enumerate([(0, 150), (150, 151), (151, 170)]):
+        heads, places = [x[start:end].swapaxes(0, 1) for x in (q, k, v)], np.arange(end - start)
+        expected = reference(*heads, bias[:, 149 + places - places[:, None]]).swapaxes(0, 1)
+        assert_close(y[start:end], expected, scale=np.abs(v).max())
+        assert_close(alone[text], reference(*heads)[:, 0], scale=np.abs(v).max())
+    for wrong in ([0, 151, 151, 151, 170], [0, 150, 151, 151, 171]):
+        with pytest.raises(tw.IndexOutOfRangeError):
+            run(device, attend, q, k, v, leaders, bias, np.int32(wrong), firsts, symbolic=symbolic)
+
+
 def test_a_query_that_sees_no_key_gives_zeros(device):
     q, k, mask = normal(3, 8), normal(5, 8, seed=1), np.ones((3, 5), bool)
     mask[1] = False

@@ -15,6 +15,7 @@ from tilework.ops.library import (
     norms,
     paged_attention,
     pages,
+    patterns,
     pooling,
     quantization,
     random,
@@ -56,6 +57,7 @@ def register(registry: OperationRegistry) -> None:
         attention,
         pages,
         paged_attention,
+        patterns,
         sampling,
         random,
     ):
@@ -74,7 +76,7 @@ def register(registry: OperationRegistry) -> None:
     for entry in registry.entries():
         if entry.name in ("linear", "gated_linear", "matmul", "attention", "attention_parts"):
             registry.register(entry.name, _on_matrix_unit(entry.factory), variant=MATRIX_VARIANT)
-    for pattern in matmul.GATED_LINEARS:
+    for pattern in (*matmul.GATED_LINEARS, *patterns.PATTERNS):
         registry.register_fused(pattern)
 
 

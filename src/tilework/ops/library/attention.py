@@ -1,12 +1,22 @@
 """Flash attention over whole tensors, the running softmax that it shares with pages, and RoPE."""
 
-from typing import NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeAlias
 
 from tilework import tile
 from tilework.dtypes import DType, ElementType
-from tilework.ir import TensorType, plain_dtype
+from tilework.ir import Shape, TensorType, plain_dtype
 from tilework.ops.implementation import Element, Implementation, Kernel
 from tilework.tile import Position, Ref, Tile, where, widen
+from tilework.tile.refs import ComputedRef
+from tilework.tile.tracer import Operand
+
+# Gives the scores of the queries and the keys at these indices, after their masks.
+Masking: TypeAlias = Callable[[Tile, Tile, Tile], Tile]
+# What a mask does. `None` adds floats to the scores, or hides a key where a flag is false.
+# A pair replaces the score by its number, wherever the mask has its flag.
+MaskStep: TypeAlias = tuple[bool, float] | None
 
 
 def hide(scores: Tile, is_seen: Tile) -> Tile:
@@ -59,15 +69,45 @@ class WeightedMean:
         self._total.value = self._total.value * decay + block.total * gain
         self._peak.value = peak
 
-    def result(self) -> Tile:
-        """Zeros, for a row that saw nothing."""
+    def result(self, unseen: Operand = 0.0) -> Tile:
+        """A row that saw nothing has its zeros multiplied by `unseen`."""
         weight = self._weight.value
-        return self._total.value * where(weight == 0.0, 0.0, 1.0 / weight)
+        return self._total.value * where(weight == 0.0, unseen, 1.0 / weight)
+
+    def guarded_result(self) -> Tile:
+        """Zeros for a row that has no softmax, whether it saw nothing or a NaN."""
+        return where(self._weight.value > 0.0, self.result(), 0.0)
 
     def score(self) -> Tile:
         """The one score that would weigh as much as all that were added."""
         weight = self._weight.value
         return self._peak.value + tile.log(where(weight == 0.0, 1.0, weight))
+
+
+def _attend(
+    q: Ref, k: Ref, v: Ref, i: Tile, keys: Operand, masked: Masking, scale: float, narrow: bool
+) -> tuple[WeightedMean, Tile]:
+    """The queries q[i, D] over the first `keys` rows of k[S, D] and v[S, E], and the axis of E."""
+    e, d = tile.axis(q.shape[-1]), tile.axis(v.shape[-1])
+    query = widen(q[i, e]) * scale
+    mean, query = WeightedMean(i, d, query.dtype), narrowed(query, k.dtype, narrow)
+    for j in tile.loop(keys):
+        mean.add(masked(tile.dot(query, k[j, e], e), i, j), v[j, d], j, narrow)
+    return mean, d
+
+
+def _masked(scores: Tile, entry: Tile, step: MaskStep) -> Tile:
+    if step is None:
+        return hide(scores, entry) if entry.dtype is DType.BOOL else _seen(scores + widen(entry))
+    flag, fill = step
+    filled = _seen(tile.astype(fill, scores.dtype))
+    return where(entry, filled, scores) if flag else where(entry, scores, filled)
+
+
+def _seen(scores: Tile) -> Tile:
+    """The lowest number would pass for a hidden key. Softmax weighs a row of them equally."""
+    lowest = tile.astype(scores.dtype.min, scores.dtype)
+    return where(scores == lowest, tile.nextafter(lowest, 0.0), scores)
 
 
 @tile.kernel
@@ -76,25 +116,69 @@ def attention(
     q: Ref,
     k: Ref,
     v: Ref,
-    mask: Ref | None = None,
-    *,
+    *masks: Ref,
     scale: float,
-    causal: bool,
+    causal: bool = False,
+    steps: Sequence[MaskStep] = (None,),
+    undefined: str | None = None,
+    order: tuple[int, ...] | None = None,
+    shape: Shape = (),
     narrow: bool = False,
 ) -> None:
+    """`out` is the result itself, or becomes one of `shape` when its axes are put in `order`."""
+
+    def masked(scores: Tile, i: Tile, j: Tile) -> Tile:
+        for mask, step in zip(masks, steps, strict=False):
+            scores = _masked(scores, mask.broadcast((*batch, i, j)), step)
+        return hide(scores, j <= i) if causal else scores
+
+    out = out.permute(order).reshape(shape) if order else out
     for *batch, i in tile.grid(*out.shape[:-1], scalars=len(out.shape) - 2):
-        e, d = tile.axis(q.shape[-1]), tile.axis(v.shape[-1])
-        query = widen(q.matrix(batch)[i, e]) * scale
-        mean, query = WeightedMean(i, d, query.dtype), narrowed(query, k.dtype, narrow)
-        length = tile.minimum(tile.max(i, i) + 1, k.shape[-2]) if causal else k.shape[-2]
-        for j in tile.loop(length):
-            scores = tile.dot(query, k.matrix(batch)[j, e], e)
-            if mask is not None:
-                entry = mask.broadcast((*batch, i, j))
-                is_flag = entry.dtype is DType.BOOL
-                scores = hide(scores, entry) if is_flag else scores + widen(entry)
-            mean.add(hide(scores, j <= i) if causal else scores, v.matrix(batch)[j, d], j, narrow)
-        out[(*batch, i, d)] = mean.result()
+        keys = tile.minimum(tile.max(i, i) + 1, k.shape[-2]) if causal else k.shape[-2]
+        mean, d = _attend(*(x.matrix(batch) for x in (q, k, v)), i, keys, masked, scale, narrow)
+        unseen = (
+            where(tile.astype(keys, tile.INDEX) > 0, math.nan, 0.0) if undefined == "nan" else 0.0
+        )
+        out[(*batch, i, d)] = mean.guarded_result() if undefined == "zero" else mean.result(unseen)
+
+
+@tile.kernel
+def ragged_attention(
+    out: Ref,
+    q: Ref,
+    k: Ref,
+    v: Ref,
+    query_starts: Ref,
+    starts: Ref,
+    bias: Ref | None = None,
+    *,
+    scale: float,
+    narrow: bool = False,
+) -> None:
+    """Tiles count from a text's start, so its bits depend on no other text."""
+
+    def masked(scores: Tile, i: Tile, j: Tile) -> Tile:
+        if bias is None:
+            return scores
+        return scores + widen(bias.checked()[head, j + (bias.shape[1] // 2 - i)])
+
+    for text, head in tile.grid(starts.shape[0] - 1, q.shape[1], scalars=2):
+        (first, queries), (start, keys) = (_span(x, text) for x in (query_starts, starts))
+        rows = _from(q, first, head), _from(k, start, head), _from(v, start, head)
+        for i in tile.loop(queries):
+            mean, d = _attend(*rows, i, keys, masked, scale, narrow)
+            out[first + i, head, d] = mean.result()
+
+
+def _span(starts: Ref, text: Tile) -> tuple[Tile, Tile]:
+    """A text's first token, and its length."""
+    start, end = (tile.astype(starts[text + i], tile.INDEX) for i in (0, 1))
+    return start, end - start
+
+
+def _from(x: Ref, start: Tile, head: Tile) -> Ref:
+    """One head's rows of x[T, H, D], from `start` on."""
+    return ComputedRef(x.shape[::2], x.dtype, lambda at: x[start + at[0], head, at[1]])
 
 
 def _rope(at: Position, result: TensorType, x: Ref, cos: Ref, sin: Ref) -> Tile:
@@ -107,5 +191,7 @@ def _rope(at: Position, result: TensorType, x: Ref, cos: Ref, sin: Ref) -> Tile:
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
     "attention": Kernel(attention, streams=(0,), writes_rows=True),
+    "permuted_attention": Kernel(attention, streams=(0,), writes_rows=True),
+    "ragged_attention": Kernel(ragged_attention, streams=(0,), writes_rows=True),
     "rope": Element(_rope),
 }

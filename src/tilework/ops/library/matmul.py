@@ -8,9 +8,10 @@ from tilework.dtypes import INT8_BLOCKS, DType, Quantized
 from tilework.ir import Dim, Node, exact_div, is_nonnegative, plain_dtype
 from tilework.lower import activation_formats
 from tilework.lower.instructions import byte_types
-from tilework.ops.fused import FusedOpMeta, Pattern
+from tilework.ops.fused import FusedOpMeta
 from tilework.ops.implementation import Decomposition, Kernel
 from tilework.ops.library.elementwise import gelu
+from tilework.ops.pattern import Pattern
 from tilework.ops.registry import Factory, Precision
 from tilework.runtime import ExecutionContext
 from tilework.tile import Ref, Tile, TileTarget, silu, widen

@@ -12,7 +12,7 @@ from tilework.ops.implementation import (
 from tilework.ops.library.reductions import around
 from tilework.tile import Ref, Tile, widen
 
-_LONGEST_ROW, _LONGEST_COLUMN = 1 << 17, 128
+LONGEST_ROW, _LONGEST_COLUMN = 1 << 17, 128
 
 
 def _mean(x: Tile, over: Tile, row: Ref) -> Tile:
@@ -20,23 +20,25 @@ def _mean(x: Tile, over: Tile, row: Ref) -> Tile:
 
 
 @tile.kernel
-def rms_norm(out: Ref, x: Ref, weight: Ref, *, eps: float) -> None:
+def rms_norm(out: Ref, x: Ref, weight: Ref | None = None, *, eps: float) -> None:
     out, x = out.rows(), x.rows()
     for (m,) in tile.grid(x.shape[0]):
         n = tile.axis(x.shape[1])
         row = widen(x[m, n])
-        out[m, n] = row * (1.0 / tile.sqrt(_mean(row * row, n, x) + eps)) * widen(weight[n])
+        y = row * (1.0 / tile.sqrt(_mean(row * row, n, x) + eps))
+        out[m, n] = y if weight is None else y * widen(weight[n])
 
 
 @tile.kernel
-def layer_norm(out: Ref, x: Ref, weight: Ref, bias: Ref, *, eps: float) -> None:
+def layer_norm(out: Ref, x: Ref, *affine: Ref, eps: float) -> None:
+    """`affine` is a weight and a bias, or nothing."""
     out, x = out.rows(), x.rows()
     for (m,) in tile.grid(x.shape[0]):
         n = tile.axis(x.shape[1])
         row = widen(x[m, n])
         centred = row - _mean(row, n, x)
-        scale = 1.0 / tile.sqrt(_mean(centred * centred, n, x) + eps)
-        out[m, n] = centred * scale * widen(weight[n]) + widen(bias[n])
+        y = centred * (1.0 / tile.sqrt(_mean(centred * centred, n, x) + eps))
+        out[m, n] = y * widen(affine[0][n]) + widen(affine[1][n]) if affine else y
 
 
 @tile.kernel
@@ -64,7 +66,7 @@ def _softmax_in_passes(x: Node, *, axis: int) -> Node:
 def _choose_softmax(op: OperationIr) -> Kernel | Decomposition:
     """One kernel serves as long as a tile of whole rows stays in the cache."""
     _, length, inner = around(op.results[0].shape, op.attribute("axis"))
-    longest = _LONGEST_ROW if inner == 1 else _LONGEST_COLUMN
+    longest = LONGEST_ROW if inner == 1 else _LONGEST_COLUMN
     is_long = isinstance(length, int) and length > longest
     return Decomposition(_softmax_in_passes) if is_long else Kernel(softmax)
 

@@ -1,0 +1,273 @@
+"""The language in which fused patterns are written, and how each of its forms meets a graph."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import permutations
+from types import EllipsisType
+from typing import Any, NamedTuple, TypeAlias
+
+from tilework.dtypes import DType
+from tilework.errors import ArgumentError
+from tilework.ir import Attributes, Drop, Graph, Operand, OperationIr, Scalar, TensorIr
+
+# Not maximum and minimum: which zero they return may depend on the order.
+_COMMUTATIVE = frozenset(
+    {"add", "multiply", "equal", "not_equal"}
+    | {f"{kind}_{name}" for kind in ("logical", "bitwise") for name in ("and", "or", "xor")}
+)
+# How many operations deep a `Product` and a `Through` look, which bounds the search.
+_DEEPEST_PRODUCT, _MOST_STEPS = 4, 6
+
+Form: TypeAlias = "Pattern | Either | Product | Through"
+Part: TypeAlias = "Form | Number | str | float | EllipsisType"
+
+
+@dataclass(frozen=True, init=False)
+class Pattern:
+    """An operation and what feeds it: `Pattern("relu", Pattern("add", "x", "bias"))`.
+
+    A string names a tensor that the fused operation takes, and means the same one wherever it
+    appears. A number stands for itself, to within the operation's rounding. Attributes that are
+    given must be equal; the others may be anything.
+    """
+
+    name: str
+    operands: tuple[Part, ...]
+    attributes: Attributes
+
+    def __init__(self, name: str, /, *operands: Part, **attributes: Any) -> None:
+        vars(self).update(name=name, operands=_checked(operands), attributes=Attributes(attributes))
+
+    def __str__(self) -> str:
+        attributes = (f"{name}={value!r}" for name, value in self.attributes.items())
+        return _call(self.name, *self.operands, *attributes)
+
+
+@dataclass(frozen=True)
+class Number:
+    """Any Python number. The fused operation gets it as the attribute of this name."""
+
+    name: str
+
+    def __str__(self) -> str:
+        return f"<{self.name}>"
+
+
+@dataclass(frozen=True, init=False)
+class Either:
+    """Any one of several spellings."""
+
+    choices: tuple[Part, ...]
+
+    def __init__(self, *choices: Part) -> None:
+        vars(self).update(choices=_checked(choices))
+
+    def __str__(self) -> str:
+        return _call("either", *self.choices)
+
+
+@dataclass(frozen=True, init=False)
+class Product:
+    """Floats multiplied in any order and grouping, or by whole powers, and a number.
+
+    That is all the numbers which multiply or divide them taken together, and 1 if there are none.
+    """
+
+    coefficient: Number | float
+    factors: tuple[Part, ...]
+
+    def __init__(self, coefficient: Number | float, *factors: Part) -> None:
+        vars(self).update(coefficient=coefficient, factors=_checked(factors))
+
+    def __str__(self) -> str:
+        return _call("product", self.coefficient, *self.factors)
+
+
+@dataclass(frozen=True, init=False)
+class Through:
+    """`source`, and then a few of the `steps` or none, in any order.
+
+    In a step, `...` is the value so far, and a name means a new tensor each time.
+    """
+
+    source: Part
+    steps: tuple[Pattern, ...]
+
+    def __init__(self, source: Part, *steps: Pattern) -> None:
+        vars(self).update(source=source, steps=_checked(steps))
+
+    def __str__(self) -> str:
+        return _call("through", self.source, *self.steps)
+
+
+def _checked(parts: tuple[Part, ...]) -> tuple[Part, ...]:
+    kinds = Pattern | Either | Product | Through | Number | str | int | float | EllipsisType
+    for part in parts:
+        if not isinstance(part, kinds):
+            raise ArgumentError(
+                f"{part!r} cannot be part of a pattern. Give a Pattern, a name or a number."
+            )
+    return parts
+
+
+def _call(name: str, *arguments: object) -> str:
+    return f"{name}({', '.join('...' if x is ... else str(x) for x in arguments)})"
+
+
+def root_names(part: Part) -> set[str]:
+    """The operations in which a match may end."""
+    match part:
+        case Pattern(name=name):
+            return {name}
+        case Either(choices=choices):
+            return set().union(*map(root_names, choices))
+        case Product():
+            return {"multiply", "divide", "pow"}
+        case Through(source=source, steps=steps):
+            return root_names(Either(source, *steps))
+    return set()
+
+
+class Binding(NamedTuple):
+    """A match so far: the positions of its operations, and what each name means."""
+
+    positions: frozenset[int] = frozenset()
+    leaves: Mapping[Hashable, TensorIr] = {}
+    numbers: Mapping[str, float] = {}
+
+    def including(self, *positions: int) -> "Binding":
+        return self._replace(positions=self.positions.union(positions))
+
+
+class _Term(NamedTuple):
+    """A value as a number times some tensors, which the operations at `positions` multiply."""
+
+    coefficient: float
+    factors: tuple[TensorIr, ...] = ()
+    positions: tuple[int, ...] = ()
+
+
+class DataFlow:
+    def __init__(self, graph: Graph) -> None:
+        self.operations = graph.operations
+        self._producers = {
+            op.results[0].id: i for i, op in enumerate(self.operations) if op.results
+        }
+        self._uses = Counter(x.id for x in graph.outputs)
+        self._uses.update(
+            x.id for op in graph.operations if not isinstance(op, Drop) for x in op.inputs()
+        )
+
+    def matches(self, pattern: Form, root: int) -> Iterator[Binding]:
+        """Each way in which `pattern` ends at `root`, and swallows nothing that others need."""
+        for binding in self._match(pattern, self.operations[root].results[0], Binding()):
+            inner = [self.operations[at] for at in binding.positions]
+            uses = Counter(x.id for op in inner for x in op.inputs())
+            inputs = {x.id for x in binding.leaves.values()}
+            swallowed = (self.operations[at].results for at in binding.positions - {root})
+            # An operation with several results can only be a root: a pattern cannot say which.
+            if inner and all(
+                not others and uses[x.id] == self._uses[x.id] and x.id not in inputs
+                for x, *others in swallowed
+            ):
+                yield binding
+
+    def _match(
+        self, part: Part, x: Operand, binding: Binding, dtype: object = None
+    ) -> Iterator[Binding]:
+        """Every way to extend `binding` so that `part` is `x`. A number is rounded to `dtype`."""
+        match part, x:
+            case Either(choices=choices), _:
+                for choice in choices:
+                    yield from self._match(choice, x, binding, dtype)
+            case Number(name=name), Scalar(value=value):
+                if binding.numbers.get(name, value) == value:
+                    yield binding._replace(numbers={**binding.numbers, name: value})
+            case int() | float(), Scalar(value=value):
+                if math.isclose(part, value, rel_tol=_rounding(dtype)):
+                    yield binding
+            case str() | EllipsisType(), TensorIr():
+                if binding.leaves.get(part, x).id == x.id:
+                    yield binding._replace(leaves={**binding.leaves, part: x})
+            case Pattern(), TensorIr() if x.id in self._producers:
+                yield from self._match_operation(part, self._producers[x.id], binding)
+            case Product(), TensorIr() if isinstance(x.dtype, DType) and x.dtype.is_float:
+                yield from self._match_product(part, x, binding)
+            case Through(), TensorIr():
+                yield from self._match_steps(part, x, binding, _MOST_STEPS)
+
+    def _match_all(
+        self, parts: Sequence[Part], operands: Sequence[Operand], binding: Binding, dtype: object
+    ) -> list[Binding]:
+        ways = [binding]
+        for part, x in zip(parts, operands, strict=True):
+            ways = [longer for way in ways for longer in self._match(part, x, way, dtype)]
+        return ways
+
+    def _match_operation(self, pattern: Pattern, at: int, binding: Binding) -> Iterator[Binding]:
+        op = self.operations[at]
+        if op.name != pattern.name or len(op.operands) != len(pattern.operands):
+            return
+        if pattern.attributes.items() <= op.attributes.items():
+            orders = [op.operands, op.operands[::-1]] if op.name in _COMMUTATIVE else [op.operands]
+            for order in orders:
+                dtype = op.results[0].dtype
+                yield from self._match_all(pattern.operands, order, binding.including(at), dtype)
+
+    def _match_product(self, product: Product, x: TensorIr, binding: Binding) -> Iterator[Binding]:
+        parts, count = (product.coefficient, *product.factors), len(product.factors)
+        for coefficient, factors, positions in self._terms(x, count, _DEEPEST_PRODUCT):
+            for order in dict.fromkeys(permutations(factors)) if len(factors) == count else ():
+                operands = Scalar(float(coefficient)), *order
+                yield from self._match_all(parts, operands, binding.including(*positions), x.dtype)
+
+    def _terms(self, x: Operand, most: int, depth: int) -> Iterator[_Term]:
+        """Each way to see `x` as a number times at most so many tensors."""
+        if isinstance(x, Scalar):
+            yield _Term(x.value)
+            return
+        yield _Term(1.0, (x,))
+        if depth == 0 or (at := self._producers.get(x.id)) is None:
+            return
+        terms = [_Term(1.0, (), (at,))]
+        for operand in (operands := _multiplicands(self.operations[at])):
+            terms = [
+                _Term(
+                    a.coefficient * b.coefficient, a.factors + b.factors, a.positions + b.positions
+                )
+                for a in terms
+                for b in self._terms(operand, most, depth - 1)
+                if len(a.factors + b.factors) <= most
+            ]
+        yield from terms if operands else ()
+
+    def _match_steps(
+        self, through: Through, x: TensorIr, binding: Binding, most: int
+    ) -> Iterator[Binding]:
+        yield from self._match(through.source, x, binding)
+        for step in through.steps if most else ():
+            for positions, leaves, _ in self._match(step, x, Binding(binding.positions)):
+                own = {(name, x.id): leaf for name, leaf in leaves.items() if name is not ...}
+                for way in self._match_steps(
+                    through, leaves[...], binding.including(*positions), most - 1
+                ):
+                    yield way._replace(leaves={**way.leaves, **own})
+
+
+def _multiplicands(op: OperationIr) -> Sequence[Operand]:
+    match op.name, op.operands:
+        case "multiply", operands:
+            return operands
+        case "divide", (x, Scalar(value=divisor)) if divisor:
+            return x, Scalar(1 / divisor)
+        case "pow", (x, Scalar(value=2 | 3 as power)):
+            return [x] * int(power)
+    return ()
+
+
+def _rounding(dtype: object) -> float:
+    if isinstance(dtype, DType) and dtype.is_float:
+        return 2.0**-dtype.float_format.mantissa_bits
+    return 0.0
