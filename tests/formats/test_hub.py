@@ -1,6 +1,7 @@
 import http.server
 import shutil
 import threading
+from pathlib import PurePosixPath
 
 import huggingface_hub
 import pytest
@@ -68,6 +69,27 @@ def test_an_interrupted_download_is_completed(hub):
     shard.unlink()
     open_checkpoint("owner/model")
     assert shard.exists()
+
+
+def test_a_further_file_is_asked_for_once_whether_or_not_it_exists(hub, monkeypatch):
+    (hub.source / "part").mkdir()
+    (hub.source / "part" / "there.json").write_text("1")
+    for _ in range(2):
+        part = open_checkpoint("owner/model").within(PurePosixPath("part"))
+        assert [part.fetched(name).text(name) for name in ("there.json", "not.json")] == ["1", None]
+        monkeypatch.setattr(huggingface_hub, "list_repo_files", None)
+
+
+def test_a_file_that_cannot_be_asked_for_is_absent_only_in_offline_mode(hub, monkeypatch):
+    def fail(*arguments, **keywords):
+        raise TimeoutError("timed out")
+
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", fail)
+    with monkeypatch.context() as offline:
+        offline.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        assert open_checkpoint("owner/model").fetched("modules.json").text("modules.json") is None
+    with pytest.raises(NotFoundError, match="timed out"):
+        open_checkpoint("owner/model").fetched("modules.json")
 
 
 def test_a_model_is_found_after_the_hub_cache_moves(hub, tmp_path, monkeypatch):

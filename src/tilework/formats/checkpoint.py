@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, TypeVar
 
 import msgspec
@@ -26,7 +26,7 @@ CHAT_TEMPLATE = "chat_template.jinja"
 WEIGHTS = "model.safetensors"
 WEIGHT_INDEX = "model.safetensors.index.json"
 
-# All that is ever read, apart from the weights.
+# All that a language model has apart from its weights.
 SMALL_FILES = (
     CONFIG,
     GENERATION_CONFIG,
@@ -58,6 +58,14 @@ class Checkpoint:
     def source(self, name: str) -> Path:
         """Where one of the small files comes from."""
         return self.folder / name
+
+    def within(self, path: PurePosixPath) -> "Checkpoint":
+        """The part of the model that has this folder to itself."""
+        return Checkpoint(self.folder / path)
+
+    def fetched(self, name: str) -> "Checkpoint":
+        """Itself, once it has this file, if the place that it came from has one."""
+        return self
 
     def text(self, name: str) -> str | None:
         """One of the small files, if the checkpoint has it."""

@@ -4,13 +4,47 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path, PurePosixPath
 
 from tilework.errors import ArgumentError, NotFoundError
 from tilework.formats import gguf
 from tilework.formats.checkpoint import CONFIG, SMALL_FILES, TOKENIZER, Checkpoint
 from tilework.runtime import DiskCache
+
+
+@dataclass(frozen=True)
+class Snapshot(Checkpoint):
+    """One commit in the hub's cache, which has only the files that some program has asked for."""
+
+    repository: str
+    # Named for the commit. `folder` is this one, or lies in it.
+    root: Path
+
+    def within(self, path: PurePosixPath) -> "Snapshot":
+        return replace(self, folder=self.folder / path)
+
+    def fetched(self, name: str) -> "Snapshot":
+        file, commit = self.source(name).relative_to(self.root).as_posix(), self.root.name
+        # Where the hub's client notes the files that a commit lacks.
+        absence = self.root.parents[1] / ".no_exist" / commit / file
+        if self.source(name).exists() or absence.exists():
+            return self
+
+        from huggingface_hub import constants
+
+        # Offline, the cache is all there is, as it is for the hub's other clients.
+        if constants.HF_HUB_OFFLINE:
+            return self
+        # Mirrors answer a request for an absent file in many ways, but all can list a commit.
+        if file in _list(self.repository, commit):
+            _fetch(self.repository, commit, [file])
+        else:
+            with suppress(OSError):
+                absence.parent.mkdir(parents=True, exist_ok=True)
+                absence.touch()
+        return self
 
 
 def open_checkpoint(
@@ -96,7 +130,7 @@ def _cached(hub_cache: bytes, name: str, tag: str | None, revision: str) -> Chec
     commit = reference.read_text().strip() if os.path.isfile(reference) else revision
     folder = repository / "snapshots" / commit
     if tag is None and os.path.exists(folder / TOKENIZER) and _is_whole(Checkpoint(folder)):
-        return Checkpoint(folder)
+        return Snapshot(folder, name, folder)
     # Without a tag, a GGUF file is meant only if the repository was seen to hold nothing else.
     if (file := DiskCache.instance().get(_choice_key(name, tag, commit))) is not None:
         found = [file.decode()]
@@ -115,22 +149,26 @@ def _download(
     name: str, tag: str | None, revision: str, vet: Callable[[Checkpoint], object]
 ) -> Checkpoint:
     if tag is None:
-        checkpoint = Checkpoint(_fetch(name, revision, SMALL_FILES))
+        folder = _fetch(name, revision, SMALL_FILES)
+        checkpoint = Snapshot(folder, name, folder)
         if checkpoint.source(CONFIG).exists():
             vet(checkpoint)
             # A snapshot is named for its commit, and the branch may have moved since.
-            _fetch(name, checkpoint.folder.name, checkpoint.weight_names())
+            _fetch(name, folder.name, checkpoint.weight_names())
             if checkpoint.has_weights():
                 return checkpoint
 
-    from huggingface_hub import list_repo_files
-
-    with _explained(name, revision):
-        files = list_repo_files(name, revision=revision)
-    file = gguf.choose(files, tag, name)
+    file = gguf.choose(_list(name, revision), tag, name)
     folder = _fetch(name, revision, gguf.parts_of(file))
     DiskCache.instance().get_or_build(_choice_key(name, tag, folder.name), file.encode)
     return _gguf(folder / file)
+
+
+def _list(name: str, revision: str) -> list[str]:
+    from huggingface_hub import list_repo_files
+
+    with _explained(name, revision):
+        return list_repo_files(name, revision=revision)
 
 
 def _fetch(name: str, revision: str, files: Sequence[str]) -> Path:

@@ -2,12 +2,13 @@
 
 import errno
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
 
 import msgspec
 
-from tilework.errors import FileError, FormatError, NotFoundError
+from tilework.errors import FileError, FormatError, NotFoundError, UnsupportedError
 
 T = TypeVar("T")
 
@@ -39,6 +40,18 @@ def checked(settings: object, schema: type[T], path: Path) -> T:
         return msgspec.convert(settings, schema)
     except msgspec.ValidationError as error:
         raise FormatError(f"{path} has a wrong setting: {error}. Correct it.") from error
+
+
+def refuse_settings(
+    settings: Mapping[str, object], neutral: Mapping[str, object], where: object
+) -> None:
+    """`neutral` has each setting that is not implemented, with the value that does nothing."""
+    for name, value in neutral.items():
+        if settings.get(name) not in (None, value):
+            raise UnsupportedError(
+                f"{where} sets {name} to {settings[name]!r}, which is not supported and would "
+                "change the results. Choose a checkpoint without it."
+            )
 
 
 def unreadable(path: Path, error: OSError) -> NotFoundError:

@@ -1,10 +1,10 @@
-"""Shape and type rules of the operations that a mixture of experts is made of."""
+"""Shape and type rules of the operations on groups of rows: an expert's, or a text's."""
 
 from tilework.dtypes import DType
 from tilework.errors import ShapeError
 from tilework.ir.dims import element_count, exact_div, is_nonnegative
 from tilework.ir.module_rules import _expect_indices, linear
-from tilework.ir.rules import expect_rank
+from tilework.ir.rules import expect_rank, expect_shape
 from tilework.ir.values import TensorType
 
 
@@ -42,3 +42,12 @@ def grouped_linear(x: TensorType, weight: TensorType, starts: TensorType) -> Ten
     if count == 0 or (width := exact_div(weight.shape[0], count)) is None:
         raise ShapeError(f"the weight's {weight.shape[0]} rows must be {count} equal matrices.")
     return TensorType((x.shape[0], width), whole.dtype)
+
+
+def reduce_segments(x: TensorType, firsts: TensorType, ends: TensorType) -> TensorType:
+    """One row for each x[firsts[b] : ends[b]], of which none is empty."""
+    expect_rank("x", x, 2)
+    _expect_indices("the first rows", firsts, rank=1)
+    _expect_indices("the ends", ends, rank=1)
+    expect_shape("the ends", ends, firsts.shape)
+    return TensorType((firsts.shape[0], x.shape[1]), x.dtype)

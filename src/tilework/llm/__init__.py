@@ -1,5 +1,9 @@
-"""Language models: `load` one, then `generate`, `stream` or ask for `logits`."""
+"""Language models: `load` one, then `generate`, `stream` or ask for `logits`.
 
+`load_embedder` gives a model that turns texts into vectors.
+"""
+
+from tilework.llm.embedding.embedder import Embedder, load_embedder
 from tilework.llm.generation import Completion, Stream, Timings
 from tilework.llm.loading import load
 from tilework.llm.model import Model, Prompt
@@ -9,6 +13,7 @@ from tilework.llm.request import TokenLogprobs
 
 __all__ = [
     "Completion",
+    "Embedder",
     "GenerationOptions",
     "Model",
     "Prompt",
@@ -17,5 +22,6 @@ __all__ = [
     "Timings",
     "TokenLogprobs",
     "load",
+    "load_embedder",
     "quantize",
 ]

@@ -20,19 +20,14 @@ class Tokenizer:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._folder, text = checkpoint.folder, checkpoint.text(TOKENIZER)
-        self._backend = None if text is None else _load(text, checkpoint.source(TOKENIZER))
+        self._backend = None if text is None else load_backend(text, checkpoint.source(TOKENIZER))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         if self._backend is None:
             raise NotFoundError(
                 f"The model in {self._folder} has no {TOKENIZER}. Add one, or pass token ids."
             )
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise ArgumentError(
-                f"The prompt is not valid Unicode at character {error.start}. Pass it as UTF-8."
-            ) from error
+        check_unicode("The prompt", text)
         return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
     def decode(self, token_ids: Sequence[int]) -> str:
@@ -40,18 +35,29 @@ class Tokenizer:
         return "" if self._backend is None else str(self._backend.decode(list(token_ids)))
 
 
-def _load(text: str, path: Path) -> Any:
+def check_unicode(name: str, text: str) -> None:
+    """Python's strings can hold lone surrogates, which no tokenizer takes."""
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ArgumentError(
+            f"{name} is not valid Unicode at character {error.start}. Pass it as UTF-8."
+        ) from error
+
+
+def load_backend(text: str, path: Path, *, truncates: bool = False) -> Any:
     """What encodes and decodes, in tokenizers 1 and in 0.x, which transformers still requires."""
     try:
         backend: Any = tokenizers.Tokenizer.from_str(text)
         # A file saved during training may still ask for truncation or padding, which would alter
         # prompts silently.
         if hasattr(backend, "compile"):
-            backend.truncation = backend.padding = None
+            backend.truncation, backend.padding = backend.truncation if truncates else None, None
             return backend.compile()
     except Exception as error:  # The library raises nothing narrower.
         raise FormatError(f"{path} is not a tokenizer: {error}. {REPAIR}") from error
-    backend.no_truncation()
+    if not truncates:
+        backend.no_truncation()
     backend.no_padding()
     return backend
 

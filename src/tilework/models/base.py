@@ -38,17 +38,30 @@ class Geometry:
     head_width: int
 
 
-class LanguageModel(nn.Module, ABC):
-    """A decoder over a flat batch of tokens. Its activations are FP32, whatever its weights are."""
+class Architecture(nn.Module, ABC):
+    """A module whose parameters a checkpoint holds."""
 
     # The struct that config.json is read as, with transformers' names and defaults.
     config_type: ClassVar[type[Any]]
+    # The endings of the keys of the matrices that checkpoints hold as [inputs, outputs].
+    transposed_keys: ClassVar[tuple[str, ...]] = ()
+
+    def spellings(self, key: str) -> Iterator[str]:
+        """What a checkpoint may call a tensor."""
+        yield key
+
+    def sources(self, name: str, shape: tuple[int, ...]) -> Iterator[Source]:
+        """The ways in which a checkpoint may hold a parameter. The first is as one tensor."""
+        yield Source([name], shape, is_transposed=name.endswith(self.transposed_keys))
+
+
+class LanguageModel(Architecture):
+    """A decoder over a flat batch of tokens. Its activations are FP32, whatever its weights are."""
+
     # The parameter that embeds tokens, and that is also the output layer if `lm_head` is None.
     embedding_key: ClassVar[str]
     # The endings of the keys of the matrices that keep the checkpoint's type in every mode.
     unquantized_keys: ClassVar[tuple[str, ...]] = ()
-    # The endings of the keys of the matrices that checkpoints hold as [inputs, outputs].
-    transposed_keys: ClassVar[tuple[str, ...]] = ()
 
     geometry: Geometry
     lm_head: nn.Linear | None
@@ -69,13 +82,9 @@ class LanguageModel(nn.Module, ABC):
         return self.embedding_key if self.lm_head is None else "lm_head.weight"
 
     def spellings(self, key: str) -> Iterator[str]:
-        """What a checkpoint may call a tensor. One saved without a head lacks the first part."""
+        """A checkpoint that was saved without a head lacks the first part."""
         yield key
         yield key.partition(".")[2]
-
-    def sources(self, name: str, shape: tuple[int, ...]) -> Iterator[Source]:
-        """The ways in which a checkpoint may hold a parameter. The first is as one tensor."""
-        yield Source([name], shape, is_transposed=name.endswith(self.transposed_keys))
 
     def capped(self, logits: Tensor) -> Tensor:
         """The model's logits, from the result of its output layer."""
@@ -84,7 +93,7 @@ class LanguageModel(nn.Module, ABC):
 
 
 def wanted(x: Tensor, rows: Tensor | None) -> Tensor:
-    """Past the last layer's attention, only the rows that give logits are worth computing."""
+    """Past the last layer's attention, only the rows that give a result are worth computing."""
     return x if rows is None else tw.take(x, rows, axis=0)
 
 

@@ -10,8 +10,14 @@ from tilework.dtypes import Array, ElementType, Quantized
 from tilework.dtypes.blocks import OuterScale
 from tilework.errors import UnsupportedError
 from tilework.formats.stored import StoredTensor
+from tilework.tensor import Tensor
 
 _EVERY_ROW = slice(None)
+
+
+def read_tensor(stored: StoredTensor) -> Tensor:
+    """A copy on the default device, because a file need not align its tensors."""
+    return Tensor.from_storage(np.frombuffer(stored.read(), np.uint8), stored.shape, stored.dtype)
 
 
 class Source(NamedTuple):

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from tilework.dtypes import DType, ElementType
 from tilework.formats.checkpoint import Checkpoint
 from tilework.llm.calibration.text import Document, token_sequences
 from tilework.llm.chat import read_chat_template
 from tilework.llm.tokenizer import Tokenizer
 from tilework.models import read_model
+from tilework.models.sources import read_tensor
 from tilework.tensor import Tensor
 
 
@@ -21,9 +20,7 @@ class Source:
         self.model, self.stored = read_model(checkpoint)
 
     def read(self, name: str) -> Tensor:
-        stored = self.stored[name]
-        # Copied, because a file need not align its tensors.
-        x = Tensor.from_storage(np.frombuffer(stored.read(), np.uint8), stored.shape, stored.dtype)
+        x = read_tensor(self.stored[name])
         return x.T if self.is_transposed(name, x.dtype) else x
 
     def is_transposed(self, name: str, dtype: ElementType) -> bool:

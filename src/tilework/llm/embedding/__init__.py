@@ -1,0 +1,1 @@
+"""Texts to vectors, with the models that sentence-transformers saves."""
