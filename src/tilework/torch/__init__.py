@@ -1,1 +1,5 @@
 """The back end for `torch.compile`."""
+
+from tilework.torch.compiling import FallbackWarning, backend
+
+__all__ = ["FallbackWarning", "backend"]
