@@ -29,7 +29,7 @@ def _record(graph: Graph, arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
         values = [x if isinstance(x, Scalar) else x.value for x in operands]
         return tuple(map(Tensor, stream.record_copy(op, values, None)))
 
-    home = stream.common_device([x.value for x in arguments])
+    home = stream.common_device([x.value for x in arguments]) if arguments else None
     constants = _Resident.of(graph, home).constants if graph.constants else []
     return tuple(x.copy() for x in replay(graph, [*arguments, *map(Tensor, constants)], copy))
 
