@@ -55,6 +55,7 @@ def _avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
+    dilation: PerAxis = 1,
 ) -> Tensor:
     """The mean of each window."""
     y = apply(
@@ -63,7 +64,7 @@ def _avg_pool(
         ceil_mode=bool(ceil_mode),
         count_padding=bool(count_include_pad),
         divisor=divisor_override,
-        **_settings(rank, kernel_size, stride, padding, 1),
+        **_settings(rank, kernel_size, stride, padding, dilation),
     )
     return batched_like(y, x)
 
