@@ -1,5 +1,6 @@
 """What the rest of Tilework calls: compiling and packing, through the caches."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Callable
 
@@ -10,7 +11,8 @@ from tilework.compiler.context import Context
 from tilework.compiler.inference import specialize
 from tilework.compiler.packing import pack_weight, packed_bytes
 from tilework.compiler.pipeline import Compilation, kernel_program
-from tilework.ir import Graph, decode_hook, encode_hook, evaluate, round_up
+from tilework.dtypes import Quantized
+from tilework.ir import Graph, decode_hook, encode_hook, evaluate, round_up, symbol
 from tilework.ops import DEFAULT_VARIANT, INFERENCE_VARIANT, Precision
 from tilework.ops.registry import registry_fingerprint
 from tilework.runtime import (
@@ -67,23 +69,27 @@ def compile_network(
 
 def pack(weight: Buffer, spec: BufferSpec, device: Device) -> Buffer:
     """A copy of a row-major weight in the layout that `spec` asks for."""
-    packing, (rows, depth) = spec.packing, spec.shape
+    packing, dtype = spec.packing, spec.dtype
     assert packing is not None
+    # One Program serves every shape that holds whole words and blocks.
+    unit = math.lcm(packing.depth, dtype.format.group if isinstance(dtype, Quantized) else 1)
+    rows, depth = (evaluate(size, {}) for size in spec.shape)
+    shape, sizes = (symbol("rows"), symbol("units") * unit), {"rows": rows, "units": depth // unit}
+    if isinstance(dtype, Quantized) and (dtype.format.outer or dtype.format.block_bits % 8):
+        shape, sizes = (rows, depth), {}
 
     def build() -> Program:
-        padded = round_up(rows, packing.panel), depth
-        out = tile.Buffer(padded, spec.dtype, writable=True, packing=packing)
-        kernel = pack_weight.trace(out, tile.Buffer(spec.shape, spec.dtype), packing=packing)
-        plain = BufferSpec(spec.dtype, spec.shape, packed_bytes(spec.dtype, spec.shape, None))
-        return kernel_program(kernel, [spec, plain], Context(device))
+        padded = round_up(shape[0], packing.panel), shape[1]
+        out = tile.Buffer(padded, dtype, writable=True, packing=packing)
+        kernel = pack_weight.trace(out, tile.Buffer(shape, dtype), packing=packing)
+        specs = (
+            BufferSpec(dtype, shape, packed_bytes(dtype, shape, x), x) for x in (packing, None)
+        )
+        return kernel_program(kernel, specs, Context(device))
 
-    packed = device.device_memory.allocate(evaluate(spec.nbytes, {}), spec.dtype)
-    executable = device.load(
-        _cached(msgspec.msgpack.encode(spec, enc_hook=encode_hook), device, build)
-    )
-    executable.bind(0, packed)
-    executable.bind(1, weight)
-    executable.run({})
+    packed = device.device_memory.allocate(evaluate(spec.nbytes, {}), dtype)
+    key = msgspec.msgpack.encode((dtype, shape, packing), enc_hook=encode_hook)
+    device.load(_cached(key, device, build)).call([packed, weight], (), sizes)
     return packed
 
 

@@ -13,6 +13,8 @@ from tilework.tile import Packing, Ref, Tile
 from tilework.tile.memory import BlockRef, ScaledRef, packed_type
 from tilework.tile.panels import EACH_BYTE, STRETCH, is_unsigned, level_bias, write_word
 
+_PACKED_AT_ONCE = 128
+
 
 def choose_packings(
     groups: list[Group], constants: set[int], context: Context
@@ -58,8 +60,9 @@ def pack_weight(out: Ref, weight: Ref, *, packing: Packing) -> None:
                 i = tile.axis(out.scales.shape[0])
                 out.scales[i] = weight.scales[tile.clamp(i, weight.scales.shape[0])]
         if not (isinstance(target, BlockRef) and isinstance(source, BlockRef)):
-            k, (n, row) = tile.axis(depth), lanes()
-            out[n, k] = weight[row, k]
+            for k in tile.loop(depth, size=_PACKED_AT_ONCE):
+                n, row = lanes()
+                out[n, k] = weight[row, k]
         elif packing.levels:
             stretch = tile.axis(depth // STRETCH)
             _pack_levels(target, source, stretch, *lanes(), level_bias(packing.levels))

@@ -9,6 +9,7 @@ from tilework.compiler.context import Context
 from tilework.compiler.cost import count_cost
 from tilework.compiler.fuse import Group, fuse
 from tilework.compiler.memory_plan import plan_memory
+from tilework.compiler.overlap import map_overlapping
 from tilework.compiler.packing import choose_packings, packed_bytes
 from tilework.compiler.simplify import lift_literals, lift_scalars, separate_outputs, simplify
 from tilework.compiler.updates import copy_before_updates
@@ -31,6 +32,9 @@ class Unit:
         return schedule(
             self.kernel, context.target.blocking, context.targets, self.uses_matrix_unit
         )
+
+    def emit(self, context: Context) -> tuple[Binary, ...]:
+        return tuple(context.device.emit(function) for _, function in self.lower(context))
 
 
 class Compilation:
@@ -76,9 +80,10 @@ class Compilation:
         slots.update(zip([*names, *self._scalars], count(first), strict=False))
         binaries: list[Binary] = []
         kernels: dict[Group, tuple[Unit, range]] = {}
-        for unit in self.units:
+        emitted = map_overlapping(lambda unit: unit.emit(self.context), self.units)
+        for unit, own in zip(self.units, emitted, strict=True):
             start = len(binaries)
-            binaries += (self.context.device.emit(f) for _, f in unit.lower(self.context))
+            binaries += own
             kernels |= dict.fromkeys(unit.groups, (unit, range(start, len(binaries))))
         launches = []
         for group, waits in zip(self.groups, memory.waits, strict=True):
@@ -115,7 +120,7 @@ def _symbols(sizes: Iterable[Dim]) -> set[str]:
 def kernel_program(kernel: Kernel, buffers: Iterable[BufferSpec], context: Context) -> Program:
     """A Program that launches one kernel, with a buffer for each of its parameters."""
     specs, names = tuple(buffers), kernel.symbols()
-    binaries = tuple(context.device.emit(f) for _, f in Unit(kernel, False, []).lower(context))
+    binaries = Unit(kernel, False, []).emit(context)
     slots = tuple(range(len(specs) + len(names)))
     launches = tuple(Launch(index, slots, waits=True) for index in range(len(binaries)))
     return Program(specs, (0,), (), names, (), binaries, launches)

@@ -34,12 +34,15 @@ def run_setup(
 
     for parts in families.values():
         samples = [_sample(part) for part in parts.values()]
-        graph, sites = generalize([*parts.values()][-1], samples)
+        graph, sites = generalize([*parts.values()][-1], samples, is_complete=True)
+        symbolic = [size for op in graph.operations for size in sizes_of(op)]
         executable: Executable | None = None
         for (position, part), sample in zip(parts.items(), samples, strict=True):
-            sizes = {name: sample[site] for name, site in sites.items()}
+            sizes = {
+                x: sample[site] // evaluate(symbolic[site], {x: 1}) for x, site in sites.items()
+            }
             own = executable = executable or device.load(compile_graph(graph, device))
-            if [evaluate(n, sizes) for op in graph.operations for n in sizes_of(op)] != sample:
+            if [evaluate(size, sizes) for size in symbolic] != sample:
                 own, sizes = device.load(compile_graph(part, device)), {}
             spec = own.program.buffers[-1]
             result = device.device_memory.allocate(evaluate(spec.nbytes, sizes), spec.dtype)

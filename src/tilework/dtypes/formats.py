@@ -142,14 +142,14 @@ def _encode_activations(
 ) -> dict[str, Value]:
     magnitude = xp.block_max(xp.abs(x))
     # The floor keeps the quotient finite for a block of zeros.
-    codes = xp.round(x * (top / xp.maximum(magnitude, 2.0**-120)))
+    codes = x * (top / xp.maximum(magnitude, 2.0**-120))
     return {**_activation_codes(xp, codes, run), "scale": magnitude * (1 / top)}
 
 
 def _encode_shifted(xp: Namespace, x: Value) -> dict[str, Value]:
     least_scale = xp.bitcast(xp.block_max(xp.abs(x)) * (1 / 127), DType.UINT32)
     exponent = xp.maximum(least_scale + 0x7FFFFF >> 23, 127 - SHIFT_BIAS)
-    codes = xp.round(x * xp.bitcast(254 - exponent << 23, DType.FP32))
+    codes = x * xp.bitcast(254 - exponent << 23, DType.FP32)
     shift = xp.where(exponent > _MOST_EXPONENT, NAN_SHIFT, exponent - (127 - SHIFT_BIAS) << 23)
     return {**_activation_codes(xp, codes), "shift": shift}
 
@@ -160,9 +160,11 @@ def _decode_shifted(xp: Namespace, block: Block, index: Value) -> Affine:
     return Affine(block("codes", index), xp.bitcast(bits, DType.FP32))
 
 
-def _activation_codes(xp: Namespace, codes: Value, run: int = 32) -> dict[str, Value]:
-    correction = xp.run_sums(xp.astype(codes, DType.INT32), run) * -128
-    return {"codes": xp.astype(codes, DType.INT8), "correction": correction}
+def _activation_codes(xp: Namespace, x: Value, run: int = 32) -> dict[str, Value]:
+    # A sum with 1.5 * 2**23 holds the nearest integer in its low bits. No code is out of range,
+    # except in a block whose scale is NaN, so this needs none of a cast's checks.
+    codes = xp.bitcast(x + 12582912.0, DType.INT32) - 0x4B400000
+    return {"codes": xp.astype(codes, DType.INT8), "correction": xp.run_sums(codes, run) * -128}
 
 
 def _peak_magnitude(xp: Namespace, x: Value) -> Value:

@@ -26,6 +26,8 @@ _SIZE_ATTRIBUTES = ("shape", "starts", "before", "after")
 # From this many elements on, the speed of a tensor's kernels matters more than their number.
 LARGE_TENSOR = 1 << 15
 _SHORT_ROWS = range(1, 17)
+# A length that is a multiple of this holds whole blocks and whole vectors.
+_LARGEST_UNIT = 32
 
 
 def _resize(op: OperationIr, size: Callable[[Dim], Dim]) -> OperationIr:
@@ -74,15 +76,23 @@ def _size_attributes(op: OperationIr) -> list[str]:
     return [name for name in names if isinstance(op.attributes.get(name), tuple)]
 
 
-def generalize(graph: Graph, samples: Sequence[Sample]) -> tuple[Graph, dict[str, int]]:
-    """A symbolic form of `graph`, whose own sizes are the last sample, and each symbol's site."""
+def generalize(
+    graph: Graph, samples: Sequence[Sample], is_complete: bool = False
+) -> tuple[Graph, dict[str, int]]:
+    """A symbolic form of `graph`, whose own sizes are the last sample, and each symbol's site.
+
+    If the samples are `complete`, it serves no others. A site may then be a multiple of its symbol,
+    and custom operations are taken to hold at each.
+    """
     histories = list(zip(*samples, strict=True))
-    solver = _Solver(histories)
+    solver = _Solver(histories, _LARGEST_UNIT if is_complete else 1)
     remaining = iter(histories)
     sites = [list(itertools.islice(remaining, len(sizes_of(op)))) for op in graph.operations]
     for op, own in zip(graph.operations, sites, strict=True):
-        solver.satisfy(op, own)
-    solver.relate_starts(graph, sites)
+        if not (is_complete and isinstance(op, Custom)):
+            solver.satisfy(op, own)
+    if not is_complete:
+        solver.relate_starts(graph, sites)
 
     operations = tuple(map(solver.symbolic, graph.operations, sites))
     shapes = {x.id: x.shape for op in operations for x in op.nodes()}
@@ -96,7 +106,7 @@ def generalize(graph: Graph, samples: Sequence[Sample]) -> tuple[Graph, dict[str
 class _Solver:
     """Holds a size for each history, and narrows them by substitution."""
 
-    def __init__(self, histories: Sequence[_History]) -> None:
+    def __init__(self, histories: Sequence[_History], largest_unit: int) -> None:
         self._sizes: dict[_History, Dim] = {}
         self._sites: dict[str, int] = {}
         self._latest: dict[str, int] = {}
@@ -104,9 +114,9 @@ class _Solver:
             if len(set(history)) == 1:
                 self._sizes[history] = history[0]
             elif history not in self._sizes:
-                name = f"n{len(self._sites)}"
-                self._sizes[history] = symbol(name)
-                self._sites[name], self._latest[name] = site, history[-1]
+                name, unit = f"n{len(self._sites)}", math.gcd(largest_unit, *history)
+                self._sizes[history] = symbol(name) * unit
+                self._sites[name], self._latest[name] = site, history[-1] // unit
 
     def free_symbols(self) -> dict[str, int]:
         return dict(self._sites)

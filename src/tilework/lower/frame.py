@@ -21,6 +21,7 @@ from tilework.tile.bounds import Bounds
 
 Offsets: TypeAlias = Mapping[ir.Axis, Expr]
 NOWHERE: Offsets = {}
+_VECTOR = 16
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,7 @@ class Frame(ABC):
                 return ex.operation("lookup", value.dtype, *operands, attribute=table)
             case ir.BlockReduce(name=name, group=group, axis=axis):
                 x = ex.broadcast(operands[0], point.offsets[axis].lanes)
-                return reduce_lanes(name, x, group)
+                return _reduce_blocks(name, x, group)
             case ir.Checked(operands=(_, index), size=size):
                 self._flag_strays([(index, size)], point)
                 return operands[0]
@@ -231,15 +232,23 @@ class Frame(ABC):
         return max(reversed(wide or axes), key=lambda axis: votes[axis])
 
 
-def reduce_lanes(name: str, x: Expr, group: int) -> Expr:
-    """Reduce each run of `group` lanes, in a fixed order. One run gives a scalar."""
+def _reduce_blocks(name: str, x: Expr, group: int) -> Expr:
+    """A maximum goes on to scale its block, so it stays in the lanes of a vector."""
+    if name != "maximum" or x.lanes != group or group <= _VECTOR:
+        return reduce_lanes(name, x, group)
+    return ex.shuffle(reduce_lanes(name, x, group, _VECTOR), [i % _VECTOR for i in range(group)])
+
+
+def reduce_lanes(name: str, x: Expr, group: int, fewest: int = 1) -> Expr:
+    """Reduce each run of `group` lanes, in a fixed order. One run leaves `fewest` lanes."""
     if name == "maximum" and x.dtype.is_float and isinstance(x, ex.Operation) and x.name == "abs":
         # Magnitudes, and NaN above them, are in the order of their bits, which compare faster.
-        return ex.bitcast(reduce_lanes(name, ex.bitcast(x, ex.unsigned(x.dtype)), group), x.dtype)
+        bits = ex.bitcast(x, ex.unsigned(x.dtype))
+        return ex.bitcast(reduce_lanes(name, bits, group, fewest), x.dtype)
     is_whole = group == x.lanes
     while group > 1:
         group //= 2
-        if is_whole:
+        if is_whole and group >= fewest:
             x = ex.apply(name, ex.shuffle(x, range(group)), ex.shuffle(x, range(group, 2 * group)))
         else:
             x = ex.apply(name, x, ex.shuffle(x, (lane ^ group for lane in range(x.lanes))))

@@ -1,6 +1,7 @@
 """Which instruction runs a dot, how it wants weights packed, and which factors need staging."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilework.dtypes import (
@@ -19,7 +20,7 @@ from tilework.lower.expressions import Expr, fma
 from tilework.tile import DotInstruction, ImplementationType, Packing, TileTarget, Tiling, ir
 from tilework.tile.bounds import Bounds
 from tilework.tile.dot_tiling import grain, lies_in_words, packed_view, runs_along
-from tilework.tile.panels import STRETCH, has_byte_levels, part_types
+from tilework.tile.panels import STRETCH, has_byte_levels, is_unsigned, part_types
 
 # Rows that are more bytes apart than this fall in too few sets of the cache to be read many times:
 # those of a right factor, and those of a transposed left one, of which less is read at each step.
@@ -86,9 +87,11 @@ def activation_formats(target: TileTarget, weight: ElementType) -> tuple[BlockFo
     if fastest.takes_half_range and weight.format.code_bits == 4:
         return INT7_ACTIVATIONS, INT8_ACTIVATIONS
     scales = {name: dtype for name, dtype in part_types(weight.format).items() if name != "codes"}
-    if weight.format.levels and scales == {"scale": DType.FP16}:
+    if scales != {"scale": DType.FP16}:
+        return (INT8_ACTIVATIONS,)
+    if weight.format.levels:
         return INT8_SHIFTED, INT8_ACTIVATIONS
-    return (INT8_ACTIVATIONS,)
+    return (INT8_ACTIVATIONS,) if is_unsigned(weight.format) else (INT8_ACTIVATIONS, INT8_SHIFTED)
 
 
 def _for_blocks(target: TileTarget, x: ElementType, weight: Quantized) -> DotInstruction | None:
@@ -147,8 +150,8 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
             and packed
             and packed.packing == Packing(integer.panel, integer.depth, integer.rhs)
             and (codes := lhs.fields["codes"])
-            and _runs(rhs.index[0], columns, packed.shape[0], integer.panel, bounds)
-            and _runs(rhs.index[1], dot.axis, packed.shape[1] * rhs.format.group, STRETCH, bounds)
+            and (shape := (packed.shape[0], packed.shape[1] * rhs.format.group))
+            and _in_panels(rhs.index, dot, shape, (integer.panel, STRETCH), bounds)
             and _runs(lhs.index[-1], dot.axis, codes.shape[-2] * STRETCH, STRETCH, bounds)
             and all(n % STRETCH == 0 for n in tile_lengths(dot.axis, tiling, bounds) or [1])
             and is_safe(lhs.index[:-1], codes, bounds)
@@ -197,8 +200,7 @@ def _packed_for(dot: ir.Dot, target: TileTarget, bounds: Bounds) -> DotInstructi
         instruction is not None
         and packing == Packing(instruction.panel, instruction.depth)
         and (instruction.depth == 1 or lhs.dtype is instruction.lhs)
-        and _runs(rhs.operands[0], dot.axes[1], rhs.view.shape[0], packing.panel, bounds)
-        and _runs(rhs.operands[1], dot.axis, rhs.view.shape[1], packing.depth, bounds)
+        and _in_panels(rhs.operands, dot, rhs.view.shape, (packing.panel, packing.depth), bounds)
     )
     return instruction if fits else None
 
@@ -255,15 +257,22 @@ def has_whole_words(
 
 
 def _runs(index: ir.Value, axis: ir.Axis, size: Dim, unit: int, bounds: Bounds) -> bool:
-    """Whether `index` steps along `axis` inside `size`, from a scalar multiple of `unit`."""
+    """Whether `index` steps along `axis` inside `size`, from a multiple of `unit`."""
     match index:
-        case ir.Apply(name="add", operands=(ir.Apply(name="multiply", axes=()) as start, rest)):
-            low, high = bounds.of(start.operands[1])
-            is_aligned = low == high and isinstance(low, int) and low % unit == 0
+        case ir.Apply(name="add", operands=(start, rest)):
+            is_aligned = axis not in start.axes and bounds.multiple(start) % unit == 0
         case _:
             rest, is_aligned = index, True
     is_plain = isinstance(rest, ir.Index) and rest.axis is axis and bounds.of(axis.start) == (0, 0)
     return is_aligned and is_plain and bounds.inside(index, size)
+
+
+def _in_panels(
+    index: Sequence[ir.Value], dot: ir.Dot, shape: Shape, units: tuple[int, int], bounds: Bounds
+) -> bool:
+    """Whether the dot takes a packed weight from the start of a panel and of a word."""
+    parts = zip(index, (dot.axes[1], dot.axis), shape, units, strict=True)
+    return all(i.axes == (a,) and _runs(i, a, size, unit, bounds) for i, a, size, unit in parts)
 
 
 def is_safe(index: tuple[ir.Value, ...], view: ir.View, bounds: Bounds) -> bool:

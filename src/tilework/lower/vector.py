@@ -36,6 +36,7 @@ class VectorFrame(Frame):
     def __init__(self, kernel: ir.Kernel, tiling: Tiling, target: TileTarget) -> None:
         super().__init__(kernel, tiling, target)
         self.plans: dict[ir.Dot, DotPlan] = {}
+        self._statements = list(kernel.statements())
         self._memories: dict[Holder, Memory] = {}
         self._accesses = main_axes(kernel, self.bounds)
         self.loaded: set[ir.Load] = set()
@@ -63,6 +64,19 @@ class VectorFrame(Frame):
     def _plan(self, dot: ir.Dot) -> tuple[bool, bool]:
         plan = self.plans[dot] = plan_dot(dot, self.target, self.tiling, self.bounds)
         return plan.keeps_lhs, False
+
+    def accesses_after(self, dot: ir.Dot) -> list[tuple[ir.View, tuple[ir.Value, ...]]]:
+        """For each buffer, a later access along the dot's columns, at an index of plain sums."""
+        found = {}
+        for x in self._statements[self._statements.index(dot) :]:
+            writes = [(w.view, w.index) for w in x.writes] if isinstance(x, ir.Store) else []
+            for view, index in [(x.view, x.operands)] if isinstance(x, ir.Load) else writes:
+                is_plain = all(
+                    isinstance(i, ir.Index | ir.Apply | ir.Constant) for i in self.needed(index)
+                )
+                if is_plain and ir.merge_axes(i.axes for i in index) == dot.axes:
+                    found.setdefault(view.buffer, (view, index))
+        return [(view, index) for view, index in found.values() if not view.dtype.is_packed]
 
     def order(self, holder: Holder) -> ir.Axes:
         """The axes of a kept tile, from outermost to innermost."""

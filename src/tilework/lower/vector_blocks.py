@@ -29,10 +29,9 @@ class Stretch:
         self._driver, self._frame, self._code = driver, driver.frame, driver.code
         self._lhs, self._rhs, self._format = lhs, rhs, rhs.format
         self._rows, self._columns = rows, columns
-        first = Point({driver.dot.axis: ex.lift(0)})
-        self._number, own = (
-            self._frame.element(x.index[-1], first) // STRETCH + number for x in (lhs, rhs)
-        )
+        self._number, self._row_block = number, cache(self._find_row_block)
+        first = self._frame.element(rhs.index[-1], Point({driver.dot.axis: ex.lift(0)}))
+        own = first // STRETCH + number
         self._bias = level_bias(driver.instruction.rhs)
         per_block = self._format.group // STRETCH
         self._block, self._place = own // per_block, own % per_block
@@ -72,10 +71,13 @@ class Stretch:
                     )
 
     def _of_row(self, name: str, item: int, dtype: DType, i: int) -> Expr:
-        frame, point = self._frame, Point({self._driver.rows: self._rows[i]})
-        index = [frame.element(x, point) for x in self._lhs.index[:-1]]
-        address = frame.address(self._lhs.fields[name], [*index, self._number, item])
+        address = self._frame.address(self._lhs.fields[name], [*self._row_block(i), item])
         return self._code.load(address.memory, address.offset, dtype)
+
+    def _find_row_block(self, i: int) -> list[Expr]:
+        point = Point({self._driver.rows: self._rows[i], self._driver.dot.axis: ex.lift(0)})
+        *leading, first = (self._frame.element(x, point) for x in self._lhs.index)
+        return [*leading, first // STRETCH + self._number]
 
     def _of_columns(self, name: str, item: ex.Operand, j: int) -> Expr:
         point = Point({self._driver.columns: self._columns[j]})

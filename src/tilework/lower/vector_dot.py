@@ -28,6 +28,7 @@ _CACHE_LINE = 64
 _MOST_PREFETCHES = 3
 # In bytes, how far ahead of a stream that is read once its prefetches run.
 _STREAM_AHEAD = 4096
+_MANY_ROWS = 48
 # A register block's accumulators, by row and vector.
 Block: TypeAlias = dict[tuple[int, int], Register]
 
@@ -93,7 +94,21 @@ class RegisterBlocking:
         )
 
     def _row_blocks(self) -> Iterator[tuple[Expr, int]]:
-        return self._blocks(self.rows, 1, self.instruction.block[0])
+        frame, most = self.frame, self.instruction.block[0]
+        unit = (
+            frame.bounds.multiple(self.rows.stop) if frame.bounds.length(self.rows) is None else 0
+        )
+        if unit < _MANY_ROWS:
+            yield from self._blocks(self.rows, 1, most)
+            return
+        # The last few rows are then too small a share to be worth a block of every height.
+        length, start = frame.spans[self.rows].length, ex.lift(0)
+        is_even = unit % 2 == most % 2 == frame.tiling.sizes[self.rows] % 2 == 0
+        for height in (most, 2) if is_even else (most, 2, 1):
+            stop = start + (length - start) // height * height
+            with self.code.loop(start, stop, height) as row:
+                yield row, height
+            start = stop
 
     def _column_blocks(self) -> Iterator[tuple[Expr, int]]:
         frame, lanes, vectors = self.frame, self.instruction.lanes, self.plan.vectors
@@ -152,6 +167,7 @@ class RegisterBlocking:
         step = STRETCH if is_quantized else self.instruction.depth
         steps = (self.frame.spans[self.dot.axis].length + (step - 1)) // step
         next_page = self._next_page()
+        self._prefetch_epilogue(row, height, column, vectors)
         with self._accumulators(rows, columns) as block, self.code.loop(0, steps) as i:
             if next_page is not None:
                 self._prefetch_page(next_page, column, vectors, i)
@@ -214,6 +230,21 @@ class RegisterBlocking:
         self.code.effect("prefetch", address.memory, start)
         with self.code.loop(_CACHE_LINE, share, _CACHE_LINE) as line:
             self.code.effect("prefetch", address.memory, start + line)
+
+    def _prefetch_epilogue(self, row: Expr, height: int, column: Expr, vectors: int) -> None:
+        """What will be read or written at the block's places arrives while it is multiplied."""
+        frame, width = self.frame, vectors * self.instruction.lanes
+        accesses = (
+            frame.accesses_after(self.dot) if self.plan.rhs and packed_view(self.plan.rhs) else []
+        )
+        if not accesses:
+            return
+        with self.code.loop(0, height) as i:
+            for view, index in accesses:
+                for j in range(0, width, _CACHE_LINE // view.dtype.alignment):
+                    point = Point({self.rows: row + i, self.columns: column + j})
+                    address = frame.address(view, (frame.element(x, point) for x in index))
+                    frame.code.effect("prefetch", address.memory, address.offset)
 
     def _next_page(self) -> Expr | None:
         """If a table says where the right factor lies, the bytes from there to its next entry's."""

@@ -1,5 +1,6 @@
 """What can be proved about an index before the kernel runs."""
 
+import math
 from typing import NamedTuple
 
 from tilework.ir import Dim, Expr, is_nonnegative, symbol
@@ -18,9 +19,15 @@ class Bounds:
 
     def __init__(self, kernel: ir.Kernel) -> None:
         self._intervals: dict[ir.Value, Interval] = {}
-        for value in kernel.statements():
-            if isinstance(value, ir.Value) and value.dtype is ir.INDEX:
-                self._intervals[value] = self._derive(value)
+        # For a statement that runs only if a size is not negative, that size.
+        self._given: dict[ir.Statement, Dim] = {}
+        for statement in kernel.statements():
+            match statement:
+                case ir.Value(dtype=ir.INDEX):
+                    self._intervals[statement] = self._derive(statement)
+                case ir.When(ir.Apply(name="less_equal", operands=(a, b)), body):
+                    if (margin := _add(self.of(b).high, self.of(a).low, -1)) is not None:
+                        self._given |= dict.fromkeys(ir.walk(body), margin)
 
     def of(self, value: ir.Value) -> Interval:
         return self._intervals.get(value, Interval())
@@ -45,11 +52,23 @@ class Bounds:
             case ir.Apply(name="negative", operands=(x,)):
                 return _combine("subtract", Interval(0, 0), self.of(x))
             case ir.Apply(name=name, operands=(a, b)):
-                return _combine(name, self.of(a), self.of(b))
+                return _combine(name, self.of(a), self.of(b), self._given.get(value, 0))
         return Interval()
 
+    def multiple(self, index: ir.Value) -> int:
+        """A number that divides the index."""
+        match index:
+            case ir.Constant(value=number):
+                return int(number)
+            case ir.Apply(name="add", operands=(a, b)):
+                return math.gcd(self.multiple(a), self.multiple(b))
+            case ir.Apply(name="multiply", operands=(a, b)):
+                return self.multiple(a) * self.multiple(b)
+        return 1
 
-def _combine(name: str, a: Interval, b: Interval) -> Interval:
+
+def _combine(name: str, a: Interval, b: Interval, given: Dim = 0) -> Interval:
+    """`given` is known not to be negative."""
     match name:
         case "add":
             return _unless_it_wraps(_add(a.low, b.low), _add(a.high, b.high))
@@ -69,7 +88,8 @@ def _combine(name: str, a: Interval, b: Interval) -> Interval:
         case "minimum":
             # Either upper bound holds. A number is the more useful, as it can size a tile.
             high = b.high if a.high is None or isinstance(b.high, int) else a.high
-            low = a.low if _at_most(a.low, b.low) else b.low if _at_most(b.low, a.low) else None
+            is_lower = _at_most(a.low, b.low) or _at_most(_add(a.low, given), b.low)
+            low = a.low if is_lower else b.low if _at_most(b.low, a.low) else None
             return Interval(low, a.high if _at_most(a.high, high) else high)
         case "maximum":
             high = b.high if _at_most(a.high, b.high) else None

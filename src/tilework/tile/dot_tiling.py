@@ -31,7 +31,9 @@ def dot_sizes(kernel: ir.Kernel, bounds: Bounds, blocking: Blocking) -> dict[ir.
         packed = packed_view(dot.operands[1].operands[0])
         if packed and packed.packing and blocking.group is None:
             # Packed weights need no staging, so a task can be one panel at its whole depth.
-            sizes = blocking.rows, packed.packing.panel, bounds.length(dot.axis) or blocking.depth
+            rows = bounds.length(dot.axes[0]) or blocking.rows
+            rows = _share(rows, ceil_div(rows, blocking.rows), 6)
+            sizes = rows, packed.packing.panel, bounds.length(dot.axis) or blocking.depth
         elif blocking.product and dot.axes == kernel.grid[-2:]:
             batches = math.prod(bounds.length(axis) or 1 for axis in kernel.grid[:-2])
             sizes = _product_sizes(dot, batches, bounds, blocking.product)

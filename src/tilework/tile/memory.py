@@ -16,13 +16,13 @@ from tilework.tile.tracer import Operand, Tile, astype, current, emit
 class _MemoryRef(Ref):
     def __init__(self, view: ir.View, shape: Shape, dtype: ElementType) -> None:
         super().__init__(shape, dtype)
-        self._buffer, self._is_packed = view.buffer, view.packing is not None
+        self._buffer, self.is_packed = view.buffer, view.packing is not None
 
     def checked(self) -> Ref:
         return self
 
     def as_bytes(self) -> Ref:
-        if self._is_packed:
+        if self.is_packed:
             raise TraceError("This weight is packed for a dot. Read its elements, not its bytes.")
         return memory_ref(self._buffer, (storage_bytes(self.dtype, self.shape),), DType.UINT8)
 
@@ -35,7 +35,7 @@ class PlainRef(_MemoryRef):
         current().require(*view.shape)
 
     def reshape(self, shape: Shape) -> Ref:
-        if self._is_packed:
+        if self.is_packed:
             return super().reshape(shape)
         return memory_ref(self._buffer, shape, self.dtype)
 
@@ -129,14 +129,24 @@ class BlockRef(_MemoryRef):
         group = self.format.group
         is_last = self._axis == len(self.shape) - 1
         keeps_blocks = group == 1 or (is_last and shape and exact_div(shape[-1], group) is not None)
-        if self._is_packed or not keeps_blocks:
+        if self.is_packed or not keeps_blocks:
             return super().reshape(shape)
         return BlockRef(self._buffer, shape, Quantized(self.format), None, self._start)
 
     def affine(self, position: Position) -> Affine:
         return self.format.decode(*self._decoding(position))
 
+    def _joined(self, position: Position) -> tuple[Ref, Position]:
+        """The same element, with each index that a reshape split made whole."""
+        if self.is_packed or self._axis != len(self.shape) - 1 or self.format.outer:
+            return self, position
+        position, shape = join_digits(position, self.shape)
+        return (self if shape == self.shape else self.reshape(shape)), position
+
     def load(self, position: Position) -> Tile:
+        joined, position = self._joined(position)
+        if joined is not self:
+            return joined.load(position)
         value = self.format.value(*self._decoding(position))
         if self._axis != len(self.shape) - 1 or self.format.outer:
             return Tile(value.node)
@@ -145,6 +155,10 @@ class BlockRef(_MemoryRef):
         return emit(ir.Decoded, DType.FP32, [value], self.format, views, index)
 
     def store(self, position: Position, value: Operand) -> None:
+        joined, position = self._joined(position)
+        if joined is not self:
+            joined.store(position, value)
+            return
         if self.format.encode is None:
             raise TraceError(f"The format {self.format.name} can be read, but has no encoder.")
         xp, block, item = self._split(position)

@@ -21,6 +21,9 @@ class Ref:
     writes nothing, and makes the run raise.
     """
 
+    # Whether it is a weight in the panels of a dot instruction.
+    is_packed = False
+
     def __init__(self, shape: Shape, dtype: ElementType) -> None:
         self.shape = shape
         self.dtype = dtype

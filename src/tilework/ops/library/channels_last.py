@@ -5,12 +5,13 @@ image and whose right factor is packed. So they take the types and the epilogues
 """
 
 import math
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from tilework import tile
 from tilework.dtypes import DType
-from tilework.ir import Node, OperationIr, TensorType, element_count, plain_dtype
+from tilework.ir import Node, OperationIr, TensorType, ceil_div, element_count, plain_dtype
 from tilework.ir.image_rules import Padding, Steps, span
 from tilework.ops.implementation import Decomposition, Implementation, Kernel
 from tilework.ops.library import winograd
@@ -22,8 +23,6 @@ from tilework.tile import Position, Ref, Tile, TileTarget, widen
 
 # Every target's panels of weights divide this.
 _WIDEST_PANEL = 64
-# With fewer channels, a dot takes a whole line of the window, and not one tap.
-_FEW_CHANNELS = 32
 _TYPES = DType.FP32, DType.FP16, DType.BF16
 
 
@@ -41,23 +40,38 @@ def window_linear(
     out: Ref, x: Ref, weight: Ref, *, window: Steps, stride: Steps, dilation: Steps, groups: int
 ) -> None:
     """`x` is padded, and the weight is [outputs, *window, run]: each tap starts a run of `x`."""
-    space, out = out.shape[:-1], out.rows()
-    sizes: Any = out.shape[1], weight.shape[1], x.shape[-1]
-    outputs, run, channels = sizes[0] // groups, sizes[1] // math.prod(window), sizes[2] // groups
-    for group, m, n in tile.grid(groups, out.shape[0], outputs, scalars=1):
-        image, *place = digits(m, space)
+    sizes: Any = out.shape[-1], weight.shape[1], x.shape[-1]
+    taps, channels = math.prod(window), sizes[2]
+    outputs, run = sizes[0] // groups, sizes[1] // taps
+    points, flat = element_count(x.shape[:-1]), x.reshape((element_count(x.shape),))
+    last_start = tile.astype(points - ceil_div(run, channels), tile.INDEX)
+
+    def point(place: Sequence[Tile], steps: Steps) -> Tile:
+        """How many points of `x` lie that many steps along each of its last axes."""
+        ends = enumerate(zip(place, steps, strict=True), start=len(x.shape) - len(place))
+        terms = [i * (step * element_count(x.shape[axis:-1])) for axis, (i, step) in ends]
+        return sum(terms[1:], start=terms[0])
+
+    for group, m, n in tile.grid(groups, element_count(out.shape[:-1]), outputs, scalars=1):
         column = n if groups == 1 else group * outputs + n
-        total = tile.var((m, n), 0.0)
-        for tap in tile.loop(math.prod(window), size=1):
-            *start, last = under_tap(place, digits(tap, window), stride, dilation)
-            for k in tile.loop(run):
-                if run > channels:
-                    lines = x.reshape((*x.shape[:-2], element_count(x.shape[-2:])))
-                    factor = lines[(image, *start, last * channels + k)]
-                else:
-                    factor = x[(image, *start, last, k if groups == 1 else group * run + k)]
-                total += tile.dot(factor, weight[column, tap * run + k], k)
-        out[m, column] = total.value
+
+        def term(
+            start: Tile, tap: Tile | int, k: Tile, group: Tile = group, n: Tile = column
+        ) -> Tile:
+            factor = flat[tile.clamp(start, last_start + 1) * channels + group * run + k]
+            return tile.dot(factor, weight[n, tap * run + k], k)
+
+        # This proves to the compiler that no run needs a check of its own.
+        with tile.when(last_start >= 0):
+            first = tile.var((m,), point(digits(m, out.shape[:-1]), (1, *stride)))
+            if taps == 1 and weight.is_packed:
+                out.rows()[m, column] = term(first.value, 0, tile.axis(run))
+                continue
+            total = tile.var((m, n), 0.0)
+            for tap in tile.loop(taps, size=1):
+                for k in tile.loop(run):
+                    total += term(first.value + point(digits(tap, window), dilation), tap, k)
+            out.rows()[m, column] = total.value
 
 
 @tile.kernel
@@ -100,7 +114,8 @@ def _convolve(
     if is_dense and (size := winograd.best_size(result, weight.shape, target, precision)):
         return winograd.convolve(x, weight, padding, result, size, multiply)
 
-    takes_lines = groups == 1 and channels < _FEW_CHANNELS and window[-1] > 1 == dilation[-1]
+    # Neighbouring taps are one run, which a dot takes at once.
+    takes_lines = groups == 1 and window[-1] > 1 == dilation[-1]
     # A dot instruction for 16-bit factors takes pairs.
     extra = channels % 2 if takes_lines and precision is not Precision.ACCURACY else 0
     weight = _channels_last(surrounded(weight, ((0, extra), *[(0, 0)] * len(window))), 1)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from tilework import tile
-from tilework.dtypes import INT8_BLOCKS, DType, Quantized
+from tilework.dtypes import INT8_BLOCKS, INT8_SHIFTED, DType, Quantized
 from tilework.ir import Dim, Node, exact_div, is_nonnegative, plain_dtype
 from tilework.lower import activation_formats
 from tilework.lower.instructions import byte_types
@@ -33,6 +33,9 @@ def product(x: Ref, weight: Ref, m: Tile, n: Tile, narrow: bool = False) -> Tile
     """
     if weight.shape[0] == 1:
         return _inner_products(x, weight, m)
+    if weight.is_packed:
+        k = tile.axis(x.shape[1])
+        return tile.dot(x[m, k], weight[n, k], k)
     total = tile.var((m, n), tile.astype(0, tile.accumulator(x.dtype, weight.dtype)))
     for k in tile.loop(x.shape[1]):
         a, b = x[m, k], weight[n, k]
@@ -150,10 +153,13 @@ def _recoded(x: Tile, dtype: DType) -> Tile:
     return x if x.dtype is dtype else tile.bitcast(tile.bitcast(x, DType.UINT8) ^ 0x80, dtype)
 
 
-def _narrow_input(target: TileTarget, x: Node, weight: Node) -> Sequence[Node]:
+def _narrow_input(
+    target: TileTarget, precision: Precision, x: Node, weight: Node
+) -> Sequence[Node]:
     """Bring `x` down to the weight's precision, where the dot instructions are faster."""
     if not isinstance(x.dtype, Quantized) and (formats := activation_formats(target, weight.dtype)):
-        x = x.apply("quantize", x, dtype=Quantized(formats[0]))
+        is_coarse = precision is Precision.INT8 and INT8_SHIFTED in formats
+        x = x.apply("quantize", x, dtype=Quantized(INT8_SHIFTED if is_coarse else formats[0]))
     elif x.dtype is DType.FP32 and weight.dtype is DType.BF16:
         x = x.apply("cast", x, dtype=DType.BF16)
     return x, weight
@@ -173,7 +179,7 @@ def narrow_weight(weight: Node, run: Dim, target: TileTarget, precision: Precisi
 def product_kernel(source: tile.Source, context: ExecutionContext, precision: Precision) -> Kernel:
     """The entry of a kernel that multiplies its first input by a weight, its second."""
     is_exact = precision is Precision.ACCURACY
-    prepare = None if is_exact else partial(_narrow_input, context.device.target)
+    prepare = None if is_exact else partial(_narrow_input, context.device.target, precision)
     return Kernel(source, writes_rows=True, weights={1: 0}, prepare=prepare)
 
 

@@ -38,7 +38,7 @@ class Frozen:
         self.graph: Graph | None = None
         self._header, self._constants, self._threads = header, constants, threads
         self._idle = Idle(threads)
-        self._recipe: _Recipe | None = None
+        self.recipe: Recipe | None = None
         # Holding the value that owns a buffer keeps a later write from overwriting it.
         self._owners: list[Value] = []
 
@@ -63,12 +63,12 @@ class Frozen:
             graph, captured = Trace(function, specs, call).to_graph({})
         program, setup = compile_network(with_definitions(graph), len(inputs), device, policy)
         header = _Header(program, Signature.of(graph, len(inputs)))
-        return _Recipe(header, graph, setup, captured).bind(weights, device, threads)
+        return Recipe(header, graph, setup, captured).bind(weights, device, threads)
 
     def with_weights(self, weights: Sequence[Tensor]) -> "Frozen":
         """The same Program on other values, of the same types."""
-        assert self._recipe is not None
-        return self._recipe.bind(weights, self.device, self._threads)
+        assert self.recipe is not None
+        return self.recipe.bind(weights, self.device, self._threads)
 
     def __call__(self, *arguments: Tensor) -> list[Tensor]:
         sizes, types = self._header.signature.fit(tuple([x.type for x in arguments]))
@@ -103,7 +103,7 @@ def check_precision(precision: str) -> str:
     return precision
 
 
-class _Recipe(msgspec.Struct, frozen=True):
+class Recipe(msgspec.Struct, frozen=True):
     """How a Program's constants come from weights."""
 
     header: _Header
@@ -123,7 +123,7 @@ class _Recipe(msgspec.Struct, frozen=True):
         specs = self.header.program.buffers[len(self.header.signature.inputs) :]
         constants = run_setup(self.setup, sources, specs, device)
         frozen = Frozen(self.header, constants, device, threads)
-        frozen.graph, frozen._recipe = self.graph, self
+        frozen.graph, frozen.recipe = self.graph, self
         used = set(map(id, constants))
         frozen._owners = [
             x for x, buffer in zip(values, sources, strict=True) if id(buffer) in used
