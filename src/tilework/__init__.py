@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from tilework import ir as ir
     from tilework import llm as llm
     from tilework import nn as nn
+    from tilework import onnx as onnx
     from tilework import ops as ops
     from tilework import runtime as runtime
     from tilework import tile as tile

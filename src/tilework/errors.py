@@ -17,6 +17,12 @@ class ShapeError(TileworkError, ValueError):
     """Shapes do not fit together."""
 
 
+class SizeMismatchError(ShapeError):
+    """Two sizes differ that must be equal. If they are symbolic, they may yet turn out to be."""
+
+    sizes: tuple[object, ...] = ()
+
+
 class AxisError(ShapeError, IndexError):
     """A tensor has no such axis."""
 
@@ -67,6 +73,10 @@ class ExchangeError(TileworkError, BufferError, ValueError):
 
 class UnsupportedError(TileworkError, NotImplementedError):
     """The input is valid, but Tilework cannot run it."""
+
+
+class MissingPackageError(TileworkError, ImportError):
+    """An optional package is not installed."""
 
 
 class NumericalError(TileworkError, ArithmeticError):

@@ -7,7 +7,7 @@ counted from the front, and returns the type of each result.
 from collections.abc import Sequence
 
 from tilework.dtypes import DType, ElementType, Quantized, promote
-from tilework.errors import ArgumentError, AxisError, DTypeError, ShapeError
+from tilework.errors import ArgumentError, AxisError, DTypeError, ShapeError, SizeMismatchError
 from tilework.ir.dims import Dim, Shape, element_count, exact_div, is_nonnegative
 from tilework.ir.values import TensorType
 
@@ -22,9 +22,17 @@ def broadcast_shapes(*shapes: Shape) -> Shape:
         padded = (1,) * (len(result) - len(shape)) + shape
         for a, b in zip(result, padded, strict=True):
             if a != b and 1 not in (a, b):
-                raise ShapeError(f"sizes {a} and {b} do not broadcast. Make them equal, or one 1.")
+                message = f"sizes {a} and {b} do not broadcast. Make them equal, or one 1."
+                raise mismatch(message, (a,), (b,))
         result = tuple(b if a == 1 else a for a, b in zip(result, padded, strict=True))
     return result
+
+
+def mismatch(message: str, first: Shape, second: Shape) -> SizeMismatchError:
+    """An error that tells the first two sizes that differ, counting from the last axis."""
+    error, pairs = SizeMismatchError(message), zip(first[::-1], second[::-1], strict=False)
+    error.sizes = next(((a, b) for a, b in pairs if a != b), ())
+    return error
 
 
 def normalize_axis(axis: int, rank: int) -> int:
@@ -49,7 +57,9 @@ def plain_dtype(dtype: ElementType) -> DType:
 
 def expect_shape(name: str, x: TensorType, shape: Shape) -> None:
     if x.shape != shape:
-        raise ShapeError(f"{name} must have shape {list(shape)}, not {list(x.shape)}.")
+        raise mismatch(
+            f"{name} must have shape {list(shape)}, not {list(x.shape)}.", x.shape, shape
+        )
 
 
 def expect_rank(name: str, x: TensorType, rank: int, *, or_more: bool = False) -> None:
@@ -74,8 +84,9 @@ def expect_floats(name: str, x: TensorType) -> None:
 
 
 def expect_broadcast(name: str, x: TensorType, shape: Shape) -> None:
-    if broadcast_shapes(x.shape, shape) != shape:
-        raise ShapeError(f"{name} must broadcast to {list(shape)}, but is {list(x.shape)}.")
+    if (both := broadcast_shapes(x.shape, shape)) != shape:
+        message = f"{name} must broadcast to {list(shape)}, but is {list(x.shape)}."
+        raise mismatch(message, both, shape)
 
 
 def expect_choice(name: str, value: str, choices: Sequence[str]) -> None:
@@ -305,8 +316,15 @@ def take(x: TensorType, indices: TensorType, *, axis: int) -> TensorType:
 
 
 def put(
-    x: TensorType, indices: TensorType, values: TensorType, *, axis: int, accumulate: bool = False
+    x: TensorType,
+    indices: TensorType,
+    values: TensorType,
+    *,
+    axis: int,
+    accumulate: bool | str = False,
 ) -> TensorType:
+    """To `accumulate` is to add, unless it names "multiply", "maximum" or "minimum"."""
+    _expect_accumulation(accumulate)
     expect_broadcast("the values", values, take(x, indices, axis=axis).shape)
     return x
 
@@ -318,10 +336,21 @@ def take_along_axis(x: TensorType, indices: TensorType, *, axis: int = -1) -> Te
 
 
 def put_along_axis(
-    x: TensorType, indices: TensorType, values: TensorType, *, axis: int, accumulate: bool = False
+    x: TensorType,
+    indices: TensorType,
+    values: TensorType,
+    *,
+    axis: int,
+    accumulate: bool | str = False,
 ) -> TensorType:
+    _expect_accumulation(accumulate)
     expect_broadcast("the values", values, take_along_axis(x, indices, axis=axis).shape)
     return x
+
+
+def _expect_accumulation(accumulate: bool | str) -> None:
+    if isinstance(accumulate, str):
+        expect_choice("accumulate", accumulate, ("multiply", "maximum", "minimum"))
 
 
 # Reductions, scans and sorting
@@ -392,7 +421,8 @@ def matmul(a: TensorType, b: TensorType, *, dtype: DType | None = None) -> Tenso
     expect_rank("the left operand", a, 2, or_more=True)
     expect_rank("the right operand", b, 2, or_more=True)
     if a.shape[-1] != b.shape[-2]:
-        raise ShapeError(f"the inner sizes {a.shape[-1]} and {b.shape[-2]} must be equal.")
+        message = f"the inner sizes {a.shape[-1]} and {b.shape[-2]} must be equal."
+        raise mismatch(message, a.shape[-1:], b.shape[-2:-1])
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
     plain = [x.dtype for x in (a, b) if isinstance(x.dtype, DType)] or [DType.FP32]
     common = promote(plain[0], plain[-1])

@@ -236,7 +236,8 @@ def infer(
         results = [TensorType(x.shape, rules.plain_dtype(x.dtype)) for x in types[row.gradients]]
         return forward._replace(results=results)
     except TileworkError as error:
-        raise type(error)(f"{row.name}({', '.join(map(str, operands))}): {error}") from None
+        error.args = (f"{row.name}({', '.join(map(str, operands))}): {error}",)
+        raise
 
 
 def _operand_types(row: Definition, operands: Sequence[TensorType | Scalar]) -> list[TensorType]:

@@ -1,12 +1,12 @@
 """Symbolic sizes while a model is traced, and the assumptions under which the trace holds.
 
-Each symbol has an example: its value in the run that is being traced. A question that algebra cannot
-settle is answered from the examples, and the answer becomes a guard that later runs must pass.
+Each symbol has an example: its value in the run that is being traced. A question that algebra
+cannot settle is answered from the examples, and the answer becomes a guard for later runs.
 """
 
 import hashlib
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Literal
 
 import msgspec
@@ -20,9 +20,10 @@ _FUNCTIONS: dict[Function, Callable[[int, int], int]] = {
     "max": max,
     "divide": operator.floordiv,
 }
+_NEARLY_EMPTY = 2
 
 
-class Guard(msgspec.Struct, frozen=True, array_like=True):
+class Guard(msgspec.Struct, frozen=True, array_like=True, tag=True):
     size: Expr
     relation: Literal["==", "!=", ">="]
 
@@ -31,7 +32,7 @@ class Guard(msgspec.Struct, frozen=True, array_like=True):
         return size >= 0 if self.relation == ">=" else (size == 0) == (self.relation == "==")
 
 
-class Derived(msgspec.Struct, frozen=True, array_like=True):
+class Derived(msgspec.Struct, frozen=True, array_like=True, tag=True):
     """A symbol for a size that is no polynomial. The host computes it before each run."""
 
     name: str
@@ -48,18 +49,13 @@ class Derived(msgspec.Struct, frozen=True, array_like=True):
         return values[self.name] >= 0
 
 
-class Assumption(msgspec.Struct, frozen=True, array_like=True):
-    guard: Guard | None = None
-    derived: Derived | None = None
-
-
 def name_symbol(prefix: str, *origin: object) -> str:
     """The same name for the same origin in every process, since traces are cached."""
     return f"{prefix}_{hashlib.sha256(repr(origin).encode()).hexdigest()[:10]}"
 
 
 class Sizes:
-    """Compares sizes, and does the arithmetic that `Expr` cannot. Integers pass straight through."""
+    """Compares sizes, and does the arithmetic that `Expr` cannot."""
 
     def __init__(self, examples: dict[str, int]) -> None:
         self.examples = dict(examples)
@@ -98,6 +94,21 @@ class Sizes:
             return a if is_nonnegative(a - b) else b
         return self._derive("max", a, b) or (b if self.less(a, b) else a)
 
+    def at_most(self, size: Dim, bound: Dim) -> Dim:
+        """`minimum`, but by a guard if only a nearly empty axis could make a difference.
+
+        That keeps sizes such as those of `x[:1]` and `x[1:]` plain.
+        """
+        if _is_nearly_settled(size - bound):
+            return bound if self._exceeds(size, bound) else size
+        return self.minimum(size, bound)
+
+    def at_least(self, size: Dim, bound: Dim) -> Dim:
+        """`maximum`, in the manner of `at_most`."""
+        if _is_nearly_settled(size - bound):
+            return size if self._exceeds(size, bound) else bound
+        return self.maximum(size, bound)
+
     def floor_divide(self, a: Dim, b: Dim) -> Dim:
         if self.equal(b, 0):
             raise ShapeError(f"The size {a} is divided by zero. Check the inputs' shapes.")
@@ -109,9 +120,17 @@ class Sizes:
             return quotient
         return self._derive("divide", a, b) or a // self.fixed(b)
 
+    def _exceeds(self, a: Dim, b: Dim) -> bool:
+        """Whether `a > b`. A tie goes the way that long axes go, and so needs no other trace."""
+        return not self.less(a, b) if is_nonnegative(a - b + _NEARLY_EMPTY) else self.less(b, a)
+
     def _derive(self, function: Function, a: Dim, b: Dim) -> Expr | None:
-        derived = Derived(name_symbol(function, a, b), function, a, b)
+        derived = Derived(name_symbol(f"derived_{function}", a, b), function, a, b)
         if not derived.holds(self.examples):
             return None
         self.assumptions[derived] = None
         return symbol(derived.name)
+
+
+def _is_nearly_settled(gap: Dim) -> bool:
+    return is_nonnegative(gap + _NEARLY_EMPTY) or is_nonnegative(_NEARLY_EMPTY - gap)

@@ -1,8 +1,9 @@
 """Operations that write parts of a tensor: in place where nothing else needs it, else on a copy."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from tilework import tile
 from tilework.dtypes import DType
@@ -14,6 +15,14 @@ from tilework.ops.registry import Precision
 from tilework.runtime import ExecutionContext
 from tilework.tile import Position, Ref
 from tilework.tile.refs import ComputedRef
+
+# For each value of `accumulate`, what combines numbers and what combines booleans.
+_COMBINATIONS: dict[bool | str, tuple[Callable[[Any, Any], Any], ...]] = {
+    True: (operator.add, operator.or_),
+    "multiply": (operator.mul, operator.and_),
+    "maximum": (tile.maximum, operator.or_),
+    "minimum": (tile.minimum, operator.and_),
+}
 
 
 @tile.kernel
@@ -30,19 +39,19 @@ def _pad(x: Node, value: Node, *, before: Shape, after: Shape) -> Node:
     return x.apply("slice_assign", background, x, starts=before, steps=(1,) * x.ndim)
 
 
-def _scatter(out: Ref, axis: int, indices: Ref, values: Ref, accumulate: bool) -> None:
+def _scatter(out: Ref, axis: int, indices: Ref, values: Ref, accumulate: bool | str) -> None:
     """`indices` and `values` are [outer, count, inner].
 
     A task owns all that its writes can reach and takes them in order, so the last of several writes
     to one element wins, and sums are the same in every run.
     """
     out = out.reshape(around(out.shape, axis))
-    add = operator.or_ if out.dtype is DType.BOOL else operator.add
+    combine = _COMBINATIONS[accumulate or True][out.dtype is DType.BOOL]
     for outer, inner in tile.grid(out.shape[0], out.shape[2], scalars=1):
         for k in tile.loop(values.shape[1], size=1):
             at = outer, from_either_end(indices.load((outer, k, inner)), out, 1), inner
             value = values[outer, k, inner]
-            out[at] = add(out[at], value) if accumulate else value
+            out[at] = combine(out[at], value) if accumulate else value
 
 
 def _spread(x: Ref, shape: Shape, axis: int, count: int = 1) -> Ref:
@@ -51,7 +60,7 @@ def _spread(x: Ref, shape: Shape, axis: int, count: int = 1) -> Ref:
 
 
 @tile.kernel
-def put(out: Ref, indices: Ref, values: Ref, *, axis: int, accumulate: bool) -> None:
+def put(out: Ref, indices: Ref, values: Ref, *, axis: int, accumulate: bool | str) -> None:
     shape = (*out.shape[:axis], *indices.shape, *out.shape[axis + 1 :])
     values, flat = (
         _spread(values, shape, axis, len(indices.shape)),
@@ -65,7 +74,9 @@ def put(out: Ref, indices: Ref, values: Ref, *, axis: int, accumulate: bool) -> 
 
 
 @tile.kernel
-def put_along_axis(out: Ref, indices: Ref, values: Ref, *, axis: int, accumulate: bool) -> None:
+def put_along_axis(
+    out: Ref, indices: Ref, values: Ref, *, axis: int, accumulate: bool | str
+) -> None:
     shape = (*out.shape[:axis], indices.shape[axis], *out.shape[axis + 1 :])
     _scatter(out, axis, _spread(indices, shape, axis), _spread(values, shape, axis), accumulate)
 

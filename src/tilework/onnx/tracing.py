@@ -1,0 +1,175 @@
+"""Tracing one stage: walking the instructions from a state until the host is needed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tilework.errors import FormatError, TileworkError, UnsupportedError
+from tilework.ir import Dim, TensorType, symbol
+from tilework.onnx.calls import call, scan_body
+from tilework.onnx.control import Enter, Pause
+from tilework.onnx.instructions import Instruction, Model, Turn
+from tilework.onnx.sizes import Sizes, name_symbol
+from tilework.onnx.stages import Collect, Finish, Frame, Known, Read, Stage, State
+from tilework.onnx.values import MOST_KNOWN, Host, Network, Values
+from tilework.runtime import Device, default_device
+from tilework.tensor import Tensor
+from tilework.tensor.lazy import stream
+
+
+def trace_stage(
+    model: Model, state: State, sizes: dict[str, int], device: Device
+) -> tuple[Stage, Network]:
+    """The stage that serves a run in which the state's symbols have these values."""
+    token = stream.tracing.set(True)
+    try:
+        with default_device(device):
+            tracer = _Tracer(model, state, Sizes(sizes))
+            return tracer.end(tracer.walk(), device)
+    finally:
+        stream.tracing.reset(token)
+
+
+@dataclass
+class _Ending:
+    request: Read | Collect | Finish | None = None
+    rebound: dict[str, Dim] = field(default_factory=dict)
+    # The types under which the next stage takes a loop's variables.
+    types: dict[str, TensorType] = field(default_factory=dict)
+    items: Sequence[str] = ()
+
+
+class _Tracer:
+    def __init__(self, model: Model, state: State, sizes: Sizes) -> None:
+        self._model, self._values = model, Values(state.values, model.constants, sizes)
+        self._frames, self._bodies = list[Frame](), [model.instructions]
+        for frame in state.frames:
+            self._enter(frame)
+        self._index = state.index
+
+    def walk(self) -> _Ending:
+        while self._index < len(self._bodies[-1]):
+            instruction = self._bodies[-1][self._index]
+            try:
+                if isinstance(instruction, Turn):
+                    return self._turn(instruction)
+                self._run(instruction)
+            except Pause as pause:
+                if pause.tensor is not None:
+                    self._values[pause.request.name] = pause.tensor
+                return _Ending(pause.request)
+            except TileworkError as error:
+                raise type(error)(f"{instruction.label}: {error}") from None
+            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
+                raise FormatError(
+                    f"{instruction.label} does not fit its inputs or its attributes: {error}. "
+                    "Check it with `onnx.checker`."
+                ) from error
+        for name in self._model.outputs:
+            self._values[name] = self._values[name]
+        return _Ending(Finish(self._model.outputs))
+
+    def end(self, ending: _Ending, device: Device) -> tuple[Stage, Network]:
+        values, after = self._values, dict[str, TensorType | Known]()
+        kept, outputs, items = {}, {}, {}
+        for name in [*self._live_names(), *ending.items]:
+            value = values[name]
+            if isinstance(value, Host) and value.size <= MOST_KNOWN:
+                after[name] = Known.of(value.array, value.dtype)
+                continue
+            x = values.tensor(value)
+            (items if name in ending.items else after)[name] = ending.types.get(name, x.type)
+            if x.value in values.arguments:
+                kept[name] = values.arguments[x.value]
+            else:
+                outputs[name] = x
+        network = values.network(list(outputs.values()), device)
+        stage = Stage(
+            assumptions=tuple(values.sizes.assumptions),
+            inputs=network.inputs,
+            symbols=network.symbols,
+            is_random=network.is_random,
+            outputs=tuple(outputs),
+            kept=kept,
+            rebound=ending.rebound,
+            items=items,
+            after=State(tuple(self._frames), self._index, after),
+            request=ending.request,
+        )
+        return stage, network
+
+    def _run(self, instruction: Instruction) -> None:
+        values = self._values
+        if instruction.row is None:
+            return self._enter_definition(instruction)
+        try:
+            results = call(instruction, values)
+        except Enter as entry:
+            values.update(entry.values or {})
+            is_scan = entry.values is not None
+            return self._enter(Frame(self._index, entry.choice, (), entry.repeats, is_scan))
+        except UnsupportedError:
+            if instruction.body is None:
+                raise
+            return self._enter_definition(instruction)
+        for place, name in enumerate(instruction.outputs):
+            result = results[place] if place < len(results) else None
+            if name and result is None:
+                raise UnsupportedError(f"Tilework cannot give its output {place}. Leave that out.")
+            if name:
+                values[name] = result if isinstance(result, Tensor | Host) else Host.of(result)
+        return self._advance()
+
+    def _enter_definition(self, instruction: Instruction) -> None:
+        inputs = [self._values[name] if name else None for name in instruction.inputs]
+        types = [None if x is None else TensorType(x.shape, x.dtype) for x in inputs]
+        self._enter(Frame(self._index, types=tuple(types)))
+
+    def _enter(self, frame: Frame) -> None:
+        owner = self._bodies[-1][frame.index]
+        if frame.is_scan:
+            self._bodies.append(scan_body(owner, self._values, frame))
+        else:
+            assert owner.body is not None
+            self._bodies.append(owner.body(frame))
+        self._frames.append(frame)
+        self._index = -1
+        self._advance()
+
+    def _advance(self) -> None:
+        self._index += 1
+        while self._frames and self._index == len(self._bodies[-1]):
+            self._bodies.pop()
+            frame = self._frames.pop()
+            self._index = frame.index + (not frame.repeats)
+
+    def _turn(self, turn: Turn) -> _Ending:
+        """A size that changes from turn to turn becomes a symbol, so that the states repeat."""
+        values, ending = self._values, _Ending(items=turn.outputs[turn.variables :])
+        counter = name_symbol("turn", turn.counter)
+        ending.rebound[counter] = symbol(counter) + 1 if turn.counter in values else 0
+        given = [values[name] for name in turn.inputs]
+        for place, (name, value) in enumerate(zip(turn.outputs, given, strict=True)):
+            before = values.get(name)
+            # A condition that is known need not be read.
+            values[name] = new = values.tensor(value) if place else value
+            if isinstance(new, Tensor) and before is not None and len(before.shape) == new.ndim:
+                shape = list(new.shape)
+                for axis, size in enumerate(new.shape):
+                    if size != before.shape[axis]:
+                        ending.rebound[each := name_symbol("size", name, axis)] = size
+                        shape[axis] = symbol(each)
+                ending.types[name] = TensorType(tuple(shape), new.dtype)
+        values[turn.counter] = Host.of(np.array(symbol(counter), object))
+        self._advance()
+        return ending
+
+    def _live_names(self) -> list[str]:
+        """Those that an instruction has yet to read, or that one under way has asked for."""
+        needed, keys = set(self._model.outputs), []
+        places = [*((x.index, x.repeats) for x in self._frames), (self._index, True)]
+        for body, (index, runs_again) in zip(self._bodies, places, strict=True):
+            needed.update(name for x in body[index + (not runs_again) :] for name in x.reads)
+            keys += [f"{x.key}#" for x in body[index : index + runs_again]]
+        return sorted(x for x in self._values if x in needed or x.startswith(tuple(keys)))
