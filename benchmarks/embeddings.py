@@ -1,12 +1,13 @@
 """From texts to vectors, beside sentence-transformers and ONNX Runtime. Tokenizing is included.
 
-The peers get their best case: texts sorted by length, in batches padded only to their longest.
+The peers get the texts sorted by length, in batches that are padded only to their longest.
 """
 
 import argparse
 import random
 import time
-from pathlib import Path
+from functools import partial
+from pydoc_data.topics import topics
 
 import numpy as np
 import onnxruntime
@@ -17,13 +18,13 @@ from timing import best_seconds
 
 import tilework as tw
 
-BATCH = 32
+# Small batches have less padding. The larger is sentence-transformers' default.
+BATCHES = (4, 32)
 
 
 def mixed_texts(count):
-    """Runs of words from Tilework's docs: most are a sentence or two, and a few fill a page."""
-    pages = sorted(Path(__file__).parent.parent.glob("docs/*.md"))
-    words = [word for page in pages for word in page.read_text().split() if word.isalpha()]
+    """Runs of words from Python's manual: most are a sentence or two, and a few fill a page."""
+    words = [word for page in topics.values() for word in page.split() if word.isalpha()]
     rng = random.Random(0)
     spans = [(rng.randrange(len(words)), rng.lognormvariate(3.3, 0.9)) for _ in range(count)]
     return [" ".join(words[start : start + round(length)]) for start, length in spans]
@@ -41,9 +42,9 @@ def onnx_runtime(repository, reference, threads):
         states = session.run(None, {name: inputs[name] for name in names})[0]
         return (inputs["attention_mask"][:, None].astype(np.float32) @ states)[:, 0]
 
-    def embed(texts):
+    def embed(texts, batch_size):
         order = np.argsort([len(text) for text in texts])
-        batches = np.split(order, range(BATCH, len(texts), BATCH))
+        batches = np.split(order, range(batch_size, len(texts), batch_size))
         vectors = np.concatenate([pooled([texts[i] for i in batch]) for batch in batches])
         return unit(vectors[np.argsort(order)])
 
@@ -65,9 +66,14 @@ def main():
 
     torch.set_num_threads(arguments.threads)
     reference = SentenceTransformer(arguments.model, device="cpu")
-    engines = {"sentence-transformers": lambda texts: reference.encode(texts, batch_size=BATCH)}
+    batched = {"sentence-transformers": reference.encode}
     if arguments.onnx:
-        engines["ONNX Runtime"] = onnx_runtime(arguments.onnx, reference, arguments.threads)
+        batched["ONNX Runtime"] = onnx_runtime(arguments.onnx, reference, arguments.threads)
+    engines = {
+        f"{name}, batches of {size}": partial(embed, batch_size=size)
+        for name, embed in batched.items()
+        for size in BATCHES
+    }
     peers = list(engines)
     for precision in ("fp32", "bf16", "int8"):
         model = tw.llm.load_embedder(
@@ -85,7 +91,7 @@ def main():
         for name, embed in engines.items():
             # The last engine's threads spin for a while.
             time.sleep(0.2)
-            one[name].append(best_seconds(lambda embed=embed: embed(short), budget=0.1))
+            one[name].append(best_seconds(partial(embed, short), budget=0.1))
             start = time.perf_counter()
             vectors[name] = unit(embed(texts))
             many[name].append(time.perf_counter() - start)

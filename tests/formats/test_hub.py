@@ -21,8 +21,8 @@ class Hub:
         self.source, self.cache = source, cache
         self.downloaded = []
 
-    def snapshot_download(self, name, revision, allow_patterns):
-        repository = self.cache / f"models--{name.replace('/', '--')}"
+    def snapshot_download(self, name, revision, allow_patterns, cache_dir):
+        repository = (cache_dir or self.cache) / f"models--{name.replace('/', '--')}"
         folder = repository / "snapshots" / COMMIT
         folder.mkdir(parents=True, exist_ok=True)
         if revision != COMMIT:
@@ -74,6 +74,9 @@ def test_an_interrupted_download_is_completed(hub):
 def test_a_further_file_is_asked_for_once_whether_or_not_it_exists(hub, monkeypatch):
     (hub.source / "part").mkdir()
     (hub.source / "part" / "there.json").write_text("1")
+    open_checkpoint("owner/model")
+    # The file must join the others, even if new models now go elsewhere.
+    hub.cache = hub.cache.with_name("elsewhere")
     for _ in range(2):
         part = open_checkpoint("owner/model").within(PurePosixPath("part"))
         assert [part.fetched(name).text(name) for name in ("there.json", "not.json")] == ["1", None]

@@ -39,7 +39,7 @@ class Snapshot(Checkpoint):
             return self
         # Mirrors answer a request for an absent file in many ways, but all can list a commit.
         if file in _list(self.repository, commit):
-            _fetch(self.repository, commit, [file])
+            _fetch(self.repository, commit, [file], cache=self.root.parents[2])
         else:
             with suppress(OSError):
                 absence.parent.mkdir(parents=True, exist_ok=True)
@@ -171,12 +171,14 @@ def _list(name: str, revision: str) -> list[str]:
         return list_repo_files(name, revision=revision)
 
 
-def _fetch(name: str, revision: str, files: Sequence[str]) -> Path:
+def _fetch(name: str, revision: str, files: Sequence[str], cache: Path | None = None) -> Path:
     from huggingface_hub import snapshot_download
 
     patterns = [glob.escape(file) for file in files]
     with _explained(name, revision):
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(
+            snapshot_download(name, revision=revision, allow_patterns=patterns, cache_dir=cache)
+        )
 
 
 @contextmanager

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from tilework.llm.embedding.network import Network
 
 # Enough rows to pay for reading the weights, and few enough for activations to stay in the cache.
-CHUNK_TOKENS = 1024
+CHUNK_TOKENS = 2048
 
 
 class Embedder:

@@ -6,12 +6,12 @@ from typing import Any, Literal
 import msgspec
 
 from tilework.errors import FormatError, NotFoundError
-from tilework.formats.checkpoint import TOKENIZER, TOKENIZER_CONFIG
+from tilework.formats.checkpoint import TOKENIZER, TOKENIZER_CONFIG, Checkpoint
 from tilework.formats.pipeline import Pipeline
 from tilework.formats.text_files import REPAIR, checked, refuse_settings
 from tilework.llm.tokenizer import load_backend
 
-_WORD_PIECE_CLASSES = ("bert", "distilbert", "mpnet")
+_WORD_PIECE_FAMILIES = ("bert", "distilbert", "mpnet")
 
 
 class _Settings(msgspec.Struct):
@@ -34,20 +34,15 @@ class TextTokenizer:
                 f"The model in {checkpoint.folder} has no {TOKENIZER}. "
                 "Load and save it with sentence-transformers, which writes one."
             )
-        given = checkpoint.fetched(TOKENIZER_CONFIG).json(TOKENIZER_CONFIG, dict) or {}
-        refuse_settings(given, {"split_special_tokens": False}, checkpoint.source(TOKENIZER_CONFIG))
-        settings = checked(given, _Settings, checkpoint.source(TOKENIZER_CONFIG))
-        self.max_tokens = int(
-            min(pipeline.text.max_seq_length or settings.model_max_length, context)
-        )
-
-        named = settings.tokenizer_class or checkpoint.config(dict).get("tokenizer_class")
-        kind = (named or checkpoint.config(dict)["model_type"]).lower().replace("-", "")
+        settings = _read_settings(checkpoint)
+        wanted = pipeline.text.max_seq_length or settings.model_max_length
+        self.max_tokens = int(min(wanted, context))
+        family = _family(checkpoint, settings)
         try:
             # The vocabulary is most of the file, and is passed on unparsed.
             parts: dict[str, Any] = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
             parts |= {key: json.loads(bytes(raw)) for key, raw in parts.items() if key != "model"}
-            _follow_class(parts, kind.partition("tokenizer")[0], settings)
+            _follow_class(parts, family, settings)
             if pipeline.text.do_lower_case:
                 parts["normalizer"] = _chain([{"type": "Lowercase"}, *_normalizers(parts)])
             parts["truncation"] = _truncation(parts, settings, self.max_tokens)
@@ -62,13 +57,26 @@ class TextTokenizer:
         """The tokens that come before a text that follows the prompt."""
         if not prompt:
             return 0
-        tokens = self.encode(prompt)
-        return len(tokens) - (tokens[-1:] == self.encode("")[-1:] != [])
+        tokens, special = self.encode(prompt), self.encode("")
+        return len(tokens) - 1 if special and tokens[-1] == special[-1] else len(tokens)
 
 
-def _follow_class(parts: dict[str, Any], kind: str, settings: _Settings) -> None:
+def _read_settings(checkpoint: Checkpoint) -> _Settings:
+    given = checkpoint.fetched(TOKENIZER_CONFIG).json(TOKENIZER_CONFIG, dict) or {}
+    refuse_settings(given, {"split_special_tokens": False}, checkpoint.source(TOKENIZER_CONFIG))
+    return checked(given, _Settings, checkpoint.source(TOKENIZER_CONFIG))
+
+
+def _family(checkpoint: Checkpoint, settings: _Settings) -> str:
+    """The class that transformers would choose, as "xlmroberta" for `XLMRobertaTokenizerFast`."""
+    config = checkpoint.config(dict)
+    name = str(settings.tokenizer_class or config.get("tokenizer_class") or config["model_type"])
+    return name.partition("Tokenizer")[0].lower().replace("-", "")
+
+
+def _follow_class(parts: dict[str, Any], family: str, settings: _Settings) -> None:
     """An architecture's tokenizer class takes these steps from its config, not from the file."""
-    if kind in _WORD_PIECE_CLASSES:
+    if family in _WORD_PIECE_FAMILIES:
         parts["normalizer"] = {
             "type": "BertNormalizer",
             "clean_text": True,
@@ -76,9 +84,9 @@ def _follow_class(parts: dict[str, Any], kind: str, settings: _Settings) -> None
             "strip_accents": settings.strip_accents,
             "lowercase": settings.do_lower_case,
         }
-    elif kind == "roberta" and parts["pre_tokenizer"]["type"] == "ByteLevel":
+    elif family == "roberta" and parts["pre_tokenizer"]["type"] == "ByteLevel":
         parts["pre_tokenizer"]["add_prefix_space"] = bool(settings.add_prefix_space)
-    elif kind == "xlmroberta":
+    elif family == "xlmroberta":
         scheme = "never" if settings.add_prefix_space is False else "always"
         spaces = {"type": "Metaspace", "replacement": "\u2581", "prepend_scheme": scheme}
         splits = [{"type": "WhitespaceSplit"}, spaces]
