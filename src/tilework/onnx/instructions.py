@@ -32,6 +32,10 @@ class Instruction:
     def reads(self) -> list[str]:
         return [*filter(None, self.inputs), *sorted(self.captures)]
 
+    @property
+    def writes(self) -> Sequence[str]:
+        return self.outputs
+
 
 @dataclass(frozen=True, eq=False)
 class Turn(Instruction):
@@ -43,6 +47,10 @@ class Turn(Instruction):
 
     counter: str = ""
     variables: int = 0
+
+    @property
+    def writes(self) -> Sequence[str]:
+        return [self.counter, *self.outputs]
 
 
 @dataclass(frozen=True)
@@ -57,7 +65,7 @@ def free_names(instructions: Iterable[Instruction]) -> frozenset[str]:
     free, defined = set[str](), set[str]()
     for instruction in instructions:
         free.update(name for name in instruction.reads if name not in defined)
-        defined.update(instruction.outputs)
+        defined.update(instruction.writes)
     return frozenset(free)
 
 

@@ -98,7 +98,7 @@ class _Parser:
     def argument(self, value: onnx.ValueInfoProto) -> NodeArg:
         kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
         if kind not in ("tensor_type", None):
-            self._problems.add(f"a {kind.removesuffix('_type')} as {value.name!r}")
+            self._problems.add(f"the {kind.removesuffix('_type')} {value.name!r}")
         elif tensor.elem_type:
             self._has_type(tensor.elem_type)
         sizes = [

@@ -119,15 +119,23 @@ def pad(
         node.refuse(f"mode {mode!r}")
     chosen, sizes = distinct_axes(range(x.ndim) if axes is None else axes, x.ndim), node.sizes
     widths: list[tuple[Dim, Dim]] = [(0, 0)] * x.ndim
+    crops = {}
     for axis, before, after in zip(chosen, pads[: len(chosen)], pads[len(chosen) :], strict=True):
-        front, back = sizes.at_least(before, 0), sizes.at_least(after, 0)
-        widths[axis] = front, back
-        x = _cut(x, axis, front - before, 1, x.shape[axis] + before - front + after - back)
+        widths[axis] = front, back = sizes.at_least(before, 0), sizes.at_least(after, 0)
+        crops[axis] = front - before, back - after
+
+    def crop(y: Tensor) -> Tensor:
+        for axis, (front, back) in crops.items():
+            y = _cut(y, axis, front, 1, y.shape[axis] - front - back)
+        return y
+
     if all(pair == (0, 0) for pair in widths):
-        return x
-    is_given = constant_value is not None and constant_value.size != 0
-    filling = constant_value.reshape(()) if is_given else value  # type: ignore[union-attr]
-    return tw.pad(x, widths, mode, constant_values=filling)
+        return crop(x)
+    if mode != "constant":
+        return tw.pad(crop(x), widths, mode)
+    filling = constant_value.reshape(()) if constant_value is not None and constant_value.size else value
+    # One end may lose more elements than there are, if the other gains some.
+    return crop(tw.pad(x, widths, constant_values=filling))
 
 
 @operator("CenterCropPad")
