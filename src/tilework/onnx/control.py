@@ -116,7 +116,7 @@ def _repeat(
 ) -> list[Instruction]:
     """The body takes a counter, a condition and the variables, and gives all but the first."""
     counter, *variables = body.inputs
-    stacks = [f"{key}:items{place}" for place in range(len(body.outputs) - len(variables))]
+    stacks = [f"{key}:items{place}#" for place in range(len(body.outputs) - len(variables))]
     turn = partial(Turn, counter=counter, variables=len(variables))
     start = (
         [] if going else [Instruction(key, [], [going := f"{key}:true"], lambda: np.array(True))]
@@ -128,7 +128,7 @@ def _repeat(
 
     empties = body.types[len(body.types) - len(stacks) :]
     collected = [
-        Instruction(stack, [], [result], partial(_collect, stack=stack, item=item))
+        Instruction(stack[:-1], [], [result], partial(_collect, stack=stack, item=item))
         for stack, result, item in zip(stacks, results[len(first) :], empties, strict=True)
     ]
     return [*start, again, *rename(key, variables[1:], results), *collected]
@@ -140,7 +140,7 @@ def _go_on(node: Node, limit: Dim | None, counter: Dim, going: int) -> None:
 
 
 def _collect(node: Any, *, stack: str, item: TensorType) -> Tensor:
-    stacked: Tensor = node.ask(Collect(f"{stack}#", TensorType((0, *item.shape), item.dtype)))
+    stacked: Tensor = node.ask(Collect(stack, TensorType((0, *item.shape), item.dtype)))
     return stacked
 
 
