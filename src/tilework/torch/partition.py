@@ -21,7 +21,7 @@ from tilework.torch.stage import Options, Stage
 
 aten = torch.ops.aten
 
-# Checks, reads of a number, and `empty`, none of which computes anything.
+# Checks and reads of a number, which compute nothing.
 _BOOKKEEPING = {
     *(aten._assert_async, aten._assert_scalar, aten._local_scalar_dense),
     *(aten.sym_constrain_range, aten.sym_constrain_range_for_size),
@@ -248,7 +248,10 @@ def _packet(node: fx.Node) -> Any:
 
 
 def _name(node: fx.Node) -> str:
-    return str(node.target if _packet(node) else getattr(node.target, "__name__", node.target))
+    # An operator that writes, or has another effect, comes as an argument of one that does not.
+    if operators := [x for x in (node.target, *node.args) if isinstance(x, torch._ops.OpOverload)]:
+        return str(operators[0])
+    return str(getattr(node.target, "__name__", node.target))
 
 
 def _traced_tensors(node: fx.Node) -> list[torch.Tensor]:

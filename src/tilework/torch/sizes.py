@@ -87,4 +87,6 @@ def example(size: Any) -> int:
 def as_function(expression: sympy.Basic, symbols: Sequence[sympy.Symbol]) -> Callable[..., Any]:
     modules = [{"math": math, "torch": torch}]
     function: Callable[..., Any] = sympy.lambdify(symbols, expression, modules, PythonPrinter())
+    # FX names a function by its module.
+    function.__module__ = __name__
     return function

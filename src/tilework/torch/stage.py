@@ -12,7 +12,7 @@ from tilework import settings
 from tilework.ir import Graph
 from tilework.runtime import Device
 from tilework.tensor import Tensor
-from tilework.tensor.compiling.frozen import Frozen
+from tilework.tensor.compiling.frozen import Frozen, Recipe
 from tilework.tensor.compiling.graphs import call_graph
 from tilework.torch.memory import Layout, borrow
 from tilework.torch.weights import Snapshot, Weight, current_weights
@@ -117,7 +117,7 @@ class _Variant:
     def __init__(self, graph: Graph, weights: Sequence[int]) -> None:
         self._graph, self.weights = graph, weights
         self.inputs = sorted({*range(len(graph.inputs))} - {*weights})
-        self._recipe = None
+        self._recipe: Recipe | None = None
         # By the number of threads and the weights' addresses.
         self.packings: dict[tuple[int, ...], _Packing] = {}
 
@@ -133,7 +133,7 @@ class _Variant:
             precision=options.precision,
             threads=threads,
         )
-        self._recipe = frozen._recipe
+        self._recipe = frozen.recipe
         return frozen
 
     def _network(self, inputs: list[Tensor], weights: list[Tensor]) -> Sequence[Tensor]:

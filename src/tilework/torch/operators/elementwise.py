@@ -66,23 +66,27 @@ def _is_float(*operands: Any) -> bool:
     return any(isinstance(x, Tensor) and as_dtype(x.dtype).is_float for x in operands)
 
 
-def _rounds_down(a: Any, b: Any) -> Tensor:
-    """Whether the floor of a / b differs from its truncation."""
-    return tw.logical_and(tw.remainder(a, b) != 0, tw.logical_xor(a < 0, b < 0))
+def _truncated_quotient(a: Any, b: Any) -> Tensor:
+    is_rounded_down = tw.logical_and(tw.remainder(a, b) != 0, tw.logical_xor(a < 0, b < 0))
+    return tw.floor_divide(a, b) + is_rounded_down
 
 
-def _divide(a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
+@row("div true_divide")
+def _divide(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
+    a, b = _operands(call, call.wide, a, b)
     if rounding_mode is None:
         return tw.divide(a, b)
     if rounding_mode == "floor":
         return tw.floor_divide(a, b)
-    return tw.trunc(a / b) if _is_float(a, b) else tw.floor_divide(a, b) + _rounds_down(a, b)
+    if call.dtype.is_float:
+        return tw.trunc(tw.divide(a, b).astype(call.dtype))
+    return _truncated_quotient(a, b)
 
 
 def _fmod(a: Any, b: Any) -> Tensor:
     if _is_float(a, b):
         return tw.copysign(tw.remainder(abs(a), abs(b)), a)
-    return tw.subtract(a, _divide(a, b, "trunc") * b)
+    return tw.subtract(a, _truncated_quotient(a, b) * b)
 
 
 # The exponents for which PyTorch has a formula of its own.
@@ -127,7 +131,6 @@ for _name in """
 
 _arithmetic("neg", tw.negative)
 _arithmetic("mul", tw.multiply)
-_arithmetic("div", _divide)
 _arithmetic("fmod", _fmod)
 _arithmetic("pow", _power)
 _arithmetic("exp2", lambda x: tw.pow(2.0, x))

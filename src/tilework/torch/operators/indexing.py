@@ -6,12 +6,20 @@ from typing import Any
 import tilework as tw
 from tilework import nn
 from tilework.dtypes import DType
-from tilework.errors import UnsupportedError
 from tilework.ir import Shape
 from tilework.ir.rules import replace_axis
 from tilework.tensor.namespace.indexing import assign
 from tilework.tensor.tensor import Tensor, apply
 from tilework.torch.operators.table import Call, cropped, filled, row, with_axis
+
+# PyTorch's names for how a write combines with what is there, and the IR's.
+_REDUCTIONS = {
+    None: False,
+    **dict.fromkeys(("add", "sum", "mean"), True),
+    **dict.fromkeys(("multiply", "prod"), "multiply"),
+    "amax": "maximum",
+    "amin": "minimum",
+}
 
 
 def _strict(indices: Tensor) -> Tensor:
@@ -42,8 +50,6 @@ def _gather(call: Call, x: Tensor, axis: int, indices: Tensor, **_: Any) -> Tens
 def _scatter(
     call: Call, x: Tensor, axis: int, indices: Tensor, values: Any, reduce: str | None = None
 ) -> Tensor:
-    if reduce not in (None, "add"):
-        raise UnsupportedError(f"it reduces by {reduce}")
     if 0 in indices.shape:
         return x
     x, indices = with_axis(x), with_axis(indices)
@@ -52,7 +58,8 @@ def _scatter(
     else:
         values = filled((), values, call.dtype)
     part = cropped(x, _beside(x, axis, indices))
-    part = tw.put_along_axis(part, _strict(indices), values, axis=axis, accumulate=bool(reduce))
+    how = _REDUCTIONS[reduce]
+    part = apply("put_along_axis", part, _strict(indices), values, axis=axis, accumulate=how)
     if part.shape == x.shape:
         return part
     return apply("slice_assign", x, part, starts=(0,) * x.ndim, steps=(1,) * x.ndim)
@@ -71,8 +78,15 @@ def _scatter_reduce(
     reduce: str,
     include_self: bool = True,
 ) -> Tensor:
-    x = x if include_self else _scatter(call, x, axis, indices, 0)
-    return _scatter(call, x, axis, indices, values, "add" if reduce == "sum" else reduce)
+    if not include_self:
+        # Any one of a place's values can start its extreme.
+        start = {"sum": 0, "mean": 0, "prod": 1}.get(reduce, values)
+        x = _scatter(call, x, axis, indices, start)
+    total = _scatter(call, x, axis, indices, values, reduce)
+    if reduce != "mean":
+        return total
+    counts = _scatter(call, tw.full_like(x, int(include_self)), axis, indices, 1, "sum")
+    return (tw.divide if call.dtype.is_float else tw.floor_divide)(total, tw.maximum(counts, 1))
 
 
 def _key(indices: Sequence[Tensor | None]) -> tuple[Any, ...]:
