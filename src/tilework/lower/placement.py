@@ -12,7 +12,7 @@ from tilework.tile import ir
 
 Holder: TypeAlias = ir.Value | ir.Variable
 
-_COSTLY = ir.MATHS_FUNCTIONS | {"divide", "sqrt"}
+_COSTLY = ir.POLYNOMIALS | {"divide", "sqrt"}
 
 
 def kept_dtype(dtype: DType) -> DType:
@@ -124,16 +124,22 @@ class Placement:
         if isinstance(value, ir.Read | ir.Load):
             return any(self._is_overwritten(value, user) for user in users)
         sizes = [self._sizes.get(axis, math.inf) for axis in value.axes]
-        if value not in self._costly or math.prod(sizes) > self._largest:
+        if math.prod(sizes) > self._largest:
             return False
         # A long chain of latencies in one loop leaves the processor nothing to overlap it with.
-        if value in self._encoded:
+        if value in self._encoded and (value in self._costly or self._is_epilogue(value)):
             return True
+        if value not in self._costly:
+            return False
         return len(users) > 1 or any(
             any(self._sizes.get(axis) != 1 for axis in set(_loop_axes(user)) - set(value.axes))
             or self._enclosing.get(user) is not self._enclosing.get(value)
             for user in users
         )
+
+    def _is_epilogue(self, value: ir.Value) -> bool:
+        has_dots = any(isinstance(x, ir.Dot) for x in self._statements)
+        return has_dots and isinstance(value, ir.Apply) and value.name != "cast"
 
     def _is_overwritten(self, value: ir.Read | ir.Load, user: ir.Statement) -> bool:
         """Whether what `value` reads may have changed by the time that `user` computes it."""

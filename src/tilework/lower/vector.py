@@ -17,7 +17,8 @@ from tilework.lower.placement import Holder, Placement, kept_dtype
 from tilework.lower.transpose import across_lines
 from tilework.lower.vector_dot import RegisterBlocking
 from tilework.tile import Space, TileTarget, Tiling, ir
-from tilework.tile.access import contiguous_axes, contiguous_axis, main_axes
+from tilework.tile.access import Access, contiguous_axes, contiguous_axis, main_axes, plain_accesses
+from tilework.tile.dot_tiling import link_axis
 
 # The same on every instruction set, which splits vectors as it must, so all reduce in one order.
 _LANES = 16
@@ -37,6 +38,7 @@ class VectorFrame(Frame):
         super().__init__(kernel, tiling, target)
         self.plans: dict[ir.Dot, DotPlan] = {}
         self._statements = list(kernel.statements())
+        self.link = link_axis(kernel)
         self._memories: dict[Holder, Memory] = {}
         self._accesses = main_axes(kernel, self.bounds)
         self.loaded: set[ir.Load] = set()
@@ -65,18 +67,28 @@ class VectorFrame(Frame):
         plan = self.plans[dot] = plan_dot(dot, self.target, self.tiling, self.bounds)
         return plan.keeps_lhs, False
 
-    def accesses_after(self, dot: ir.Dot) -> list[tuple[ir.View, tuple[ir.Value, ...]]]:
+    def accesses_after(self, dot: ir.Dot) -> list[Access]:
         """For each buffer, a later access along the dot's columns, at an index of plain sums."""
-        found = {}
-        for x in self._statements[self._statements.index(dot) :]:
-            writes = [(w.view, w.index) for w in x.writes] if isinstance(x, ir.Store) else []
-            for view, index in [(x.view, x.operands)] if isinstance(x, ir.Load) else writes:
-                is_plain = all(
-                    isinstance(i, ir.Index | ir.Apply | ir.Constant) for i in self.needed(index)
-                )
-                if is_plain and ir.merge_axes(i.axes for i in index) == dot.axes:
-                    found.setdefault(view.buffer, (view, index))
-        return [(view, index) for view, index in found.values() if not view.dtype.is_packed]
+        found: dict[ir.Parameter, Access] = {}
+        for view, index in plain_accesses(self._statements[self._statements.index(dot) :]):
+            is_known = all(
+                isinstance(i, ir.Index | ir.Apply | ir.Constant) for i in self.needed(index)
+            )
+            if is_known and ir.merge_axes(i.axes for i in index) == dot.axes:
+                found.setdefault(view.buffer, (view, index))
+        return list(found.values())
+
+    def strips(self, dot: ir.Dot) -> Iterator[tuple[Access, ir.Axis, ir.Axis]]:
+        """The accesses around a dot that take a part of each row, as one head of several does.
+
+        Each comes with the axis that crosses the rows, and the one along them.
+        """
+        for view, index in plain_accesses(self._statements):
+            along, axes = contiguous_axis(view, index), ir.merge_axes(i.axes for i in index)
+            if along in (*dot.axes, dot.axis) and along.whole and len(axes) == 2:
+                is_whole_row = index[-2:][0].axes and view.shape[-1] == self.bounds.length(along)
+                if not is_whole_row:
+                    yield (view, index), axes[axes[0] is along], along
 
     def order(self, holder: Holder) -> ir.Axes:
         """The axes of a kept tile, from outermost to innermost."""
@@ -275,7 +287,7 @@ class _Nest:
         # Indices become no vectors, but all else must fit in a register.
         data = [x for x in self._needed if axis in x.axes and not _is_position(x)]
         widest = max((x.dtype.alignment for x in data), default=8)
-        if widest <= 4 and any(getattr(x, "name", None) in ir.MATHS_FUNCTIONS for x in data):
+        if widest <= 4 and any(getattr(x, "name", None) in ir.POLYNOMIALS for x in data):
             # Independent polynomials hide each other's latency.
             widest = 1
         return axis, max(_ROW_ALIGNMENT // widest, _LANES) if self.is_streaming else _LANES

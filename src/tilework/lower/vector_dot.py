@@ -29,6 +29,8 @@ _MOST_PREFETCHES = 3
 # In bytes, how far ahead of a stream that is read once its prefetches run.
 _STREAM_AHEAD = 4096
 _MANY_ROWS = 48
+# One part in this many is worth a narrower block.
+_LEAST_WASTE = 16
 # A register block's accumulators, by row and vector.
 Block: TypeAlias = dict[tuple[int, int], Register]
 
@@ -46,6 +48,14 @@ class RegisterBlocking:
         self.plan = frame.plans[dot]
         self.instruction = self.plan.instruction
         self.rows, self.columns = dot.axes
+        # Linked dots are often narrow. Rows in scratch can come in whole blocks, so that the code
+        # goes into blocks of every width, rather than of every height.
+        self._pads_rows = (
+            frame.link is not None
+            and self.plan.lhs is self.plan.rhs is None
+            and not tile_lengths(self.rows, frame.tiling, frame.bounds)
+            and frame.tiling.sizes[self.rows] % self.instruction.block[0] == 0
+        )
         # By side: 0 is the left.
         self._staged: dict[int, StagedFactor] = {}
 
@@ -81,6 +91,8 @@ class RegisterBlocking:
         """Copy the right factor near at hand, so that each row is read once and meets all of it."""
         self._staged[1] = StagedFactor(self.frame, self.dot, 1)
         for row, height in self._row_blocks():
+            if self.frame.link:
+                self._prefetch_strips(row, height)
             for column, vectors in self._column_blocks():
                 self._block(row, column, height, vectors)
 
@@ -95,6 +107,10 @@ class RegisterBlocking:
 
     def _row_blocks(self) -> Iterator[tuple[Expr, int]]:
         frame, most = self.frame, self.instruction.block[0]
+        if self._pads_rows:
+            with self.code.loop(0, frame.spans[self.rows].length, most) as row:
+                yield row, most
+            return
         unit = (
             frame.bounds.multiple(self.rows.stop) if frame.bounds.length(self.rows) is None else 0
         )
@@ -112,7 +128,11 @@ class RegisterBlocking:
 
     def _column_blocks(self) -> Iterator[tuple[Expr, int]]:
         frame, lanes, vectors = self.frame, self.instruction.lanes, self.plan.vectors
-        if self.plan.rhs is None and tile_lengths(self.columns, frame.tiling, frame.bounds):
+        is_known = tile_lengths(self.columns, frame.tiling, frame.bounds)
+        # A packed weight's last panel may be mostly padding.
+        length = frame.bounds.length(self.columns) or 0
+        is_wasteful = -length % (vectors * lanes) // lanes * lanes * _LEAST_WASTE > length
+        if (self.plan.rhs is None or is_wasteful) and (is_known or self._pads_rows):
             yield from self._blocks(self.columns, lanes, vectors)
             return
         # Narrower blocks of every width are not worth their code. Tiles and panels are padded.
@@ -246,6 +266,17 @@ class RegisterBlocking:
                     address = frame.address(view, (frame.element(x, point) for x in index))
                     frame.code.effect("prefetch", address.memory, address.offset)
 
+    def _prefetch_strips(self, row: Expr, height: int) -> None:
+        """The next task takes the strips beside this one's, which no prefetcher would guess."""
+        frame = self.frame
+        for (view, index), across, along in frame.strips(self.dot):
+            width = view.dtype.nbytes(frame.tiling.sizes[along])
+            with self.code.loop(row, row + height) as i:
+                point = Point({across: i, along: ex.lift(0)})
+                address = frame.address(view, (frame.element(x, point) for x in index))
+                for line in range(width, 2 * width, _CACHE_LINE):
+                    self.code.effect("prefetch", address.memory, address.offset + line)
+
     def _next_page(self) -> Expr | None:
         """If a table says where the right factor lies, the bytes from there to its next entry's."""
         frame, rhs = self.frame, self.plan.rhs
@@ -279,7 +310,7 @@ class RegisterBlocking:
         """While panels go by one block of rows, fetch the next block, a share with each panel."""
         height, width = self.instruction.block[0], self.plan.vectors * self.instruction.lanes
         share = ceil_div(height, ceil_div(self.frame.tiling.sizes[self.columns], width))
-        if self.plan.rhs is None and share <= _MOST_PREFETCHES:
+        if self.plan.rhs is None and not self.frame.link and share <= _MOST_PREFETCHES:
             (memory, first), (_, second) = (self._locate(0, row + i, word) for i in (0, 1))
             for i in range(share):
                 ahead = height + ex.minimum(column // width * share + i, height - 1)

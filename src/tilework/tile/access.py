@@ -1,9 +1,12 @@
 """Which way a kernel's loads and stores run through memory."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from tilework.tile import ir
 from tilework.tile.bounds import Bounds
+
+Access: TypeAlias = tuple[ir.View, tuple[ir.Value, ...]]
 
 
 def contiguous_axis(view: ir.View, index: Sequence[ir.Value]) -> ir.Axis | None:
@@ -24,6 +27,22 @@ def contiguous_axes(statements: Iterable[ir.Statement]) -> Iterator[ir.Axis | No
             yield contiguous_axis(statement.view, statement.operands)
         elif isinstance(statement, ir.Store):
             yield from [contiguous_axis(write.view, write.index) for write in statement.writes] * 2
+
+
+def plain_accesses(statements: Iterable[ir.Statement]) -> Iterator[Access]:
+    """The loads and writes of whole bytes whose indices come from no tile in memory."""
+    for x in statements:
+        writes = [(w.view, w.index) for w in x.writes] if isinstance(x, ir.Store) else []
+        for view, index in [(x.view, x.operands)] if isinstance(x, ir.Load) else writes:
+            if not view.dtype.is_packed and all(map(is_arithmetic, index)):
+                yield view, index
+
+
+def is_arithmetic(index: ir.Value) -> bool:
+    """Whether it follows from positions and scalars."""
+    if isinstance(index, ir.Apply):
+        return not index.axes or all(map(is_arithmetic, index.operands))
+    return not index.axes or isinstance(index, ir.Index)
 
 
 def main_axes(kernel: ir.Kernel, bounds: Bounds) -> list[ir.Axis | None]:

@@ -18,6 +18,8 @@ FEW_ROWS = 6
 _STREAMS, _STREAM_LENGTH = 8, 2048
 # Up to this many rows, staging that factor takes about as long as multiplying it.
 _SHORT = 128
+# Linked dots stage their right factors for each tile of rows, and rescale for each of columns.
+_LINKED_TILE, _LINKED_BLOCK = (264, 256), (6, 16)
 # What a length that is not yet known is taken for.
 _UNKNOWN_LENGTH = 1024
 
@@ -37,9 +39,23 @@ def dot_sizes(kernel: ir.Kernel, bounds: Bounds, blocking: Blocking) -> dict[ir.
         elif blocking.product and dot.axes == kernel.grid[-2:]:
             batches = math.prod(bounds.length(axis) or 1 for axis in kernel.grid[:-2])
             sizes = _product_sizes(dot, batches, bounds, blocking.product)
+        elif blocking.product and link_axis(kernel):
+            lengths = map(bounds.length, dot.axes)
+            sizes = *map(_even_share, lengths, _LINKED_TILE, _LINKED_BLOCK), blocking.depth
         wanted |= zip(dot.axes, sizes, strict=False)
         wanted.setdefault(dot.axis, sizes[2])
     return wanted
+
+
+def link_axis(kernel: ir.Kernel) -> ir.Axis | None:
+    """The loop that takes one dot's columns and another's terms, as attention's over its keys."""
+    dots = [x for x in kernel.statements() if isinstance(x, ir.Dot)]
+    links = {dot.axes[1] for dot in dots} & {dot.axis for dot in dots if not dot.axis.whole}
+    return links.pop() if len(links) == 1 else None
+
+
+def _even_share(length: int | None, most: int, multiple: int) -> int:
+    return _share(length, ceil_div(length, most), multiple) if length else most
 
 
 def _product_sizes(

@@ -22,6 +22,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "erf": np.vectorize(math.erf, otypes=[float]),
     "gelu": np.vectorize(lambda x: x * math.erfc(-x / math.sqrt(2)) / 2, otypes=[float]),
     "silu": lambda x: x / (1 + np.exp(-x, dtype=float)),
+    "rough_exp": np.exp,
+    "rough_gelu": lambda x: _FUNCTIONS["gelu"](x),
     # NumPy refuses negative powers of integers, which truncate.
     "pow": lambda x, y: (
         x**y

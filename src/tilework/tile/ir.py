@@ -25,7 +25,10 @@ MATHS_FUNCTIONS = BINARY_FUNCTIONS.union(
     ("sin", "cos", "tan", "asin", "acos", "atan"),
     ("sinh", "cosh", "tanh", "asinh", "acosh", "atanh"),
 )
-FLOAT_OPERATIONS = MATHS_FUNCTIONS | {"divide", "sqrt", "round", "floor", "ceil", "trunc"}
+# Good to BF16's digits, in far fewer instructions.
+ROUGH_FUNCTIONS = frozenset({"rough_exp", "rough_gelu"})
+POLYNOMIALS = MATHS_FUNCTIONS | ROUGH_FUNCTIONS
+FLOAT_OPERATIONS = POLYNOMIALS | {"divide", "sqrt", "round", "floor", "ceil", "trunc"}
 ARITHMETIC = frozenset({"add", "subtract", "multiply", "floor_divide", "remainder", "pow"}).union(
     ("negative", "abs", "minimum", "maximum")
 )

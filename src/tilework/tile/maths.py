@@ -23,6 +23,7 @@ asin, acos, atan = map(_unary, ("asin", "acos", "atan"))
 sinh, cosh, tanh = map(_unary, ("sinh", "cosh", "tanh"))
 asinh, acosh, atanh = map(_unary, ("asinh", "acosh", "atanh"))
 erf, gelu, silu = map(_unary, ("erf", "gelu", "silu"))
+rough_exp, rough_gelu = map(_unary, ("rough_exp", "rough_gelu"))
 atan2, hypot, logaddexp, pow = map(_binary, ("atan2", "hypot", "logaddexp", "pow"))
 
 

@@ -8,7 +8,9 @@ from conformance import assert_close, assert_same, has_identical_rows, name_of, 
 
 import tilework as tw
 from tilework.dtypes import DType, cast
+from tilework.ir import symbol
 from tilework.nn.kv_cache import LayerCache, Placement
+from tilework.tensor.compiling.frozen import Frozen
 
 
 def reference(q, k, v, mask=None, **options):
@@ -190,33 +192,54 @@ def test_attention_matches_torch(device, masking):
 
 
 def test_an_added_mask_of_the_lowest_number_leaves_a_row_its_plain_mean(device):
-    q, k, mask = normal(3, 8), normal(70, 8, seed=1), np.zeros((3, 70), np.float32)
-    mask[0, 5:] = mask[1] = DType.FP32.min
-    expected = reference(q, k, k, mask)
-    assert_close(expected[1], k.mean(0))
-    assert_close(run(device, tw.nn.attention, q, k, k, mask), expected)
+    q, k, mask = normal(3, 8), normal(300, 8, seed=1), np.zeros((3, 300), np.float32)
+    mask[0, :290] = mask[1] = DType.FP32.min
+
+    def attend(*inputs):
+        return [tw.nn.attention(*inputs, causal=causal) for causal in (False, True)]
+
+    whole, causal = run(device, attend, q, k, k, mask)
+    assert_close(whole, reference(q, k, k, mask))
+    assert_close(whole[1], k.mean(0), scale=1)
+    assert_close(causal, reference(q, k, k, np.where(np.tri(3, 300), mask, -np.inf)))
 
 
 def test_ragged_attention_keeps_each_text_to_itself(device):
-    starts, firsts = np.int32([0, 150, 151, 151, 170]), np.int32([0, 1, 2, 2, 3])
-    q, k, v = normal(170, 2, 32), normal(170, 2, 32, seed=1), normal(170, 2, 20, seed=2)
-    bias = normal(2, 299, seed=3)
+    starts, firsts = np.int32([0, 270, 271, 271, 290]), np.int32([0, 1, 2, 2, 3])
+    q, k, v = normal(290, 2, 32), normal(290, 2, 32, seed=1), normal(290, 2, 20, seed=2)
+    bias = normal(2, 539, seed=3)
 
     def attend(q, k, v, leaders, bias, starts, firsts):
         alone = tw.nn.ragged_attention(leaders, k, v, starts, query_starts=firsts)
         return tw.nn.ragged_attention(q, k, v, starts, bias), alone
 
     symbolic = {i: {0: "tokens"} for i in range(3)}
-    leaders = q[[0, 150, 151]]
+    leaders = q[[0, 270, 271]]
     y, alone = run(device, attend, q, k, v, leaders, bias, starts, firsts, symbolic=symbolic)
-    for text, (start, end) in enumerate([(0, 150), (150, 151), (151, 170)]):
+    for text, (start, end) in enumerate([(0, 270), (270, 271), (271, 290)]):
         heads, places = [x[start:end].swapaxes(0, 1) for x in (q, k, v)], np.arange(end - start)
-        expected = reference(*heads, bias[:, 149 + places - places[:, None]]).swapaxes(0, 1)
+        expected = reference(*heads, bias[:, 269 + places - places[:, None]]).swapaxes(0, 1)
         assert_close(y[start:end], expected, scale=np.abs(v).max())
         assert_close(alone[text], reference(*heads)[:, 0], scale=np.abs(v).max())
-    for wrong in ([0, 151, 151, 151, 170], [0, 150, 151, 151, 171]):
+    for wrong in ([0, 271, 271, 271, 290], [0, 270, 271, 271, 291]):
         with pytest.raises(tw.IndexOutOfRangeError):
             run(device, attend, q, k, v, leaders, bias, np.int32(wrong), firsts, symbolic=symbolic)
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_one_attention_kernel_serves_every_length(device, precision):
+    def attend(inputs, _):
+        q, k, v = (x.reshape((-1, 2, 32)).permute_dims((1, 0, 2)) for x in inputs)
+        return [tw.nn.attention(q, k, v).permute_dims((1, 0, 2))]
+
+    specs = [tw.TensorSpec((symbol(name), 64), DType.FP32) for name in ("queries", "keys", "keys")]
+    frozen = Frozen.compile(attend, specs, [], device=device, precision=precision)
+    assert len(frozen.program.costs) == 1
+    for lengths in [(1, 1, 1), (1, 77, 77), (5, 16, 16), (47, 33, 33), (267, 307, 307)]:
+        inputs = [normal(length, 64, seed=i) for i, length in enumerate(lengths)]
+        (y,) = frozen(*(tw.asarray(x, device=device) for x in inputs))
+        expected = reference(*(x.reshape(-1, 2, 32).swapaxes(0, 1) for x in inputs))
+        assert_close(y.numpy().swapaxes(0, 1), expected, scale=4 if precision == "fp32" else 2**14)
 
 
 def test_a_query_that_sees_no_key_gives_zeros(device):

@@ -253,3 +253,27 @@ def test_near_misses_of_attention_are_left_as_they_are(name):
     inputs = [normal(2, 6, 6, seed=i) for i in range(3)]
     kernels = check(get_device("cpu"), NEAR_MISSES[name], *inputs)
     assert not any("attention" in kernel for kernel in kernels)
+
+
+@pytest.mark.parametrize("precision", ["bf16", "int8"])
+def test_attention_under_a_lower_precision_is_good_to_bf16(precision):
+    device, layer, inputs = get_device("cpu"), layer_of(t5), (*QKV, added(FULL), BIAS)
+    _, (y,) = compiled(device, layer, *inputs, precision=precision)
+    error = np.abs(y - expected(layer, *inputs)[0]).max()
+    has_instruction = any(each.lhs is DType.BF16 for each in device.target.dot_instructions)
+    assert 2**-14 < error < 2**-6 if has_instruction else error < 2**-18
+
+
+def test_gelu_under_a_lower_precision_is_within_its_stated_bound(device):
+    x = np.concatenate([np.linspace(-12, 12, 4001), [1e-9, -1e-9, 1e30, -1e30]]).astype(np.float32)
+    _, (y,) = compiled(device, lambda f, x: [tw.nn.gelu(x)], x, precision="bf16")
+    error = np.abs(y - torch.nn.functional.gelu(torch.from_numpy(x).double()).numpy())
+    assert (error <= np.minimum(1e-4, 2**-12 * np.abs(x))).all()
+
+
+def test_a_recognized_activation_is_part_of_a_longer_pattern():
+    def gated(f, x, gate, up):
+        return [activations(f, tw.nn.linear(x, gate))[5] * tw.nn.linear(x, up)]
+
+    kernels, _ = compiled(get_device("cpu"), gated, *(normal(4, 8, seed=i) for i in range(3)))
+    assert kernels == ["gated_linear"]

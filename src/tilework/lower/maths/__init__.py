@@ -9,9 +9,9 @@ from functools import partial
 from tilework.dtypes import DType
 from tilework.lower.expressions import Expr
 from tilework.lower.maths.division import floor_divide, remainder
-from tilework.lower.maths.exponentials import cosh, exp, expm1, silu, sinh, tanh
+from tilework.lower.maths.exponentials import cosh, exp, expm1, rough_exp, silu, sinh, tanh
 from tilework.lower.maths.floats import ldexp, product_error
-from tilework.lower.maths.gaussian import erf, gelu
+from tilework.lower.maths.gaussian import erf, gelu, rough_gelu
 from tilework.lower.maths.logarithms import (
     acosh,
     asinh,
@@ -28,7 +28,7 @@ from tilework.lower.maths.trigonometry import acos, asin, atan, atan2, cos, hypo
 FUNCTIONS: dict[str, Callable[..., Expr]] = {
     function.__name__: function
     for function in (
-        *(exp, expm1, sinh, cosh, tanh, silu, erf, gelu),
+        *(exp, expm1, sinh, cosh, tanh, silu, erf, gelu, rough_exp, rough_gelu),
         *(log, log2, log10, log1p, asinh, acosh, atanh, logaddexp, pow),
         *(sin, cos, tan, asin, acos, atan, atan2, hypot),
         *(floor_divide, remainder, ldexp, product_error),

@@ -63,6 +63,17 @@ def exp(x: Expr) -> Expr:
     return apply("ldexp", *exp_parts(at_most(at_least(x, underflow(x)), _overflow(x))))
 
 
+def _power_of_two(x: Decimal) -> Decimal:
+    return 2**x
+
+
+def rough_exp(x: Expr) -> Expr:
+    """To 12 bits, for an `x` that is not positive."""
+    power = at_least(x, underflow(x)) * math.log2(math.e)
+    exponent = apply("round", power)
+    return apply("ldexp", approximate(_power_of_two, power - exponent, -0.5, 0.5, 13), exponent)
+
+
 def exp_of_pair(x: Pair) -> Expr:
     """All but the last rounding is small, so a result that a float can hold is exact."""
     high = at_most(at_least(x.high, underflow(x.high)), _overflow(x.high))

@@ -61,3 +61,17 @@ def gelu(x: Expr) -> Expr:
     mantissa, power = exp_parts(exponent.high, exponent.low)
     tail = apply("ldexp", share * scaled * mantissa, power)
     return at_least(x, -0.0) - tail
+
+
+def _root_of_tail(a: Decimal) -> Decimal:
+    return (_scaled_tail(a) * (-a * a / 2).exp()) ** Decimal("0.125")
+
+
+def rough_gelu(x: Expr) -> Expr:
+    """To within 1e-4. The tail's eighth root is nearly a quintic, so this needs no `exp`."""
+    end = 4.25
+    a = at_most(abs(x), end)
+    tail = approximate(_root_of_tail, a, 0, end, 13)
+    for _ in range(3):
+        tail = tail * tail
+    return fma(-a, tail, at_least(x, -0.0))

@@ -67,6 +67,8 @@ def register(registry: OperationRegistry) -> None:
         reductions.FACTORIES
         | scans.FACTORIES
         | updates.FACTORIES
+        | elementwise.FACTORIES
+        | attention.FACTORIES
         | matmul.FACTORIES
         | groups.FACTORIES
         | channels_last.FACTORIES

@@ -1,19 +1,22 @@
-"""Flash attention over whole tensors, the running softmax that it shares with pages, and RoPE."""
+"""Flash attention, the running softmax that it shares with pages, and RoPE."""
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
 from tilework import tile
 from tilework.dtypes import DType, ElementType
 from tilework.ir import Shape, TensorType, plain_dtype
 from tilework.ops.implementation import Element, Implementation, Kernel
+from tilework.ops.registry import Factory, Precision
+from tilework.runtime import ExecutionContext
 from tilework.tile import Position, Ref, Tile, where, widen
 from tilework.tile.refs import ComputedRef
 from tilework.tile.tracer import Operand
 
-# Gives the scores of the queries and the keys at these indices, after their masks.
-Masking: TypeAlias = Callable[[Tile, Tile, Tile], Tile]
+# Gives the scores after their masks, from the scores and the keys' index.
+Masking: TypeAlias = Callable[[Tile, Tile], Tile]
 # What a mask does. `None` adds floats to the scores, or hides a key where a flag is false.
 # A pair replaces the score by its number, wherever the mask has its flag.
 MaskStep: TypeAlias = tuple[bool, float] | None
@@ -35,6 +38,14 @@ def narrowed(x: Tile, other: ElementType, is_wanted: bool) -> Tile:
     return tile.astype(x, plain_dtype(other)) if is_wanted and is_narrow else x
 
 
+def _rough_bf16(x: Tile) -> Tile:
+    """Ties round away from zero, which takes half the instructions of a cast."""
+    if x.dtype is DType.BF16:
+        return x
+    bits = tile.bitcast(widen(x), DType.UINT32) + 0x8000
+    return tile.bitcast(tile.astype(bits >> 16, DType.UINT16), DType.BF16)
+
+
 class Summary(NamedTuple):
     """A block of values under their softmax weights, in units of the peak score's weight."""
 
@@ -46,17 +57,25 @@ class Summary(NamedTuple):
 class WeightedMean:
     """The mean of values under the softmax of their scores, which arrive a block at a time.
 
-    A block that a row cannot see leaves that row's bits as they were.
+    A block that a row cannot see leaves that row's bits as they were. Unless it `hides` keys, the
+    lowest number is a score like any other.
     """
 
-    def __init__(self, rows: Tile, columns: Tile, dtype: DType) -> None:
+    def __init__(self, rows: Tile, columns: Tile, dtype: DType, hides: bool = True) -> None:
+        self._rows, self._hides = rows, hides
         self._peak = tile.var((rows,), tile.astype(dtype.min, dtype))
         self._weight = tile.var((rows,), tile.astype(0, dtype))
         self._total = tile.var((rows, columns), tile.astype(0, dtype))
 
-    def add(self, scores: Tile, values: Tile, over: Tile, narrow: bool) -> None:
+    def add(
+        self, scores: Tile, values: Tile, over: Tile, narrow: bool, rough: bool = False
+    ) -> None:
         peak = tile.maximum(self._peak.value, tile.max(scores, over))
-        weights, decay = (tile.exp(below(peak, x)) for x in (scores, self._peak.value))
+        powers = (below(peak, x) if self._hides else x - peak for x in (scores, self._peak.value))
+        weights, decay = map(tile.rough_exp if rough else tile.exp, powers)
+        if rough:
+            # The sum takes the same rounded weights as the dot, from half as much memory.
+            weights = tile.var((self._rows, over), _rough_bf16(weights)).value
         self._weight.value = self._weight.value * decay + tile.sum(weights, over)
         self._peak.value = peak
         start = self._total.value * decay
@@ -84,24 +103,38 @@ class WeightedMean:
         return self._peak.value + tile.log(where(weight == 0.0, 1.0, weight))
 
 
-def _attend(
-    q: Ref, k: Ref, v: Ref, i: Tile, keys: Operand, masked: Masking, scale: float, narrow: bool
-) -> tuple[WeightedMean, Tile]:
-    """The queries q[i, D] over the first `keys` rows of k[S, D] and v[S, E], and the axis of E."""
-    e, d = tile.axis(q.shape[-1]), tile.axis(v.shape[-1])
-    query = widen(q[i, e]) * scale
-    mean, query = WeightedMean(i, d, query.dtype), narrowed(query, k.dtype, narrow)
-    for j in tile.loop(keys):
-        mean.add(masked(tile.dot(query, k[j, e], e), i, j), v[j, d], j, narrow)
-    return mean, d
+class _Head(NamedTuple):
+    """One head's q[L, D], k[S, D] and v[S, E]."""
+
+    q: Ref
+    k: Ref
+    v: Ref
+    scale: float
+    # Whether the left factors are rounded to the right ones' type, and whether all are to BF16.
+    narrow: bool
+    rough: bool
+
+    def attend(
+        self, i: Tile, keys: Operand, masked: Masking, hides: bool = False
+    ) -> tuple[WeightedMean, Tile]:
+        """The queries `i` over so many keys, and the axis of E."""
+        q, k, v, scale, narrow, rough = self
+        e, d = tile.axis(q.shape[-1]), tile.axis(v.shape[-1])
+        query = widen(q[i, e]) * scale
+        mean, rough = WeightedMean(i, d, query.dtype, hides), rough and query.dtype is DType.FP32
+        factor = _rough_bf16 if rough else lambda x: x
+        query = factor(narrowed(query, k.dtype, narrow))
+        for j in tile.loop(keys):
+            scores = masked(tile.dot(query, factor(k[j, e]), e), j)
+            mean.add(scores, factor(v[j, d]), j, narrow, rough)
+        return mean, d
 
 
 def _masked(scores: Tile, entry: Tile, step: MaskStep) -> Tile:
     if step is None:
-        return hide(scores, entry) if entry.dtype is DType.BOOL else _seen(scores + widen(entry))
+        return hide(scores, entry) if entry.dtype is DType.BOOL else scores + widen(entry)
     flag, fill = step
-    filled = _seen(tile.astype(fill, scores.dtype))
-    return where(entry, filled, scores) if flag else where(entry, scores, filled)
+    return where(entry, fill, scores) if flag else where(entry, scores, fill)
 
 
 def _seen(scores: Tile) -> Tile:
@@ -124,21 +157,30 @@ def attention(
     order: tuple[int, ...] | None = None,
     shape: Shape = (),
     narrow: bool = False,
+    rough: bool = False,
 ) -> None:
-    """`out` is the result itself, or becomes one of `shape` when its axes are put in `order`."""
+    """`out` is the result itself, or becomes one of `shape` when its axes are put in `order`.
 
-    def masked(scores: Tile, i: Tile, j: Tile) -> Tile:
-        for mask, step in zip(masks, steps, strict=False):
+    A row that sees no key gives zeros, and one that meets a NaN gives NaN, unless `undefined` makes
+    both "zero" or both "nan".
+    """
+    masking = list(zip(masks, steps, strict=False))
+    has_flags = any(mask.dtype is DType.BOOL and not step for mask, step in masking)
+
+    def masked(scores: Tile, j: Tile) -> Tile:
+        for mask, step in masking:
             scores = _masked(scores, mask.broadcast((*batch, i, j)), step)
-        return hide(scores, j <= i) if causal else scores
+        if not causal:
+            return scores
+        return hide(_seen(scores) if masks and not has_flags else scores, j <= i)
 
     out = out.permute(order).reshape(shape) if order else out
     for *batch, i in tile.grid(*out.shape[:-1], scalars=len(out.shape) - 2):
-        keys = tile.minimum(tile.max(i, i) + 1, k.shape[-2]) if causal else k.shape[-2]
-        mean, d = _attend(*(x.matrix(batch) for x in (q, k, v)), i, keys, masked, scale, narrow)
-        unseen = (
-            where(tile.astype(keys, tile.INDEX) > 0, math.nan, 0.0) if undefined == "nan" else 0.0
-        )
+        keys = tile.astype(k.shape[-2], tile.INDEX)
+        keys = tile.minimum(tile.max(i, i) + 1, keys) if causal else keys
+        head = _Head(q.matrix(batch), k.matrix(batch), v.matrix(batch), scale, narrow, rough)
+        mean, d = head.attend(i, keys, masked, hides=causal or has_flags)
+        unseen = where(keys > 0, math.nan, 0.0) if undefined == "nan" else 0.0
         out[(*batch, i, d)] = mean.guarded_result() if undefined == "zero" else mean.result(unseen)
 
 
@@ -154,20 +196,23 @@ def ragged_attention(
     *,
     scale: float,
     narrow: bool = False,
+    rough: bool = False,
 ) -> None:
     """Tiles count from a text's start, so its bits depend on no other text."""
 
-    def masked(scores: Tile, i: Tile, j: Tile) -> Tile:
+    def masked(scores: Tile, j: Tile) -> Tile:
         if bias is None:
             return scores
-        return scores + widen(bias.checked()[head, j + (bias.shape[1] // 2 - i)])
+        return scores + widen(bias.checked()[h, j + (bias.shape[1] // 2 - i)])
 
-    for text, head in tile.grid(starts.shape[0] - 1, q.shape[1], scalars=2):
+    for text, h in tile.grid(starts.shape[0] - 1, q.shape[1], scalars=2):
         (first, queries), (start, keys) = (_span(x, text) for x in (query_starts, starts))
-        rows = _from(q, first, head), _from(k, start, head), _from(v, start, head)
+        head = _Head(
+            _from(q, first, h), _from(k, start, h), _from(v, start, h), scale, narrow, rough
+        )
         for i in tile.loop(queries):
-            mean, d = _attend(*rows, i, keys, masked, scale, narrow)
-            out[first + i, head, d] = mean.result()
+            mean, d = head.attend(i, keys, masked)
+            out[first + i, h, d] = mean.result()
 
 
 def _span(starts: Ref, text: Tile) -> tuple[Tile, Tile]:
@@ -189,9 +234,15 @@ def _rope(at: Position, result: TensorType, x: Ref, cos: Ref, sin: Ref) -> Tile:
     return rotated if 2 * half == x.shape[2] else where(d < 2 * half, rotated, own)
 
 
-IMPLEMENTATIONS: dict[str, Implementation] = {
-    "attention": Kernel(attention, streams=(0,), writes_rows=True),
-    "permuted_attention": Kernel(attention, streams=(0,), writes_rows=True),
-    "ragged_attention": Kernel(ragged_attention, streams=(0,), writes_rows=True),
-    "rope": Element(_rope),
+def _entry(source: tile.Source, context: ExecutionContext, precision: Precision) -> Kernel:
+    has_dot = any(each.lhs is DType.BF16 for each in context.device.target.dot_instructions)
+    rough = has_dot and precision in (Precision.BF16, Precision.INT8)
+    return Kernel(source, streams=(0,), writes_rows=True, options={"rough": rough})
+
+
+IMPLEMENTATIONS: dict[str, Implementation] = {"rope": Element(_rope)}
+FACTORIES: dict[str, Factory] = {
+    "attention": partial(_entry, attention),
+    "permuted_attention": partial(_entry, attention),
+    "ragged_attention": partial(_entry, ragged_attention),
 }

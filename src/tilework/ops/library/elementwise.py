@@ -9,8 +9,10 @@ from tilework import tile
 from tilework.dtypes import DType
 from tilework.ir import TensorType
 from tilework.ops.implementation import Element, Implementation, Reads, pointwise
+from tilework.ops.registry import Factory, Precision
+from tilework.runtime import ExecutionContext
 from tilework.tile import Position, Ref, Tile, apply, where
-from tilework.tile.ir import ARITHMETIC, COMPARISONS, FLOAT_OPERATIONS
+from tilework.tile.ir import ARITHMETIC, COMPARISONS, FLOAT_OPERATIONS, ROUGH_FUNCTIONS
 
 
 def gelu(x: Tile, *, approximate: str) -> Tile:
@@ -18,6 +20,15 @@ def gelu(x: Tile, *, approximate: str) -> Tile:
         # (1 + tanh(y)) / 2 is sigmoid(2y), which does not cancel for negative y.
         return x * tile.sigmoid(x * (1.0 + 0.044715 * x * x) * math.sqrt(8 / math.pi))
     return tile.gelu(x)
+
+
+def _rough_gelu(x: Tile, *, approximate: str) -> Tile:
+    is_rough = approximate == "none" and x.dtype is DType.FP32
+    return tile.rough_gelu(x) if is_rough else gelu(x, approximate=approximate)
+
+
+def _gelu(context: ExecutionContext, precision: Precision) -> Element:
+    return pointwise(_rough_gelu if precision in (Precision.BF16, Precision.INT8) else gelu)
 
 
 def _sign(x: Tile) -> Tile:
@@ -48,8 +59,9 @@ def _bitcast(at: Position, result: TensorType, x: Ref, *, dtype: DType) -> Tile:
     return tile.bitcast(x[at], dtype)
 
 
+_PRIMITIVES = (ARITHMETIC | COMPARISONS | FLOAT_OPERATIONS) - ROUGH_FUNCTIONS - {"gelu"}
 _FORMULAS: dict[str, Callable[..., Tile]] = {
-    **{name: partial(apply, name) for name in sorted(ARITHMETIC | COMPARISONS | FLOAT_OPERATIONS)},
+    **{name: partial(apply, name) for name in sorted(_PRIMITIVES)},
     **{
         f"{kind}_{name}": partial(apply, name)
         for kind in ("logical", "bitwise")
@@ -70,7 +82,6 @@ _FORMULAS: dict[str, Callable[..., Tile]] = {
     "rsqrt": lambda x: 1.0 / tile.sqrt(x),
     "relu": lambda x: tile.maximum(x, 0.0),
     "sigmoid": tile.sigmoid,
-    "gelu": gelu,
 }
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
@@ -86,3 +97,4 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
     "ones": _constant(1),
     "full": Element(lambda at, result, value: value[()], Reads.SAME_PLACE, is_free=True),
 }
+FACTORIES: dict[str, Factory] = {"gelu": _gelu}
