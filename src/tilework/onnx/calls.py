@@ -17,7 +17,7 @@ from tilework.onnx import control
 from tilework.onnx.control import Enter, Pause, Subgraph
 from tilework.onnx.instructions import Instruction
 from tilework.onnx.operators.table import Form, Step, parameters_of
-from tilework.onnx.sizes import Sizes
+from tilework.onnx.sizes import DERIVED, Sizes
 from tilework.onnx.stages import Collect, Frame, Read
 from tilework.onnx.values import MOST_KNOWN, Host, Value, Values, resized
 from tilework.tensor import Tensor
@@ -83,8 +83,8 @@ def _unify(error: Exception, symbolic: Sequence[Dim], sizes: Sizes) -> dict[Dim,
     return {}
 
 
-def _complexity(size: Dim) -> tuple[int, str]:
-    return (len(str(size)), str(size)) if isinstance(size, Expr) else (0, "")
+def _complexity(size: Dim) -> tuple[bool, bool, int, str]:
+    return isinstance(size, Expr), DERIVED in str(size), len(str(size)), str(size)
 
 
 def _compose(first: Mapping[Dim, Dim], second: Mapping[Dim, Dim]) -> dict[Dim, Dim]:

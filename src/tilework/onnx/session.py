@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from tilework.dtypes import Array
-from tilework.errors import ArgumentError, MissingPackageError
+from tilework.errors import ArgumentError, MissingPackageError, ShapeError
 from tilework.onnx.running import Entry, Runner
 from tilework.onnx.signature import ModelMetadata, NodeArg, Signature
 from tilework.onnx.source import Source
@@ -99,7 +99,11 @@ class Session:
             self._starts[_outline(input_feed)] = start
         entry, sizes = start
         tensors = {name: wrap(x, self._device) for name, x in input_feed.items()}
-        outputs = self._runner.run(entry, tensors, dict(sizes))
+        try:
+            outputs = self._runner.run(entry, tensors, dict(sizes))
+        except ShapeError as error:
+            shapes = {name: list(x.shape) for name, x in input_feed.items()}
+            raise ShapeError(f"The model cannot take inputs of shapes {shapes}. {error}") from None
         return outputs if places is None else [outputs[place] for place in places]
 
     def _find(self, names: Sequence[str]) -> list[int]:

@@ -117,9 +117,9 @@ class Signature(msgspec.Struct, frozen=True):
                     dims.append(size)
                     continue
                 # ONNX Runtime does not hold a model to its word that two sizes are one.
-                name = name_symbol("axis", declared)
+                name = name_symbol(declared or "")
                 if declared is None or sizes.get(name, size) != size:
-                    name = name_symbol("axis", x.name, axis)
+                    name = name_symbol(f"{x.name}_axis_{axis}", x.name)
                 sizes[name] = size
                 dims.append(symbol(name))
             types[x.name] = TensorType(tuple(dims), x.dtype)

@@ -6,6 +6,7 @@ cannot settle is answered from the examples, and the answer becomes a guard for 
 
 import hashlib
 import operator
+import re
 from collections.abc import Callable
 from typing import Literal
 
@@ -20,6 +21,7 @@ _FUNCTIONS: dict[Function, Callable[[int, int], int]] = {
     "max": max,
     "divide": operator.floordiv,
 }
+DERIVED = "derived_"
 _NEARLY_EMPTY = 2
 # No tensor's size uses up a margin as wide as this.
 _VAST = 1 << 62
@@ -53,7 +55,8 @@ class Derived(msgspec.Struct, frozen=True, array_like=True, tag=True):
 
 def name_symbol(prefix: str, *origin: object) -> str:
     """The same name for the same origin in every process, since traces are cached."""
-    return f"{prefix}_{hashlib.sha256(repr(origin).encode()).hexdigest()[:10]}"
+    digest = hashlib.sha256(repr((prefix, origin)).encode()).hexdigest()
+    return f"{re.sub(r'^[0-9]|[^A-Za-z0-9]', '_', prefix)}_{digest[:10]}"
 
 
 class Sizes:
@@ -127,7 +130,7 @@ class Sizes:
         return not self.less(a, b) if is_nonnegative(a - b + _NEARLY_EMPTY) else self.less(b, a)
 
     def _derive(self, function: Function, a: Dim, b: Dim) -> Expr | None:
-        derived = Derived(name_symbol(f"derived_{function}", a, b), function, a, b)
+        derived = Derived(name_symbol(DERIVED + function, a, b), function, a, b)
         if not derived.holds(self.examples):
             return None
         self.assumptions[derived] = None

@@ -43,6 +43,8 @@ class _Ending:
 class _Tracer:
     def __init__(self, model: Model, state: State, sizes: Sizes) -> None:
         self._model, self._values = model, Values(state.values, model.constants, sizes)
+        # What the host has read stays known, however long it is.
+        self._known = {name for name, x in state.values.items() if isinstance(x, Known)}
         self._frames, self._bodies = list[Frame](), [model.instructions]
         for frame in state.frames:
             self._enter(frame)
@@ -75,7 +77,7 @@ class _Tracer:
         kept, outputs, items = {}, {}, {}
         for name in [*self._live_names(), *ending.items]:
             value = values[name]
-            if isinstance(value, Host) and value.size <= MOST_KNOWN:
+            if isinstance(value, Host) and (value.size <= MOST_KNOWN or name in self._known):
                 after[name] = Known.of(value.array, value.dtype)
                 continue
             x = values.tensor(value)

@@ -133,7 +133,9 @@ def pad(
         return crop(x)
     if mode != "constant":
         return tw.pad(crop(x), widths, mode)
-    filling = constant_value.reshape(()) if constant_value is not None and constant_value.size else value
+    filling = (
+        constant_value.reshape(()) if constant_value is not None and constant_value.size else value
+    )
     # One end may lose more elements than there are, if the other gains some.
     return crop(tw.pad(x, widths, constant_values=filling))
 
