@@ -199,7 +199,8 @@ class _Call:
         # The host counted the steps under a symbol of its own.
         ends = [self._values.tensor(self._values[name]) for name in outputs]
         self.sizes.equal(ends[-1].shape[0], length) if samples else None
-        return ends[:count], [resized(x, (length, *x.shape[1:])) for x in ends[count:]]
+        stacks = zip(ends[count:], samples, strict=True)
+        return ends[:count], [resized(x, (length, *sample.shape)) for x, sample in stacks]
 
     def _input(self, name: str, form: Form) -> Any:
         if not name:

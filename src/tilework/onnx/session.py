@@ -141,6 +141,7 @@ class _Parsed:
         self._parsed: tuple[Model, Signature] | None = None
 
     def model(self) -> "Model":
+        self._source.check_external()
         return self._parse()[0]
 
     def signature(self) -> bytes:

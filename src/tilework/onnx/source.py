@@ -7,10 +7,9 @@ import weakref
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
-import numpy as np
-
 from tilework.dtypes import Array
 from tilework.errors import ArgumentError, FormatError, NotFoundError
+from tilework.runtime.host import map_file
 
 # Up to this size a file is read at once, and known by its contents.
 _SMALL_BYTES = 1 << 20
@@ -30,24 +29,20 @@ class File:
             raise NotFoundError(f"Cannot open {path}: {reason}. Check the path.") from None
         weakref.finalize(self, os.close, self._descriptor)
         status = os.fstat(self._descriptor)
-        self.size, self._modified = status.st_size, status.st_mtime_ns
-        self._contents: Array | None = None
+        self._version = status.st_size, status.st_mtime_ns
+        self._contents = map_file(self._descriptor, status.st_size)
         # A copy that keeps the size and the modification time still has another change time.
-        self.identity: object = str(path.resolve()), self.size, self._modified, status.st_ctime_ns
-        if self.size <= _SMALL_BYTES:
-            self._contents = self.read(0, self.size)
+        self.identity: object = str(path.resolve()), *self._version, status.st_ctime_ns
+        if status.st_size <= _SMALL_BYTES:
+            self._contents = self._contents.copy()
             self.identity = hashlib.sha256(self._contents.data).digest()
 
-    def read(self, offset: int, length: int) -> Array:
-        if self._contents is not None:
-            return self._contents[offset : offset + length]
-        data, done = np.empty(length, np.uint8), 0
-        while count := os.preadv(self._descriptor, [data[done:].data], offset + done):
-            done += count
+    def read(self) -> Array:
+        """Its bytes, which may be mapped. Call this again before using them at a later time."""
         status = os.fstat(self._descriptor)
-        if done < length or (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+        if self._contents.size > _SMALL_BYTES and (status.st_size, status.st_mtime_ns) != self._version:
             raise FormatError(f"{self.path} has changed since it was loaded. Load it again.")
-        return data
+        return self._contents
 
 
 class Source:
@@ -69,9 +64,12 @@ class Source:
         return tuple(sorted(self._external))
 
     def read(self) -> memoryview:
-        if self._file is None:
-            return memoryview(self._bytes)
-        return self._file.read(0, self._file.size).data
+        return memoryview(self._bytes) if self._file is None else self._file.read().data
+
+    def check_external(self) -> None:
+        """A parsed model has copied all but its external data, which must not have changed."""
+        for file in self._external.values():
+            file.read()
 
     def external(self, location: str) -> File:
         if location not in self._external:

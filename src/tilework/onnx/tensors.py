@@ -45,9 +45,10 @@ def _read_external(tensor: onnx.TensorProto, nbytes: int, source: Source) -> Arr
     entries = {entry.key: entry.value for entry in tensor.external_data}
     file = source.external(entries.get("location", ""))
     offset, length = entries.get("offset", "0"), entries.get("length", str(nbytes))
-    if not (offset.isdecimal() and length.isdecimal() and int(offset) + int(length) <= file.size):
+    data = file.read()
+    if not (offset.isdecimal() and length.isdecimal() and int(offset) + int(length) <= data.size):
         raise _damaged(tensor, f"{length} bytes from {offset} on do not lie inside {file.path}")
-    return file.read(int(offset), int(length))
+    return data[int(offset) :][: int(length)]
 
 
 def _damaged(tensor: onnx.TensorProto, reason: str) -> FormatError:
