@@ -20,8 +20,9 @@ def convert(x: Tensor, dtype: DType, saturate: int = 1) -> Tensor:
     elif dtype is DType.FP8_E4M3 and not saturate:
         x = tw.where(abs(widened(x)) > _E4M3_OVERFLOW, tw.nan, widened(x))
     elif dtype.is_integer and dtype.bits < 32 and dtype_of(x).is_float:
-        # The standard leaves overflow open, and its other implementations wrap.
+        # The standard leaves overflow open. Its reference wraps, but gives 0 in four bits.
         x = x.astype(DType.INT32)
+        x = tw.where(x.astype(dtype) == x, x, 0) if dtype.is_packed else x
     return x.astype(dtype)
 
 

@@ -15,6 +15,10 @@ def _times(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * (int(factor) if factor.is_integer() else factor)
 
 
+def _transposed(x: Tensor, is_wanted: int) -> Tensor:
+    return x.mT if is_wanted and x.ndim > 1 else x
+
+
 @operator("MatMul")
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
@@ -36,7 +40,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    y = _times((a.T if transA else a) @ (b.T if transB else b), alpha)
+    y = _times(_transposed(a, transA) @ _transposed(b, transB), alpha)
     return (y if c is None or beta == 0 else y + _times(c, beta)).astype(dtype_of(a))
 
 
@@ -73,8 +77,7 @@ def fused_matmul(
     transBatchB: int = 0,
 ) -> Tensor:
     def arranged(x: Tensor, moves_rows: int, transposes: int) -> Tensor:
-        x = tw.moveaxis(x, 0, -2) if moves_rows else x
-        return x.mT if transposes and x.ndim > 1 else x
+        return _transposed(tw.moveaxis(x, 0, -2) if moves_rows else x, transposes)
 
     return _times(arranged(a, transBatchA, transA) @ arranged(b, transBatchB, transB), alpha)
 

@@ -12,10 +12,11 @@ from tilework.onnx.operators.table import Node, operator
 from tilework.onnx.types import element_type
 from tilework.tensor import Tensor
 from tilework.tensor.namespace.arguments import dtype_of
+from tilework.tensor.namespace.creation import float_for
 
 # Up to this length one matrix product is the quickest transform. Longer ones are factored.
 _LONGEST_DIRECT = 512
-# The matrix for a prime factor this large takes 500 MB.
+# The matrix for a prime factor this large takes 1 GB.
 _LARGEST_FACTOR = 8192
 
 
@@ -69,7 +70,9 @@ def dft(
     onesided: int = 0,
 ) -> Tensor:
     axis = normalize_axis(-2 if axis is None else axis, x.ndim)
-    size, signal = node.sizes.fixed(x.shape[axis]), tw.moveaxis(widened(x), axis, -1)
+    # A product's rounding errors grow faster than an FFT's, and no `precision` narrows FP64.
+    wide = float_for(DType.INT64, x.device)
+    size, signal = node.sizes.fixed(x.shape[axis]), tw.moveaxis(x.astype(wide), axis, -1)
     length = length or (2 * size - 2 if inverse and onesided else size)
     half = length // 2 + 1
     if inverse and onesided:

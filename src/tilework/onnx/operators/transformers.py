@@ -45,7 +45,7 @@ def _hide_padding(node: Node, heads: Attention, mask: Tensor | None, penalty: fl
     elif mask.ndim == 1 and node.sizes.equal(mask.size, batch):
         seen = places < by_batch(mask)
     elif mask.ndim == 1 and node.sizes.equal(mask.size, 2 * batch):
-        seen = (places < by_batch(mask[:batch])) & (places >= by_batch(mask[batch:]))
+        seen = (places < by_batch(mask[:batch])) & (places >= by_batch(mask[batch : 2 * batch]))
     else:
         node.refuse(f"a mask of shape {list(mask.shape)}")
     return heads.masked(tw.where(seen, 0.0, penalty))

@@ -19,6 +19,7 @@ from tilework.onnx.operators.arguments import (
     widened,
 )
 from tilework.onnx.operators.table import Node, operator
+from tilework.onnx.values import resized
 from tilework.tensor import Tensor
 from tilework.tensor.namespace.arguments import dtype_of
 from tilework.tensor.namespace.creation import as_operand
@@ -27,12 +28,13 @@ _AUTO_PADS = "NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"
 
 
 class Windows(NamedTuple):
-    """Where the windows lie. Each field has an entry for every spatial axis."""
+    """Where the windows lie. Each list has an entry for every spatial axis."""
 
     shape: list[int]
     strides: list[int]
     dilations: list[int]
     padding: list[tuple[Dim, Dim]]
+    node: Node
 
     @property
     def is_constant(self) -> bool:
@@ -52,7 +54,8 @@ class Windows(NamedTuple):
     def apply(self, name: str, x: Tensor, fill: float, *operands: Any, **options: Any) -> Any:
         """Call `nn`'s function of this name and rank. It takes only constant paddings."""
         x, padding = (x, self.padding) if self.is_constant else (self.padded(x, fill), 0)
-        function = getattr(nn, f"{name}{len(self.shape)}d")
+        if (function := getattr(nn, f"{name}{len(self.shape)}d", None)) is None:
+            self.node.refuse(f"an input of {x.ndim} dimensions")
         return function(
             x, *operands, stride=self.strides, padding=padding, dilation=self.dilations, **options
         )
@@ -74,8 +77,7 @@ def place_windows(
     for name in others:
         node.refuse(f"the attribute {name}")
     expect_supported(node, "auto_pad", auto_pad, _AUTO_PADS)
-    if (rank := x.ndim - 2) not in (1, 2, 3):
-        node.refuse(f"an input of {x.ndim} dimensions")
+    rank = x.ndim - 2
     shape = (
         kernel_shape or [] if weight is None else [node.sizes.fixed(n) for n in weight.shape[2:]]
     )
@@ -95,7 +97,7 @@ def place_windows(
         axes = zip(x.shape[2:], map(span, shape, dilations), strides, strict=True)
         totals = (node.sizes.maximum(reach - 1 - (n - 1) % stride, 0) for n, reach, stride in axes)
         padding = [_halves(total, auto_pad) for total in totals]
-    return Windows(shape, strides, dilations, padding)
+    return Windows(shape, strides, dilations, padding, node)
 
 
 def _halves(total: Dim, auto_pad: str) -> tuple[Dim, Dim]:
@@ -181,8 +183,6 @@ def deform_conv(
     **placing: Any,
 ) -> Tensor:
     """The shapes give both numbers of groups."""
-    if x.ndim != 4:
-        node.refuse(f"an input of {x.ndim} dimensions")
     windows = place_windows(node, x, weight, **placing)
     y: Tensor = windows.apply("deform_conv", x, 0, offset, weight, bias, mask=mask)
     return y
@@ -212,6 +212,9 @@ def average_pool(
     node: Node, x: Tensor, *, ceil_mode: int = 0, count_include_pad: int = 0, **placing: Any
 ) -> Tensor:
     windows = place_windows(node, x, **placing)
+    if ceil_mode and count_include_pad and max(windows.dilations) > 1:
+        # The standard's tests then count the taps that overhang, and ONNX Runtime does not.
+        node.refuse("dilations, ceil_mode and count_include_pad together")
 
     def pool(image: Tensor) -> Tensor:
         options = {"ceil_mode": ceil_mode, "count_include_pad": count_include_pad}
@@ -273,6 +276,9 @@ def columns_to_image(
     places = windows.patches(windows.padded(numbers, as_operand(count)))[0, 0]
     places = tw.moveaxis(places, range(rank, 2 * rank), range(rank)).flatten()
     planes = x.shape[0], x.shape[1] // math.prod(block_shape)
+    terms = x.reshape(*planes, math.prod(block_shape) * x.shape[2])
+    if not node.sizes.equal(places.size, terms.shape[2]):
+        raise ShapeError(f"{x.type} does not hold the patches of {image_shape}. Check the strides.")
     zeros = tw.zeros((*planes, count + 1), dtype=dtype_of(x))
-    sums = tw.put(zeros, places, x.reshape(*planes, places.size), axis=2, accumulate=True)
+    sums = tw.put(zeros, resized(places, terms.shape[2:]), terms, axis=2, accumulate=True)
     return sums[..., :count].reshape(*planes, *image_shape)
