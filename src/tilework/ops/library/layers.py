@@ -8,7 +8,10 @@ from tilework.tile import Ref, Tile, widen
 
 def _log_probability(score: Tile, row: Tile, over: Tile) -> Tile:
     largest = tile.max(row, over)
-    return (score - largest) - tile.log(tile.sum(tile.exp(row - largest), over))
+    # The peak's weight of 1 is kept out of the sum, in which it would swamp weights that are small.
+    ties = tile.sum(tile.astype(row == largest, row.dtype), over) - 1.0
+    others = tile.sum(tile.where(row == largest, 0.0, tile.exp(row - largest)), over)
+    return (score - largest) - tile.apply("log1p", others + ties)
 
 
 @tile.kernel
