@@ -84,13 +84,31 @@ def test_threads_follow_pytorchs_setting_unless_given(monkeypatch):
     assert asked == [1, 5, 3]
 
 
-def test_layers_stay_whole(programs):
+@pytest.mark.parametrize("is_training", [False, True])
+def test_layers_stay_whole(programs, is_training):
     encoder = nn.TransformerEncoderLayer(32, 4, 64, 0.0, "gelu", batch_first=True)
-    assert_agrees(encoder, [torch.randn(2, 7, 32)])
+    assert_agrees(encoder.train(is_training), [torch.randn(2, 7, 32)])
     (frozen,) = programs
     names = {op.name for op in frozen.graph.operations}
     assert {"attention", "layer_norm", "gelu", "linear"} <= names
     assert not names & {"matmul", "exp", "erf", "mean"}
+
+
+def test_pytorchs_fused_transformer_layers_take_masks():
+    encoder = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True, norm_first=True).eval()
+    attention = nn.MultiheadAttention(32, 4, batch_first=True).eval()
+
+    def layers(x, padding, future):
+        return (
+            encoder(x, src_key_padding_mask=padding),
+            encoder(x, future, padding),
+            attention(x, x, x, padding),
+            attention(x, x, x, attn_mask=future, need_weights=False)[0],
+            attention(x, x, x, average_attn_weights=False),
+        )
+
+    padding, future = torch.arange(7) > torch.tensor([[3], [9]]), torch.ones(7, 7).triu(1).bool()
+    assert_agrees(layers, (torch.randn(2, 7, 32), padding, future))
 
 
 # Sizes and numbers
@@ -103,7 +121,10 @@ def test_a_new_size_compiles_nothing(programs):
         length = x.shape[1]
         x = (x + positions[:length]).view(-1, length, 2, 4).transpose(1, 2)
         y = F.scaled_dot_product_attention(x, x, x, is_causal=True).flatten(1, 2)
-        return torch.cat([y[:, 1:-1:2], y[:, -3:]], 1) / length**0.5 + torch.arange(length).sum() * length
+        return (
+            torch.cat([y[:, 1:-1:2], y[:, -3:]], 1) / length**0.5
+            + torch.arange(length).sum() * length
+        )
 
     sizes = (3, 6), (5, 9), (2, 30)
     assert_agrees(attend, *([torch.randn(*size, 8)] for size in sizes), dynamic=True)
@@ -259,7 +280,7 @@ def test_one_warning_names_the_operators_that_run_in_pytorch(programs):
     fast, x = compiled(spectrum), torch.rand(9)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        assert_close([fast(x), fast(x + 1)], [spectrum(x), spectrum(x + 1)])
+        assert_close([fast(x), fast(x[2:])], [spectrum(x), spectrum(x[2:])])
     (warning,) = [str(each.message) for each in caught if each.category is FallbackWarning]
     assert warning.count("aten.lgamma") == warning.count("aten._fft_r2c") == 1
     ran = {op.name for frozen in programs for op in frozen.graph.operations}
@@ -299,8 +320,8 @@ def test_training_takes_the_steps_that_pytorch_takes():
 
 
 def test_a_call_that_forgets_no_grad_is_right_and_can_be_differentiated():
-    module, x = perceptron(), torch.randn(4, 64, requires_grad=True)
-    got, expected = compiled(module)(x).relu_(), module(x).relu_()
+    module, x = perceptron(), torch.randn(4, 5, 64, requires_grad=True)
+    got, expected = compiled(module, dynamic=True)(x).relu_(), module(x).relu_()
     sources = x, *module.parameters()
     gradients = [torch.autograd.grad(y.square().sum(), sources) for y in (got, expected)]
     assert_close((got, gradients[0]), (expected, gradients[1]), rtol=1e-4, atol=1e-4)

@@ -42,8 +42,8 @@ def partition(
 
     `weights` are the positions of the inputs that seldom change.
     """
-    placeholders = module.graph.find_nodes(op="placeholder")
-    splitter = _Splitter({placeholders[position] for position in weights}, options)
+    inputs = enumerate(module.graph.find_nodes(op="placeholder"))
+    splitter = _Splitter({node for position, node in inputs if position in weights}, options)
     token = stream.tracing.set(True)
     try:
         for node in module.graph.nodes:
@@ -95,11 +95,13 @@ class _Splitter:
             self._check(node)
             self._tensors[node] = self._translate(node)
         except TileworkError as error:
+            # Without the remedy, which is for those who call `tw` themselves.
+            reason = str(error).partition(". ")[0].removesuffix(".")
             # Random numbers come from PyTorch's generator by design.
             is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
             is_expected = _packet(node) in _BOOKKEEPING or node.target is operator.getitem
             if not (is_expected or (is_random and find_row(node.target) is None)):
-                self.refusals.setdefault(_name(node), str(error))
+                self.refusals.setdefault(_name(node), reason)
             return False
         return True
 
@@ -107,14 +109,15 @@ class _Splitter:
         if find_row(node.target) is None:
             raise UnsupportedError("")
         missing = self._options.device.properties.missing_dtypes
-        for x in [x for each in (node, *node.all_input_nodes) for x in _traced_tensors(each)]:
+        tensors = [x for each in (node, *node.all_input_nodes) for x in _traced_tensors(each)]
+        for x in tensors:
             if x.device.type != "cpu" or x.layout is not torch.strided or x.is_neg():
                 raise UnsupportedError("a tensor is not a plain one in the host's memory")
             if x.dtype not in CARRIERS or as_dtype(x.dtype) in missing:
                 raise UnsupportedError(f"a tensor is {x.dtype}")
+        if not all(each in self._symbols for each in free_symbols([x.shape for x in tensors])):
+            raise UnsupportedError("a shape depends on data")
         results = _traced_tensors(node)
-        if not all(each in self._symbols for each in free_symbols([x.shape for x in results])):
-            raise UnsupportedError("its shape depends on data")
         is_read_raw = any(_packet(user) in _READS_STORAGE for user in node.users)
         if is_read_raw and not node.target.is_view and not all(map(is_dense, results)):
             raise UnsupportedError("its result has gaps, which `as_strided` can see")

@@ -118,15 +118,12 @@ def _elu(x: Tensor, alpha: Any = 1, scale: Any = 1, input_scale: Any = 1) -> Ten
     return tw.where(x > 0, _scaled(x, scale), tw.expm1(_scaled(x, input_scale)) * (alpha * scale))
 
 
-def _hard_sigmoid(x: Tensor) -> Tensor:
-    return tw.clip(x + 3, 0, 6) / 6
-
-
-for _name in """
+_SAME_NAMES = """
     abs acos acosh asin asinh atan atan2 atanh bitwise_and bitwise_or bitwise_xor ceil copysign cos
-    cosh erf exp expm1 floor hypot log log10 log1p log2 logaddexp maximum minimum reciprocal
-    remainder round rsqrt sigmoid sin sinh sqrt tan tanh trunc floor_divide
-""".split():
+    cosh erf exp expm1 floor floor_divide hypot log log10 log1p log2 logaddexp maximum minimum
+    reciprocal remainder round rsqrt sigmoid sin sinh sqrt tan tanh trunc
+"""
+for _name in _SAME_NAMES.split():
     _arithmetic(_name, getattr(tw, _name))
 
 _arithmetic("neg", tw.negative)
@@ -148,7 +145,7 @@ _arithmetic("leaky_relu", lambda x, slope=0.01: tw.where(x > 0, x, x * slope))
 _arithmetic("elu", _elu)
 _arithmetic("gelu", nn.gelu)
 _arithmetic("silu", nn.silu)
-_arithmetic("hardsigmoid", _hard_sigmoid)
+_arithmetic("hardsigmoid", lambda x: tw.clip(x + 3, 0, 6) / 6)
 _arithmetic("hardswish", lambda x: x * tw.clip(x + 3, 0, 6) / 6)
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):

@@ -10,7 +10,7 @@ from tilework.ir import Shape
 from tilework.ir.rules import replace_axis
 from tilework.tensor.namespace.indexing import assign
 from tilework.tensor.tensor import Tensor, apply
-from tilework.torch.operators.table import Call, cropped, filled, row, with_axis
+from tilework.torch.operators.table import Call, cropped, filled, fitted, row, with_axis
 
 # PyTorch's names for how a write combines with what is there, and the IR's.
 _REDUCTIONS = {
@@ -109,6 +109,15 @@ def _index_put(
         return assign(x, key, values)
     places = tw.arange(x.size).reshape(x.shape)[key]
     return tw.put(x.reshape(-1), places, values, accumulate=True)
+
+
+@row("masked_scatter")
+def _masked_scatter(call: Call, x: Tensor, mask: Tensor, values: Tensor) -> Tensor:
+    if 0 in values.shape:
+        return x
+    mask = tw.broadcast_to(fitted(mask, call.shape), call.shape)
+    places = tw.maximum(tw.cumulative_sum(mask.reshape(-1)) - 1, 0).reshape(call.shape)
+    return tw.where(mask, tw.take(values.reshape(-1), places), x)
 
 
 @row("searchsorted")

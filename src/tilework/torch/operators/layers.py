@@ -1,9 +1,8 @@
-"""Products, attention, convolution, norms and pooling, each as one operation.
+"""Products, convolution, norms and pooling, each as one operation.
 
 Results that only a backward pass needs are recorded too, and dropped if nothing reads them.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +19,7 @@ Steps = Sequence[int]
 
 def _product(a: Tensor, b: Tensor, dtype: DType) -> Tensor:
     """PyTorch spells a linear layer as rows that are flattened, times a weight that is turned."""
+    b = fitted(b, (*a.shape[:-2], a.shape[-1], b.shape[-1]))
     turn, whole = b.value.step, unreshaped(a)
     if b.ndim == 2 and whole.ndim > 2 and whole.shape[-1] == a.shape[-1]:
         a = whole
@@ -43,41 +43,6 @@ def _add_product(
     return y if beta == 0 else y + (bias if beta == 1 else bias * converted(beta, call.wide))
 
 
-@row("_scaled_dot_product_flash_attention_for_cpu")
-def _attention(
-    call: Call,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    dropout: float = 0.0,
-    causal: bool = False,
-    attn_mask: Tensor | None = None,
-    scale: float | None = None,
-) -> list[Tensor]:
-    depth, mask = q.shape[-1], attn_mask
-    if dropout or not (scale is not None or isinstance(depth, int)):
-        raise UnsupportedError("it has dropout, or heads of symbolic width")
-    if q.shape[1] != k.shape[1]:
-        k, v = (tw.repeat(x, _group(q.shape[1], x.shape[1]), axis=1) for x in (k, v))
-    mask = mask if mask is None else fitted(mask, (*q.shape[:-1], k.shape[-2]))
-    y = nn.attention(q, k, v, mask, scale=scale, causal=causal)
-
-    wide: Any = depth**-0.5 if scale is None else scale  # type: ignore[operator]
-    scores = tw.matmul(q, k.mT, dtype=call.wide) * wide
-    scores = scores if mask is None else scores + mask
-    if causal:
-        scores = tw.where(tw.tril(tw.ones(scores.shape[-2:], dtype=tw.bool)), scores, -math.inf)
-    peak = tw.max(scores, axis=-1)
-    total = peak + tw.log(tw.sum(tw.exp(scores - peak[..., None]), axis=-1))
-    return [y, tw.where(peak == -math.inf, 0.0, total)]
-
-
-def _group(queries: Dim, keys: Dim) -> int:
-    if not (isinstance(queries, int) and isinstance(keys, int)):
-        raise UnsupportedError("it has a symbolic number of heads")
-    return queries // keys
-
-
 @row("convolution")
 def _convolution(
     call: Call,
@@ -90,14 +55,11 @@ def _convolution(
     is_transposed: bool,
     output_padding: Steps,
     groups: int,
-) -> Tensor:
-    rank = x.ndim - 2
+) -> Any:
     if is_transposed:
-        convolve = getattr(nn, f"conv_transpose{rank}d")
-        y: Tensor = convolve(x, weight, bias, stride, padding, output_padding, groups, dilation)
-        return y
-    y = getattr(nn, f"conv{rank}d")(x, weight, bias, stride, padding, dilation, groups)
-    return y
+        convolve = getattr(nn, f"conv_transpose{x.ndim - 2}d")
+        return convolve(x, weight, bias, stride, padding, output_padding, groups, dilation)
+    return getattr(nn, f"conv{x.ndim - 2}d")(x, weight, bias, stride, padding, dilation, groups)
 
 
 def _moments(rows: Tensor, eps: float) -> list[Tensor]:

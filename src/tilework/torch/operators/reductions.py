@@ -1,5 +1,6 @@
 """Reductions, scans and sorting. The result's shape says whether reduced axes are kept."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -68,6 +69,16 @@ def _variance(
 @row("var_mean.correction")
 def _variance_and_mean(call: Call, x: Tensor, axes: Axes = None, **options: Any) -> list[Tensor]:
     return [_variance(call, x, axes, **options), tw.mean(_widened(call, x), axis=_axes(axes))]
+
+
+@row("_cdist_forward")
+def _distances(call: Call, a: Tensor, b: Tensor, order: float, mode: Any) -> Tensor:
+    gaps = abs(_widened(call, a)[..., :, None, :] - _widened(call, b)[..., None, :, :])
+    if order == 0:
+        return tw.count_nonzero(gaps, axis=-1)
+    if order == math.inf:
+        return tw.max(gaps, axis=-1)
+    return tw.sum(gaps**order, axis=-1) ** (1 / order)
 
 
 @row("sort")

@@ -112,7 +112,8 @@ def translate(call: Call, tensor_of: Callable[[fx.Node], Any]) -> Any:
     results = function(call, *arguments, **keywords)
     if isinstance(traced, torch.Tensor):
         return _conform(results, call.result)
-    return [_conform(x, call.sizes.spec(y)) for x, y in zip(results, traced, strict=True)]
+    pairs = zip(results, traced, strict=True)
+    return [None if y is None else _conform(x, call.sizes.spec(y)) for x, y in pairs]
 
 
 def _conform(x: Tensor, spec: Any) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import tilework as tw
 from tilework.errors import UnsupportedError
-from tilework.ir import Dim, Shape, element_count, is_nonnegative
+from tilework.ir import Dim, Shape, element_count
 from tilework.ir.rules import replace_axis
 from tilework.tensor.namespace.creation import as_operand
 from tilework.tensor.tensor import Tensor, apply
@@ -109,21 +109,14 @@ def _as_strided(
     last = example(result.storage_offset()) + sum((size - 1) * step for size, step in pairs)
     if not is_dense(source) or example(source.storage_offset()) or last >= example(source.numel()):
         raise UnsupportedError("it may read storage outside its operand")
-    memory, layout = permuted(x, Layout.of(source).order), Layout.of(result)
+    memory, (_, order, inverse) = permuted(x, Layout.of(source).order), Layout.of(result)
     if is_dense(result) and not offset:
-        return permuted(reshaped(_leading(memory, shape), _in_order(shape, layout)), layout.inverse)
+        front = cropped(memory.reshape(-1), (element_count(shape),))
+        return permuted(reshaped(front, tuple(shape[axis] for axis in order)), inverse)
     places = tw.zeros((), dtype=tw.int64) + as_operand(offset or 0)
     for size, step in zip(shape, strides, strict=True):
         places = places[..., None] + tw.arange(size) * as_operand(step)
     return tw.take(memory.reshape(-1), places)
-
-
-def _leading(x: Tensor, shape: Shape) -> Tensor:
-    return cropped(x.reshape(-1), (element_count(shape),))
-
-
-def _in_order(shape: Shape, layout: Layout) -> Shape:
-    return tuple(shape[axis] for axis in layout.order)
 
 
 @row("cat")
@@ -135,33 +128,23 @@ def _concatenate(call: Call, parts: Sequence[Tensor], axis: int = 0) -> Tensor:
     return tw.concat(kept, axis=axis) if len(kept) > 1 else kept[0]
 
 
-@row("constant_pad_nd")
-def _pad_constant(call: Call, x: Tensor, widths: Shape, value: Any = 0) -> Tensor:
-    """A negative width crops."""
-    pairs = _pairs(widths, x.ndim)
-    for axis, pair in enumerate(pairs):
-        before, after = (-width if call.sizes.is_negative(width) else 0 for width in pair)
-        x = cropped(x, replace_axis(x.shape, axis, x.shape[axis] - before - after), axis, before)
-        pairs[axis] = pair[0] + before, pair[1] + after
-    return tw.pad(x, pairs, constant_values=converted(value, call.dtype))
-
-
 def _padding(names: str, mode: str) -> None:
     @row(names)
-    def _(call: Call, x: Tensor, widths: Shape) -> Tensor:
-        if not all(map(is_nonnegative, widths)):
-            raise UnsupportedError("a width may be negative")
-        return tw.pad(x, _pairs(widths, x.ndim), mode)
+    def _(call: Call, x: Tensor, widths: Shape, value: Any = 0) -> Tensor:
+        """Widths run from the last axis backwards, and a negative one crops."""
+        widths = (*widths, *[0] * (2 * x.ndim - len(widths)))
+        added = [0 if call.sizes.is_negative(width) else width for width in widths]
+        pairs = [*zip(added[::2], added[1::2], strict=True)][::-1]
+        starts = tuple(a - b for a, b in zip(added[::2], widths[::2], strict=True))[::-1]
+        x = tw.pad(x, pairs, mode, constant_values=converted(value, call.dtype))
+        if added == [*widths]:
+            return x
+        return apply("slice", x, starts=starts, steps=(1,) * x.ndim, shape=call.shape)
 
 
+_padding("constant_pad_nd", "constant")
 _padding("reflection_pad1d reflection_pad2d reflection_pad3d", "reflect")
 _padding("replication_pad1d replication_pad2d replication_pad3d", "edge")
-
-
-def _pairs(widths: Shape, rank: int) -> list[tuple[Dim, Dim]]:
-    """PyTorch lists widths from the last axis backwards."""
-    pairs = [*zip(widths[::2], widths[1::2], strict=True)]
-    return [*[(0, 0)] * (rank - len(pairs)), *reversed(pairs)]
 
 
 def _constant(step: Dim) -> int:
