@@ -139,6 +139,15 @@ def test_a_number_matches_to_within_rounding(number, count):
     assert len(matches_of(Pattern("add", "x", 1 / 3), lambda f, x, *_: number + x)) == count
 
 
+@pytest.mark.parametrize(("shape", "count"), [((1,), 1), ((4, 4), 1), ((2, 4, 4), 0)])
+def test_a_tensor_that_is_full_of_a_number_matches_it_unless_it_gives_the_shape(shape, count):
+    def doubled(f, x, *_):
+        return x * f("full", 2.0, shape=shape, dtype=DType.FP32)
+
+    for pattern in (Pattern("multiply", "x", 2), Product(2, "x")):
+        assert len(matches_of(pattern, doubled)) == count
+
+
 def test_a_named_number_becomes_an_attribute_that_a_description_can_change_or_refuse():
     def describe(match):
         return {"twice": 2 * match.attributes["n"]} if match.attributes["n"] > 0 else None
@@ -173,4 +182,6 @@ def test_steps_repeat_in_any_order_and_each_names_its_own_tensors():
     [match] = matches_of(pattern, lambda f, x, y, z, _: f("log", -(f("exp", x) - z) - y))
     assert [x.id for x in match.inputs] == [0, 2, 1]
     assert matches_of(pattern, lambda f, x, *_: f("log", f("exp", x)))
+    [match] = matches_of(Through("x", Pattern("add", ..., Number("n"))), lambda f, x, *_: x + 1 + 2)
+    assert match.attributes == {"n": (1, 2)}
     assert not matches_of(pattern, lambda f, x, y, *_: f("log", f("exp", x) + y))

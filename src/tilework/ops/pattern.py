@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import permutations
+from itertools import permutations, product
 from types import EllipsisType
 from typing import Any, NamedTuple, TypeAlias
 
@@ -29,8 +29,8 @@ class Pattern:
     """An operation and what feeds it: `Pattern("relu", Pattern("add", "x", "bias"))`.
 
     A string names a tensor that the fused operation takes, and means the same one wherever it
-    appears. A number stands for itself, to within the operation's rounding. Attributes that are
-    given must be equal; the others may be anything.
+    appears. A number stands for itself to within the operation's rounding, or for a tensor that is
+    full of it. Attributes that are given must be equal; the others may be anything.
     """
 
     name: str
@@ -89,13 +89,16 @@ class Product:
 class Through:
     """`source`, and then a few of the `steps` or none, in any order.
 
-    In a step, `...` is the value so far, and a name means a new tensor each time.
+    In a step, `...` is the value so far. A name means a new tensor each time, and a `Number` gives
+    the tuple of all its values.
     """
 
     source: Part
     steps: tuple[Pattern, ...]
 
     def __init__(self, source: Part, *steps: Pattern) -> None:
+        if not all("..." in str(step) for step in steps):
+            raise ArgumentError("A step does not take the value so far. Put `...` where it goes.")
         vars(self).update(source=source, steps=_checked(steps))
 
     def __str__(self) -> str:
@@ -135,7 +138,7 @@ class Binding(NamedTuple):
 
     positions: frozenset[int] = frozenset()
     leaves: Mapping[Hashable, TensorIr] = {}
-    numbers: Mapping[str, float] = {}
+    numbers: Mapping[str, Any] = {}
 
     def including(self, *positions: int) -> "Binding":
         return self._replace(positions=self.positions.union(positions))
@@ -148,12 +151,19 @@ class _Term(NamedTuple):
     factors: tuple[TensorIr, ...] = ()
     positions: tuple[int, ...] = ()
 
+    def times(self, other: "_Term") -> "_Term":
+        parts = self.factors + other.factors, self.positions + other.positions
+        return _Term(self.coefficient * other.coefficient, *parts)
+
 
 class DataFlow:
     def __init__(self, graph: Graph) -> None:
         self.operations = graph.operations
         self._producers = {
             op.results[0].id: i for i, op in enumerate(self.operations) if op.results
+        }
+        self._numbers = {
+            op.results[0].id: number for op in self.operations if (number := _filling(op))
         }
         self._uses = Counter(x.id for x in graph.outputs)
         self._uses.update(
@@ -211,13 +221,21 @@ class DataFlow:
         if op.name != pattern.name or len(op.operands) != len(pattern.operands):
             return
         if pattern.attributes.items() <= op.attributes.items():
-            orders = [op.operands, op.operands[::-1]] if op.name in _COMMUTATIVE else [op.operands]
-            for order in orders:
-                dtype = op.results[0].dtype
-                yield from self._match_all(pattern.operands, order, binding.including(at), dtype)
+            spellings = dict.fromkeys([op.operands, self._with_numbers(op)])
+            for operands, way in product(spellings, (1, -1) if op.name in _COMMUTATIVE else (1,)):
+                longer, dtype = binding.including(at), op.results[0].dtype
+                yield from self._match_all(pattern.operands, operands[::way], longer, dtype)
 
-    def _match_product(self, product: Product, x: TensorIr, binding: Binding) -> Iterator[Binding]:
-        parts, count = (product.coefficient, *product.factors), len(product.factors)
+    def _with_numbers(self, op: OperationIr) -> tuple[Operand, ...]:
+        """Its operands, with numbers for tensors that hold just one, unless they give the shape."""
+        operands = tuple(
+            self._numbers.get(x.id, x) if isinstance(x, TensorIr) else x for x in op.operands
+        )
+        shapes = {x.shape for x in operands if isinstance(x, TensorIr)}
+        return operands if op.results[0].shape in shapes else op.operands
+
+    def _match_product(self, part: Product, x: TensorIr, binding: Binding) -> Iterator[Binding]:
+        parts, count = (part.coefficient, *part.factors), len(part.factors)
         for coefficient, factors, positions in self._terms(x, count, _DEEPEST_PRODUCT):
             for order in dict.fromkeys(permutations(factors)) if len(factors) == count else ():
                 operands = Scalar(float(coefficient)), *order
@@ -231,12 +249,10 @@ class DataFlow:
         yield _Term(1.0, (x,))
         if depth == 0 or (at := self._producers.get(x.id)) is None:
             return
-        terms = [_Term(1.0, (), (at,))]
-        for operand in (operands := _multiplicands(self.operations[at])):
+        op, terms = self.operations[at], [_Term(1.0, (), (at,))]
+        for operand in (operands := _multiplicands(op.name, self._with_numbers(op))):
             terms = [
-                _Term(
-                    a.coefficient * b.coefficient, a.factors + b.factors, a.positions + b.positions
-                )
+                a.times(b)
                 for a in terms
                 for b in self._terms(operand, most, depth - 1)
                 if len(a.factors + b.factors) <= most
@@ -248,17 +264,26 @@ class DataFlow:
     ) -> Iterator[Binding]:
         yield from self._match(through.source, x, binding)
         for step in through.steps if most else ():
-            for positions, leaves, _ in self._match(step, x, Binding(binding.positions)):
+            for positions, leaves, numbers in self._match(step, x, Binding(binding.positions)):
                 own = {(name, x.id): leaf for name, leaf in leaves.items() if name is not ...}
-                for way in self._match_steps(
-                    through, leaves[...], binding.including(*positions), most - 1
-                ):
-                    yield way._replace(leaves={**way.leaves, **own})
+                longer = binding.including(*positions)
+                for way in self._match_steps(through, leaves[...], longer, most - 1):
+                    lists = {name: (*way.numbers.get(name, ()), numbers[name]) for name in numbers}
+                    yield Binding(way.positions, {**way.leaves, **own}, {**way.numbers, **lists})
 
 
-def _multiplicands(op: OperationIr) -> Sequence[Operand]:
+def _filling(op: OperationIr) -> Scalar | None:
     match op.name, op.operands:
-        case "multiply", operands:
+        case "full", (Scalar() as number,):
+            return number
+        case "zeros" | "ones", ():
+            return Scalar(float(op.name == "ones"))
+    return None
+
+
+def _multiplicands(name: str, operands: Sequence[Operand]) -> Sequence[Operand]:
+    match name, operands:
+        case "multiply", _:
             return operands
         case "divide", (x, Scalar(value=divisor)) if divisor:
             return x, Scalar(1 / divisor)

@@ -27,6 +27,9 @@ OURS = SimpleNamespace(
     amax=tw.max,
     permute=tw.permute_dims,
     broadcast_to=tw.broadcast_to,
+    full=tw.full,
+    bool=tw.bool,
+    asarray=tw.asarray,
 )
 
 
@@ -140,7 +143,7 @@ def bert(f, q, k, v, mask, bias):
 def distilbert(f, q, k, v, mask, bias):
     scores = heads(f, q) @ heads(f, k).mT * 0.3
     hidden = f.broadcast_to(mask, scores.shape)
-    return f.softmax(f.where(hidden, LOWEST, scores), -1) @ heads(f, v)
+    return f.softmax(f.where(hidden, f.full((1,), LOWEST), scores), -1) @ heads(f, v)
 
 
 def t5(f, q, k, v, mask, bias):
@@ -243,6 +246,9 @@ NEAR_MISSES = {
     "a mask with more matrices": lambda f, q, k, v: [f.softmax(q[0] @ k[0].mT + v, -1) @ v],
     "longer rows": lambda f, q, k, v: [
         f.softmax((q @ k.mT).reshape((2, 3, 12)), -1).reshape((2, 6, 6)) @ v
+    ],
+    "scores that pass through flags": lambda f, q, k, v: [
+        f.softmax(f.asarray(f.asarray(q @ k.mT, dtype=f.bool), dtype=v.dtype), -1) @ v
     ],
     "another guard": lambda f, q, k, v: [f.where(f.isnan(w := f.softmax(q @ k.mT, -1)), 1, w) @ v],
 }

@@ -5,7 +5,16 @@ from collections.abc import Callable
 from typing import Any
 
 from tilework.dtypes import DType
-from tilework.ir import Node, Scalar, Shape, TensorType, element_count, is_nonnegative
+from tilework.ir import (
+    Node,
+    Operand,
+    Shape,
+    TensorIr,
+    TensorType,
+    element_count,
+    is_nonnegative,
+    plain_dtype,
+)
 from tilework.ops.fused import INFERENCE_VARIANT, FusedOpMeta, Match
 from tilework.ops.implementation import Decomposition, Implementation
 from tilework.ops.library.attention import MaskStep
@@ -59,8 +68,15 @@ def _normalized(x: Part) -> Form:
     return Either(Pattern("divide", x, root), Pattern("multiply", x, inverse))
 
 
-_WEIGHTS = Pattern("exp", Pattern("subtract", "x", _reduced("max", "x")))
+_SHIFTED = Pattern("subtract", "x", _reduced("max", "x"))
+_WEIGHTS = Pattern("exp", _SHIFTED)
+_LOG_SOFTMAX = Pattern("subtract", _SHIFTED, Pattern("log", _reduced("sum", _WEIGHTS)))
 _SOFTMAX = Pattern("divide", _WEIGHTS, _reduced("sum", _WEIGHTS))
+
+
+def _along_one_axis(match: Match) -> Description:
+    axes, *others = {op.attribute("axes") for op in match.named("max", "sum")}
+    return None if others or len(axes) != 1 else {"axis": axes[0]}
 
 
 def _along_rows(match: Match) -> Description:
@@ -91,41 +107,44 @@ _ATTENTION = Pattern(
 
 def _describe_attention(match: Match) -> Description:
     (first, last), (softmax,) = match.named("matmul"), match.named("softmax")
-    q, k, *_, v = match.inputs
     before = match.operations[: match.operations.index(softmax)]
     masking = [op for op in before if op.name in ("add", "where")]
-    scores, weights, rows = (
-        x.shape for x in (first.results[0], last.inputs()[0], softmax.results[0])
-    )
+    scores, rows, result = (op.results[0].shape for op in (first, softmax, last))
     masked, *others = {op.results[0].shape for op in masking} or {scores}
-    dtype = q.dtype
-    if not (
-        dtype in (DType.FP16, DType.BF16, DType.FP32, DType.FP64)
-        and {x.dtype for x in (k, v, *last.results)} == {dtype}
-        and {op.results[0].dtype for op in match.operations} <= {dtype, dtype.compute, DType.BOOL}
-        and all(is_nonnegative(_WIDEST_HEAD - x.shape[-1]) for x in (q, v))
-        and (softmax.attribute("axis"), rows[-1]) == (len(rows) - 1, scores[-1])
-        # Nothing broadcasts the scores, and a reshape only regroups their matrices.
-        and element_count(scores[:-2]) == element_count(last.results[0].shape[:-2])
-        and masked[-2:] == weights[-2:] == scores[-2:]
-        and not others
-    ):
+    is_over_keys = (softmax.attribute("axis"), rows[-1]) == (len(rows) - 1, scores[-1])
+    # Nothing broadcasts the scores, and a reshape only regroups their matrices.
+    keeps_matrices = (
+        element_count(scores[:-2]) == element_count(result[:-2])
+        and masked[-2:] == last.inputs()[0].shape[-2:] == scores[-2:]
+    )
+    if others or not (is_over_keys and keeps_matrices and _suits_the_kernel(match)):
         return None
+    fills = iter(match.attributes.get("fill", ()))
+    inner = {op.results[0].id for op in before}
     return {
         "scale": math.prod(match.attributes[name] for name in ("scale", "q_scale", "k_scale")),
-        "steps": [_mask_step(*op.operands) for op in masking],
+        "steps": [
+            None if op.name == "add" else (_is_among(op.operands[2], inner), next(fills))
+            for op in masking
+        ],
         "undefined": "zero" if match.named("isnan") else "nan",
-        "batches": [shape[:-2] for shape in (scores, masked, last.results[0].shape)],
+        "batches": [shape[:-2] for shape in (scores, masked, result)],
     }
 
 
-def _mask_step(*operands: object) -> MaskStep:
-    match operands:
-        case _, _, Scalar(value=fill):
-            return False, fill
-        case _, Scalar(value=fill), _:
-            return True, fill
-    return None
+def _is_among(x: Operand, ids: set[int]) -> bool:
+    return isinstance(x, TensorIr) and x.id in ids
+
+
+def _suits_the_kernel(match: Match) -> bool:
+    q, k, *_, v = match.inputs
+    inner = {op.results[0].dtype for op in match.operations if op.name != "isnan"}
+    return (
+        q.dtype in (DType.FP16, DType.BF16, DType.FP32, DType.FP64)
+        and {x.dtype for x in (k, v, *match.root.results)} == {q.dtype}
+        and inner <= {q.dtype, plain_dtype(q.dtype).compute}
+        and all(is_nonnegative(_WIDEST_HEAD - x.shape[-1]) for x in (q, v))
+    )
 
 
 def _spelled_attention(
@@ -197,6 +216,7 @@ PATTERNS = [
     _meta(_normalized("x"), "rms_norm", _along_rows),
     _meta(_normalized(Pattern("subtract", "x", _reduced("mean", "x"))), "layer_norm", _along_rows),
     _meta(_SOFTMAX, "softmax", _along_rows),
+    _meta(_LOG_SOFTMAX, "log_softmax", _along_one_axis),
     _meta(_ATTENTION, "spelled_attention", _describe_attention),
     _meta(_MOVED_HEADS, "permuted_attention", _describe_move),
 ]
