@@ -9,7 +9,7 @@ from typing import Any
 
 from tilework.compiler.folding import CONVOLUTIONS, constant_ids
 from tilework.compiler.simplify import Operands, rewrite
-from tilework.ir import OPERATIONS, Graph, GraphBuilder, Node, OperationIr, Scalar, TensorType
+from tilework.ir import OPERATIONS, Graph, GraphBuilder, Node, OperationIr, TensorType
 from tilework.ops.library.channels_last import is_served
 
 # These work on any axes. Their attributes name axes, or have an entry for each.
@@ -28,43 +28,57 @@ _WINDOWED = frozenset(
 
 def carry_channels_last(graph: Graph, argument_count: int) -> Graph:
     constants = constant_ids(graph, argument_count)
+    fixed = {
+        op
+        for op in graph.operations
+        if op.name in CONVOLUTIONS and op.inputs()[1].id in constants and is_served(op)
+    }
+    # The tensors that flow into such a convolution.
+    wanted: set[int] = set()
+    for op in reversed(graph.operations):
+        if op in fixed or (op.results[0].id in wanted and _carries(op)):
+            wanted.update(x.id for x in op.inputs())
     # By the id of a permutation, the channels-last tensor behind it.
     behind: dict[int, Node] = {}
 
     def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
-        nodes = [x for x in operands if isinstance(x, Node)]
-        ranks = {x.ndim for x in nodes if x.tensor.id in behind}
-        rank = max(ranks, default=len(op.results[0].shape))
-        order = (0, *range(2, rank), 1)
+        nodes, result = [x for x in operands if isinstance(x, Node)], op.results[0]
+        ranks = [x.ndim for x in nodes if x.tensor.id in behind]
+        rank = max(ranks, default=len(result.shape))
+        order, back = (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))
 
-        def moved(x: Node | Scalar) -> Node | Scalar:
-            if isinstance(x, Scalar) or not x.ndim:
-                return x
+        def moved(x: Node) -> Node:
             if x.tensor.id in behind and x.ndim == rank:
                 return behind[x.tensor.id]
-            if x.ndim > 1 and set(x.shape[2 - rank :]) == {1}:
-                # A reshape leaves a vector of channels where it is.
-                return x.reshape(x.shape[1 - rank :][:1] if x.ndim < rank else _at(x.shape, order))
-            return x.reshape((*[1] * (rank - x.ndim), *x.shape)).permute_dims(order)
+            shape = (*[1] * (rank - x.ndim), *x.shape)
+            if set(shape[2:]) == {1}:
+                return x.reshape(_at(shape, order))
+            return x.reshape(shape).permute_dims(order)
 
-        if op.name in CONVOLUTIONS and op.inputs()[1].id in constants and is_served(op):
-            result = TensorType(_at(op.results[0].shape, order), op.results[0].dtype)
-            image = behind.get(nodes[0].tensor.id) if ranks else None
-            image = nodes[0].permute_dims(order) if image is None else image
-            (y,) = builder.custom("fixed_conv", [image, nodes[1]], [result], op.attributes)
-        elif not ranks or op.name not in OPERATIONS or len(op.results[0].shape) > rank:
+        if op in fixed:
+            settings = {**op.attributes, "is_permuted": not ranks}
+            last = TensorType(_at(result.shape, order), result.dtype)
+            (y,) = builder.custom("fixed_conv", [moved(nodes[0]), nodes[1]], [last], settings)
+        elif op.name == "permute_dims" and result.id in wanted and op.attribute("axes") == back:
+            y = nodes[0]
+        elif not ranks or not _carries(op) or len(result.shape) > rank:
             return builder.copy(op, operands)
-        elif OPERATIONS[op.name].elementwise or op.name in _ANY_AXES:
-            y = builder.apply(op.name, *map(moved, operands), **_moved_attributes(op, order))
-        elif op.name in _WINDOWED and rank < 5:
-            y = _windowed(op, behind[nodes[0].tensor.id])
+        elif op.name in _WINDOWED:
+            y = _windowed(op, moved(nodes[0]))
         else:
-            return builder.copy(op, operands)
-        image = y.permute_dims((0, rank - 1, *range(1, rank - 1)))
+            images = (moved(x) if isinstance(x, Node) and x.ndim else x for x in operands)
+            y = builder.apply(op.name, *images, **_moved_attributes(op, order))
+        image = y.permute_dims(back)
         behind[image.tensor.id] = y
-        return [image.reshape(op.results[0].shape)]
+        return [image.reshape(result.shape)]
 
     return rewrite(graph, rule)
+
+
+def _carries(op: OperationIr) -> bool:
+    if op.name in _WINDOWED:
+        return len(op.results[0].shape) < 5
+    return op.name in _ANY_AXES or (op.name in OPERATIONS and OPERATIONS[op.name].elementwise)
 
 
 def _at(values: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:

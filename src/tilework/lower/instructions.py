@@ -274,6 +274,10 @@ def _in_panels(
     index: Sequence[ir.Value], dot: ir.Dot, shape: Shape, units: tuple[int, int], bounds: Bounds
 ) -> bool:
     """Whether the dot takes a packed weight from the start of a panel and of a word."""
+    # A narrower part may start inside a panel, as long as it ends there and is whole vectors.
+    panel, width = units[0], bounds.length(dot.axes[1]) or 0
+    is_part = width and panel % width == width % _LEAST_INTERLEAVED == 0
+    units = (width if is_part else panel), units[1]
     parts = zip(index, (dot.axes[1], dot.axis), shape, units, strict=True)
     return all(i.axes == (a,) and _runs(i, a, size, unit, bounds) for i, a, size, unit in parts)
 

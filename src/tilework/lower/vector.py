@@ -28,6 +28,7 @@ _ROW_ALIGNMENT = 64
 _LARGEST_KEPT = 1 << 18
 _CACHE_LINE = 64
 _UNROLLED = 4
+_MANY_ROOTS = 9
 _LONG, _SHORT_FORMULA = 512, 48
 
 
@@ -39,6 +40,7 @@ class VectorFrame(Frame):
         self.plans: dict[ir.Dot, DotPlan] = {}
         self._statements = list(kernel.statements())
         self.link = link_axis(kernel)
+        self.positions = {statement: i for i, statement in enumerate(self._statements)}
         self._memories: dict[Holder, Memory] = {}
         self._accesses = main_axes(kernel, self.bounds)
         self.loaded: set[ir.Load] = set()
@@ -70,7 +72,7 @@ class VectorFrame(Frame):
     def accesses_after(self, dot: ir.Dot) -> list[Access]:
         """For each buffer, a later access along the dot's columns, at an index of plain sums."""
         found: dict[ir.Parameter, Access] = {}
-        for view, index in plain_accesses(self._statements[self._statements.index(dot) :]):
+        for view, index in plain_accesses(self._statements[self.positions[dot] :]):
             is_known = all(
                 isinstance(i, ir.Index | ir.Apply | ir.Constant) for i in self.needed(index)
             )
@@ -244,6 +246,10 @@ class _Nest:
     ) -> None:
         self._frame = frame
         self._needed = frame.needed(roots)
+        # One result after another would keep all that they share in registers.
+        self._keeps_order = len(roots) > _MANY_ROOTS
+        if self._keeps_order:
+            self._needed.sort(key=frame.positions.__getitem__)
         self._is_packed = any(root.dtype.is_packed for root in roots)
         # Whether it does little to each element of long runs of memory, and so gains from width.
         self.is_streaming = False
@@ -296,7 +302,10 @@ class _Nest:
         """Loop over `axes`. A ragged vector loop gives two points: whole vectors, then the rest."""
         for value in self._needed:
             if all(axis in point.offsets for axis in value.axes):
+                is_new = value not in point.values
                 self._frame.visit(value, point)
+                if self._keeps_order and is_new and isinstance(value, ir.Apply):
+                    self._compute_here(value, point)
         if not axes:
             self._prefetch(point)
             yield point
@@ -304,6 +313,12 @@ class _Nest:
         outermost, *others = sorted(axes, key=lambda axis: axis is self.vector_axis)
         for inner in self._step(outermost, point):
             yield from self.visit(tuple(others), inner)
+
+    def _compute_here(self, value: ir.Apply, point: Point) -> None:
+        """Arithmetic is otherwise emitted where a statement needs it, after all the loads."""
+        code, x = self._frame.code, point.values[value]
+        if x.dtype.is_float and x.lanes > 1:
+            point.values[value] = code.get(code.register(x, x.lanes))
 
     def _prefetch(self, point: Point) -> None:
         frame = self._frame

@@ -31,12 +31,13 @@ def axis_of(index: Tile) -> ir.Axis:
     return index.node.axis
 
 
-def grid(*extents: Operand, scalars: int = 0) -> Iterator[tuple[Tile, ...]]:
-    """Visit all tiles of an index space in parallel. The first `scalars` indices are no tiles."""
+def grid(*extents: Operand, scalars: int | range = 0) -> Iterator[tuple[Tile, ...]]:
+    """Visit all tiles of an index space in parallel. The (first) `scalars` indices are no tiles."""
+    scalars = range(scalars) if isinstance(scalars, int) else scalars
     trace = current()
     if trace.grid is not None:
         raise TraceError("A kernel has one grid. Use `tile.loop` for the loops inside it.")
-    trace.grid = tuple(_axis(0, n, 1 if i < scalars else None) for i, n in enumerate(extents))
+    trace.grid = tuple(_axis(0, n, 1 if i in scalars else None) for i, n in enumerate(extents))
     with trace.scope(trace.body):
         yield tuple(_index(axis) for axis in trace.grid)
 

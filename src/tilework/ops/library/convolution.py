@@ -19,7 +19,7 @@ from tilework.ir import (
 )
 from tilework.ir import image_rules as rules
 from tilework.ir.image_rules import Padding, Steps, span
-from tilework.ops.implementation import Decomposition, Element, Implementation, Kernel
+from tilework.ops.implementation import Decomposition, Implementation, Kernel
 from tilework.ops.library import planes
 from tilework.ops.library.planes import Axis
 from tilework.ops.library.resampling import read_bilinear
@@ -155,7 +155,7 @@ def _phases_of_transpose(
     window = range(3, 3 + len(runs))
     weight = weight.apply("flip", weight, axes=tuple(window))
     weight = weight.permute_dims([0, 1, *range(window.stop, weight.ndim), 2, *window])
-    (weight,) = x.builder.custom("arrange_filter", [weight], [weight.type])
+    (weight,) = x.builder.custom("arrange", [weight], [weight.type])
     y = _conv(
         x,
         weight.reshape(-1, *weight.shape[-1 - len(runs) :]),
@@ -246,6 +246,4 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
     "dense_conv": Kernel(dense_conv),
     "direct_conv": Kernel(direct_conv),
     "deformed_conv": Kernel(deformed_conv),
-    # It is not marked as free, so a kernel that reads it many times finds it in memory.
-    "arrange_filter": Element(lambda at, result, x: x[at]),
 }

@@ -24,10 +24,14 @@ def _pool(name: str, x: Ref, at: Position, window: Steps, stride: Steps, dilatio
     return fold_window(name, term, at, window, plain_dtype(x.dtype).compute, stride[-1])
 
 
-def _covered(x: Node, value: float, padding: Padding, stride: Steps, ceil_mode: bool) -> Node:
+def _covered(x: Node, value: float, result: TensorType, settings: dict[str, Any]) -> Node:
     """`x` padded so far that every window lies inside."""
-    extra = [step - 1 if ceil_mode else 0 for step in stride]
-    widths = [(a, b + more) for (a, b), more in zip(padding, extra, strict=True)]
+    spans, widths = map(rules.span, settings["window"], settings["dilation"]), []
+    axes = x.shape[2:], result.shape[2:], spans, settings["stride"], settings["padding"]
+    for size, count, reach, step, (before, after) in zip(*axes, strict=True):
+        needed = (count - 1) * step + reach - before - size
+        most = after + (step - 1) * settings["ceil_mode"]
+        widths.append((before, max(needed, 0) if isinstance(needed, int) else most))
     is_free = widths[-1] == (0, 0) and 0 not in x.shape
     return surrounded(x, widths, value, is_view=True) if is_free else padded(x, widths, value)
 
@@ -72,7 +76,7 @@ def _max_pool(x: Node, **settings: Any) -> Node:
 
 def _max_pool_with_indices(x: Node, **settings: Any) -> Sequence[Node]:
     values, indices = rules.max_pool_with_indices(x.type, **settings)
-    whole = _covered(x, -math.inf, settings["padding"], settings["stride"], settings["ceil_mode"])
+    whole = _covered(x, -math.inf, values, settings)
     (largest,) = x.builder.custom("window_max", [whole], [values], settings)
     settings["sizes"] = x.shape[2:]
     return largest, *x.builder.custom("window_argmax", [whole, largest], [indices], settings)
@@ -108,9 +112,16 @@ def _avg_pool(x: Node, *, count_padding: bool, divisor: int | None, **settings: 
         for size, (before, after) in zip(x.shape[2:], padding, strict=True)
     )
     varies = divisor is None and (ceil_mode or (not count_padding and any(map(any, padding))))
+    sizes = zip(settings["window"], x.shape[2:], padding, strict=True)
+    if varies and set(settings["dilation"]) == {1}:
+        # A window may be far larger than the image, and its taps outside add nothing.
+        settings["window"] = tuple(
+            min(taps, size + sum(widths)) if isinstance(size, int) else taps
+            for taps, size, widths in sizes
+        )
     settings["counted"] = counted if varies else None
     settings["divisor"] = divisor or math.prod(settings["window"])
-    whole = _covered(x, 0.0, padding, settings["stride"], ceil_mode)
+    whole = _covered(x, 0.0, result, settings)
     return x.builder.custom("window_mean", [whole], [result], settings)[0]
 
 

@@ -101,6 +101,8 @@ def fold_window(
 
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
+    # It is not marked as free, so a kernel that reads it many times finds it in memory.
+    "arrange": Element(lambda at, result, x: x[at]),
     "surround": Element(_surround),
     "surround_view": Element(_surround, is_free=True),
 }

@@ -22,9 +22,9 @@ Line = Callable[[Sequence[Tile]], list[Tile]]
 
 # In the time of one multiply-add: a weight's coming from memory, and an element's being transformed
 # on its way to or from a product.
-_WEIGHT_COST, _TRANSFORM_COST = 20, 36
-# What a number of squares that is not yet known is taken for.
-_MANY = 256
+_WEIGHT_COST, _TRANSFORM_COST = 20, 24
+# What the size of an image that is not yet known is taken for.
+_MANY_POINTS = 4096
 
 
 def _window(g: Sequence[Tile], size: int) -> list[Tile]:
@@ -96,21 +96,22 @@ def best_size(result: TensorType, weight: Shape, target: TileTarget, precision: 
     """The side of the square that is expected to be fastest, or 0 for a direct convolution."""
     if weight[2:] != (3, 3) or result.dtype is not DType.FP32 or not target.dot_instructions:
         return 0
-    if precision is not Precision.ACCURACY:
-        return 0
-    sizes: Any = weight[:2]
-    outputs, channels = sizes
+    # Larger squares, or bytes, would lose too many digits.
+    sizes = {Precision.INT8: [0], Precision.BF16: [0, 2]}.get(precision, [0, 2, 4])
+    rate = 2 if precision is Precision.BF16 else 1
+    shape: Any = weight[:2]
+    outputs, channels = shape
 
     def cost(size: int) -> float:
         side = max(size, 1)
         batch = result.shape[0] if isinstance(result.shape[0], int) else 1
         squares = element_count([batch, *(ceil_div(n, side) for n in result.shape[1:3])])
-        squares = squares if isinstance(squares, int) else _MANY / side**2 * 16
-        multiplying = outputs * channels * max(squares, _WEIGHT_COST)
-        transforming = squares * (outputs + channels) * _TRANSFORM_COST if size else 0
+        count = squares if isinstance(squares, int) else _MANY_POINTS / side**2
+        multiplying = outputs * channels * max(count, _WEIGHT_COST) / rate
+        transforming = count * (outputs + channels) * _TRANSFORM_COST if size else 0
         return float((side + 2) ** 2 * (multiplying + transforming))
 
-    return min((0, 2, 4), key=cost)
+    return min(sizes, key=cost)
 
 
 def convolve(
