@@ -21,6 +21,9 @@ DOCS = Path(__file__).parents[1] / "docs" / "onnx.md"
 TABLE = re.compile(r"(?<=<!-- node tests -->\n).*(?=<!-- end of node tests -->)", re.DOTALL)
 RANDOM = {"Bernoulli", "RandomUniformLike", "RandomUniform", "RandomNormalLike", "RandomNormal"}
 DRAWS = 200
+# Their expected values hold more rounding error than their tolerance allows for, so they are
+# compared, at that tolerance, with the operator's reference in FP64.
+ROUNDED = {"attention_4d_causal_fp16_expanded", "dft_inverse", "dft_inverse_opset19"}
 
 
 class Case(NamedTuple):
@@ -40,13 +43,15 @@ def load_cases() -> list[Case]:
     # The references overflow and divide by zero on purpose.
     with warnings.catch_warnings(action="ignore"):
         tests = load_model_tests(kind="node")
-    operators = {x.name: x.model.graph.node[-1].op_type for x in tests}
+    by_name = {x.name: x for x in tests}
     return [
         Case(
             x.name.removeprefix("test_"),
-            operators.get(x.name.partition("_expanded")[0], operators[x.name]),
+            by_name.get(x.name.partition("_expanded")[0], x).model.graph.node[-1].op_type,
             x.model.SerializeToString(),
-            x.data_sets,
+            _in_double(by_name[x.name.partition("_expanded")[0]])
+            if x.name.removeprefix("test_") in ROUNDED
+            else x.data_sets,
             x.rtol,
             x.atol,
             _is_in_scope(x.model),
@@ -62,7 +67,9 @@ def refusal(case: Case) -> str | None:
         prepared = tw.onnx.backend.prepare(model)
         for inputs, expected in case.data_sets:
             if any(node.op_type in RANDOM for node in model.graph.node):
-                _check_bernoulli(prepared, inputs, expected)
+                # The standard's body for Bernoulli gives 1 where a uniform number exceeds p.
+                chances = 1 - inputs[0] if "expanded" in case.name else inputs[0]
+                _check_bernoulli(prepared, inputs, expected, chances)
             elif case.name.startswith("training_dropout") and "zero_ratio" not in case.name:
                 _check_dropout(prepared, inputs)
             else:
@@ -97,6 +104,16 @@ def render(cases: list[Case], refused: set[str]) -> str:
         if missed := [f"`{name}`" for name in names if name in refused]:
             lines.append(f"| {operator} ({len(names)}) | {', '.join(missed)} |")
     return "\n".join(lines) + "\n"
+
+
+def _in_double(test) -> list:
+    from onnx.reference import ReferenceEvaluator
+
+    ((inputs, outputs),) = test.data_sets
+    wide = [x.astype(np.float64) if x.dtype.kind == "f" else x for x in inputs]
+    feed = {value.name: x for value, x in zip(test.model.graph.input, wide, strict=True)}
+    exact = ReferenceEvaluator(test.model).run(None, feed)
+    return [(inputs, [x.astype(y.dtype) for x, y in zip(exact, outputs, strict=True)])]
 
 
 def _is_in_scope(model: onnx.ModelProto) -> bool:
@@ -147,11 +164,11 @@ def _draws(prepared, inputs) -> list:
     return runs[:1] if all(np.array_equal(run[0], runs[0][0]) for run in runs) else runs
 
 
-def _check_bernoulli(prepared, inputs, expected) -> None:
+def _check_bernoulli(prepared, inputs, expected, chances) -> None:
     draws = np.stack([run[0] for run in _draws(prepared, inputs)])
     assert (draws.dtype, draws.shape[1:]) == (expected[0].dtype, expected[0].shape)
     assert np.isin(draws, (0, 1)).all()
-    _check_frequencies(draws == 1, inputs[0])
+    _check_frequencies(draws == 1, chances)
 
 
 def _check_dropout(prepared, inputs) -> None:

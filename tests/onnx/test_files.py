@@ -134,7 +134,7 @@ def test_a_damaged_model_is_a_clear_error():
         *(b"", b"version https://git-lfs", whole[: len(whole) // 2], short),
         parse("(float[2] x) => (y) { y = Add(x, nothing) }"),
         parse("(float[2] x) => (y) { a = Neg(y) y = Add(x, a) }"),
-        parse("(float[2] x) => (y) { y = Concat(x, x) }"),
+        parse("(float[n] x) => (y) { y = Concat(x, x) }"),
         parse("(float[2] x) => (y) { y = If(x) }"),
         parse("(float[2] x) => (y) { y = other.Neg(x) }"),
     ]

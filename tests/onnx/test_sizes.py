@@ -79,7 +79,7 @@ BOUNDS = [-(2**63), -7, -3, -1, 0, 1, 3, 7, 2**31 - 1]
 
 @pytest.mark.parametrize("step", [1, 2, -1])
 def test_slices_clamp_on_axes_of_any_length(step):
-    pairs = list(itertools.product(BOUNDS, BOUNDS[1:-1] if step < 0 else BOUNDS))[::4]
+    pairs = list(itertools.product(BOUNDS, BOUNDS))[::4]
     outputs = ", ".join(f"float[?] y{i}" for i in range(len(pairs)))
     nodes = " ".join(f"y{i} = Slice(x, a{i}, b{i}, axis, step)" for i in range(len(pairs)))
     bounds = {
@@ -158,7 +158,7 @@ def test_unique_slices_of_a_dynamic_matrix(options):
 
 def test_integer_arithmetic_on_sizes_truncates_as_onnx_does():
     model = parse(
-        """(float[n, m] x) => (int64[1] quotient, int64[1] modulus, int64[1] least, bool[1] less) {
+        """(float[n, m] x) => (quotient, modulus, least, less, moved) {
             n = Shape<end = 1>(x)
             m = Shape<start = 1>(x)
             gap = Sub(n, seven)
@@ -166,6 +166,8 @@ def test_integer_arithmetic_on_sizes_truncates_as_onnx_does():
             modulus = Mod(gap, m)
             least = Min(gap, m)
             less = Less(n, m)
+            places = Cast<to = 7>(x)
+            moved = Add(places, gap)
         }""",
         seven=integers(7),
     )

@@ -12,7 +12,7 @@ import numpy as np
 import tilework as tw
 from tilework.dtypes import Array, DType
 from tilework.errors import ShapeError, SizeMismatchError, TileworkError, UnsupportedError
-from tilework.ir import Dim, Expr, TensorType, plain_dtype
+from tilework.ir import Dim, Expr, Shape, TensorType, plain_dtype
 from tilework.onnx import control
 from tilework.onnx.control import Enter, Pause, Subgraph
 from tilework.onnx.instructions import Instruction
@@ -101,16 +101,15 @@ def _fold(instruction: Instruction, values: Values) -> list[Any] | None:
     has_float_sizes = any(x.dtype.is_float and x.array.dtype == object for x in hosts)
     if len(hosts) < len(operands) or (has_float_sizes and instruction.operator not in _KEEP_WHOLE):
         return None
-    try:
-        with np.errstate(all="ignore"):
-            results = _Call(instruction, values, {}, None, on_host=True).run(row)
-    except (TypeError, ValueError, LookupError, ArithmeticError):
-        # NumPy takes no symbol as a size. If the inputs are wrong, the other row will say how.
-        return None
-    if any(x is None or (isinstance(x, np.ndarray) and x.size > MOST_KNOWN) for x in results):
-        return None
     integers = [x.dtype for x in hosts if x.dtype.is_integer]
-    return [x if isinstance(x, Tensor | Host) else Host.of(x, *integers[:1]) for x in results]
+    # NumPy takes no symbol as a size. If the inputs are wrong, the other row will say how.
+    with suppress(TypeError, ValueError, LookupError, ArithmeticError), np.errstate(all="ignore"):
+        results = _Call(instruction, values, {}, None, on_host=True).run(row)
+        if not any(x is None or (type(x) is np.ndarray and x.size > MOST_KNOWN) for x in results):
+            return [
+                x if isinstance(x, Tensor | Host) else Host.of(x, *integers[:1]) for x in results
+            ]
+    return None
 
 
 @dataclass
@@ -144,9 +143,8 @@ class _Call:
         return plain_dtype(self._values[self._instruction.inputs[0]].dtype)
 
     def run(self, row: Callable[..., Any]) -> list[Any]:
-        parameters, names = parameters_of(row), list(self._instruction.inputs)
-        while len(names) > parameters.required and not names[-1]:
-            names.pop()
+        parameters = parameters_of(row)
+        names = parameters.given(self._instruction.inputs)
         inputs = list(map(self._input, names, parameters.forms()))
         node = [self] if parameters.takes_node else []
         results = row(*node, *inputs, **self._instruction.attributes)
@@ -185,9 +183,9 @@ class _Call:
                 turns.append(results)
             return list(states), [tw.stack(items) for items in zip(*turns, strict=True)]
 
-        _, samples = step(list(states), [tw.zeros(x.shape[1:], dtype=x.dtype) for x in sequences])
+        _, samples = step(list(states), [_zeros(x, x.shape[1:]) for x in sequences])
         if self.sizes.equal(length, 0):
-            return list(states), [tw.zeros((0, *x.shape), dtype=x.dtype) for x in samples]
+            return list(states), [_zeros(x, (0, *x.shape)) for x in samples]
         choice = number, count, len(sequences), len(samples)
         inputs, items, _, outputs = _scan_names(self._instruction, choice)
         if self._stepping == number:
@@ -196,9 +194,8 @@ class _Call:
             raise _Stepped([*states, *results])
         if outputs[0] not in self._values:
             raise Enter(choice, True, dict(zip(inputs, [*states, *sequences], strict=True)))
-        # The host counted the steps under a symbol of its own.
+        # The host counted the steps under a symbol of its own, which has the value of `length`.
         ends = [self._values.tensor(self._values[name]) for name in outputs]
-        self.sizes.equal(ends[-1].shape[0], length) if samples else None
         stacks = zip(ends[count:], samples, strict=True)
         return ends[:count], [resized(x, (length, *sample.shape)) for x, sample in stacks]
 
@@ -218,6 +215,10 @@ class _Call:
         if form in (Form.SIZES, Form.NUMBERS):
             return array.reshape(-1).tolist()
         return array.item() if form in (Form.SIZE, Form.NUMBER) else array
+
+
+def _zeros(like: Tensor, shape: Shape) -> Tensor:
+    return tw.zeros(shape, dtype=plain_dtype(like.dtype))
 
 
 def scan_body(instruction: Instruction, values: Values, frame: Frame) -> Sequence[Instruction]:

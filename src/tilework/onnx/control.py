@@ -10,7 +10,7 @@ import numpy as np
 import tilework as tw
 from tilework.dtypes import Array
 from tilework.errors import FormatError
-from tilework.ir import Dim, TensorType, normalize_axis
+from tilework.ir import Dim, TensorType
 from tilework.onnx.instructions import Instruction, Turn, free_names, rename
 from tilework.onnx.operators.table import Node
 from tilework.onnx.stages import Collect, Read
@@ -70,37 +70,44 @@ def scan(
 ) -> Instruction:
     _expect_counts(node, body, len(node.inputs), len(node.outputs))
     count = len(node.inputs) - num_scan_inputs
-    limit, counter, going = (f"{node.key}:{name}" for name in ("limit", "counter", "going"))
-    states, sequences = node.inputs[:count], node.inputs[count:]
+    states, sequences, results = node.inputs[:count], node.inputs[count:], node.outputs[count:]
+    # The place in the sequences is a variable and not the counter, which is a symbol: a Program
+    # runs again much sooner if none of its sizes has changed.
+    roles = "length", "counter", "going", "start", "place", "following"
+    length, counter, going, start, place, following = (f"{node.key}:{role}" for role in roles)
+    stacks = [f"{node.key}:stack{number}" for number in range(len(results))]
 
-    def part(row: Callable[..., Any], inputs: Sequence[str], output: str) -> Instruction:
-        return Instruction(f"{output}:scan", inputs, [output], row, label=node.label)
+    def part(
+        row: Callable[..., Any], inputs: Sequence[str], output: str, **fixed: Any
+    ) -> Instruction:
+        return Instruction(f"{output}:scan", inputs, [output], row, fixed, label=node.label)
 
-    def settings(given: Sequence[int], parts: Sequence[str]) -> Sequence[int]:
-        return given or [0] * len(parts)
+    def layouts(axes: Sequence[int], flips: Sequence[int], total: int) -> list[dict[str, int]]:
+        pairs = zip(axes or [0] * total, flips or [0] * total, strict=True)
+        return [{"axis": axis, "is_backward": is_backward} for axis, is_backward in pairs]
 
-    axes, backward = (settings(x, sequences) for x in (scan_input_axes, scan_input_directions))
+    reading = layouts(scan_input_axes, scan_input_directions, len(sequences))
+    writing = layouts(scan_output_axes, scan_output_directions, len(results))
     picks = [
-        part(partial(_pick, axis=axis, is_backward=is_backward), [counter, sequence], item)
-        for sequence, item, axis, is_backward in zip(
-            sequences, body.inputs[count:], axes, backward, strict=True
-        )
-    ]
-    results = node.outputs[count:]
-    stacks = [f"{node.key}:stack{place}" for place in range(len(results))]
-    places, flips = (settings(x, results) for x in (scan_output_axes, scan_output_directions))
-    arranged = [
-        part(partial(_arrange, axis=axis, is_backward=is_backward), [stack], result)
-        for stack, result, axis, is_backward in zip(stacks, results, places, flips, strict=True)
+        part(_pick, [sequence, place], item, **layout)
+        for sequence, item, layout in zip(sequences, body.inputs[count:], reading, strict=True)
     ]
     turn = Subgraph(
-        [counter, going, *body.inputs[:count]],
-        [*picks, *body.instructions],
-        [going, *body.outputs],
+        [counter, going, place, *body.inputs[:count]],
+        [*picks, *body.instructions, part(lambda x: x + 1, [place], following)],
+        [going, following, *body.outputs],
         body.types,
     )
-    turns = _repeat(node.key, limit, "", states, turn, [*node.outputs[:count], *stacks])
-    return with_body(node, [part(partial(_length, axes=axes), sequences, limit), *turns, *arranged])
+    instructions = [
+        part(_length, sequences, length, axes=[layout["axis"] for layout in reading]),
+        part(lambda: np.array(0), [], start),
+        *_repeat(
+            node.key, length, "", [start, *states], turn, ["", *node.outputs[:count], *stacks]
+        ),
+    ]
+    for stack, result, layout in zip(stacks, results, writing, strict=True):
+        instructions.append(part(_arrange, [stack], result, **layout))
+    return with_body(node, instructions)
 
 
 def inline(node: Instruction, graph: Subgraph) -> list[Instruction]:
@@ -140,7 +147,7 @@ def _go_on(node: Node, limit: Dim | None, counter: Dim, going: int) -> None:
 
 
 def _collect(node: Any, *, stack: str, item: TensorType) -> Tensor:
-    stacked: Tensor = node.ask(Collect(stack, TensorType((0, *item.shape), item.dtype)))
+    stacked: Tensor = node.ask(Collect(stack, item))
     return stacked
 
 
@@ -151,13 +158,13 @@ def _length(node: Node, *sequences: TensorSpec, axes: Sequence[int]) -> Array:
     return np.array(first, object)
 
 
-def _pick(counter: Dim, x: Tensor, *, axis: int, is_backward: int) -> Tensor:
-    ordered = tw.moveaxis(x, axis, 0)
-    return ordered[ordered.shape[0] - 1 - counter if is_backward else counter]
+def _pick(x: Tensor, place: Tensor, *, axis: int, is_backward: int) -> Tensor:
+    return tw.take(x, -1 - place if is_backward else place, axis=axis)
 
 
 def _arrange(x: Tensor, *, axis: int, is_backward: int) -> Tensor:
-    return tw.moveaxis(tw.flip(x, axis=0) if is_backward else x, 0, normalize_axis(axis, x.ndim))
+    ordered = tw.flip(x, axis=0) if is_backward else x
+    return tw.moveaxis(ordered, 0, axis) if axis else ordered
 
 
 def _expect_counts(node: Instruction, graph: Subgraph, inputs: int, outputs: int) -> None:

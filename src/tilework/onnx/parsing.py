@@ -1,7 +1,6 @@
 """From a `ModelProto` to instructions. Whatever Tilework cannot run is reported all at once."""
 
-from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -24,7 +23,11 @@ from tilework.onnx.stages import Frame
 from tilework.onnx.tensors import read_sparse, read_tensor
 from tilework.onnx.types import element_type, type_code, type_name
 
-_CONTROL: dict[str, Any] = {"If": control.branch, "Loop": control.loop, "Scan": control.scan}
+_CONTROL: dict[str, Callable[..., Instruction]] = {
+    "If": control.branch,
+    "Loop": control.loop,
+    "Scan": control.scan,
+}
 _DEEPEST_CALL = 100
 
 
@@ -71,7 +74,7 @@ class _Scope:
 
     def defining(self, names: Sequence[str]) -> "_Scope":
         own = {name: self.prefix + name for name in names if name}
-        return replace(self, names=ChainMap(own, dict(self.names)))
+        return replace(self, names={**self.names, **own})
 
     def resolve(self, names: Sequence[str]) -> list[str]:
         return [self.names.get(name, name) for name in names]
@@ -83,7 +86,7 @@ class _Parser:
         self._source = source
         self._functions = {(x.domain, x.name, x.overload): x for x in proto.functions}
         self._problems: set[str] = set()
-        self._overridable = {x.name for x in proto.graph.input}
+        self._inputs = {x.name for x in proto.graph.input}
         if (opset := _opsets(proto).get("", 0)) > defs.onnx_opset_version():
             self._problems.add(f"opset {opset}")
 
@@ -126,8 +129,7 @@ class _Parser:
 
     def _node(self, node: NodeProto, key: str, scope: _Scope) -> Instruction | None:
         domain, name = _domain(node.domain), node.op_type
-        operator = f"{domain}.{name}" if domain else name
-        label = f"{operator} (node {node.name or [*node.output, key][0]!r})"
+        label = f"{_qualified(domain, name)} (node {node.name or [*node.output, key][0]!r})"
         if (opset := scope.opsets.get(domain)) is None:
             raise FormatError(f"{label} is of a domain that is not imported. Export it again.")
         inputs, outputs = scope.resolve(node.input), scope.resolve(node.output)
@@ -136,30 +138,39 @@ class _Parser:
         if function := self._functions.get((node.domain, name, node.overload)):
             return control.with_body(bare, self._call(bare, function, given, inner))
         try:
-            if operator == "Constant":
-                (output,), (attribute,) = outputs, given.values()
-                self.constants[output] = self._constant(attribute, inner)
-                return None
-            if operator == "Identity" and inputs[0] in self.constants.keys() - self._overridable:
-                self.constants[outputs[0]] = self.constants[inputs[0]]
-                return None
-            attributes = {each: self._attribute(x, inner) for each, x in given.items()}
-            if operator in _CONTROL and (operator, opset) != ("Scan", 8):
-                instruction: Instruction = _CONTROL[operator](bare, **attributes)
-                return instruction
+            return self._translate(bare, domain, given, inner)
+        except TileworkError:
+            raise
         except (ValueError, TypeError, IndexError, AttributeError) as error:
-            if isinstance(error, TileworkError):
-                raise
             raise FormatError(f"{label} is malformed: {error}. Export it again.") from error
 
+    def _translate(
+        self, bare: Instruction, domain: str, given: Mapping[str, AttributeProto], scope: _Scope
+    ) -> Instruction | None:
+        """None for a node that only names a constant."""
+        name, opset, inputs = bare.operator, bare.opset, bare.inputs
+        operator = _qualified(domain, name)
+        if operator == "Constant":
+            (output,), (attribute,) = bare.outputs, given.values()
+            self.constants[output] = self._constant(attribute, scope)
+            return None
+        if operator == "Identity" and inputs[0] in self.constants and inputs[0] not in self._inputs:
+            self.constants[bare.outputs[0]] = self.constants[inputs[0]]
+            return None
+        attributes = {each: self._attribute(x, scope) for each, x in given.items()}
+        # The first `Scan` was another operator, with a batch axis.
+        if operator in _CONTROL and (operator, opset) != ("Scan", 8):
+            return _CONTROL[operator](bare, **attributes)
+
         if (schema := _function_schema(domain, name, opset)) is not None:
-            expand = cache(partial(self._expand, bare, node, schema, given, inner))
+            expand = cache(partial(self._expand, bare, schema, given, scope))
             graphs = [x for x in attributes.values() if isinstance(x, Subgraph)]
             captures = {y for x in graphs for y in free_names(x.instructions) - {*x.inputs}}
             bare = replace(bare, body=expand, captures=frozenset(captures))
         row = find_row(domain, name, opset)
         unknown = [] if row is None else parameters_of(row).unknown(attributes)
         if row is not None and not unknown:
+            parameters_of(row).check(inputs, attributes)
             return replace(bare, row=row, attributes=attributes, fold=FOLDS.get((domain, name)))
         if schema is None:
             self._problems.add(f"{operator} with {' and '.join(unknown)}" if row else operator)
@@ -190,22 +201,21 @@ class _Parser:
     def _expand(
         self,
         call: Instruction,
-        node: NodeProto,
-        schema: defs.OpSchema,
+        schema: Any,
         given: Mapping[str, AttributeProto],
         scope: _Scope,
         frame: Frame,
     ) -> list[Instruction]:
         """The standard's own definition of an operator, which may depend on its inputs' types."""
-        resolved = NodeProto(op_type=node.op_type, input=call.inputs, output=call.outputs)
+        resolved = NodeProto(op_type=call.operator, input=call.inputs, output=call.outputs)
         for name, attribute in given.items():
             resolved.attribute.append(attribute)
             resolved.attribute[-1].name = name
-        if versions := schema.function_opset_versions:  # type: ignore[attr-defined]
-            build, context = schema.get_function_with_opset_version, []  # type: ignore[attr-defined]
+        if versions := schema.function_opset_versions:
+            build, context = schema.get_function_with_opset_version, []
         else:
-            versions = schema.context_dependent_function_opset_versions  # type: ignore[attr-defined]
-            build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+            versions = schema.context_dependent_function_opset_versions
+            build = schema.get_context_dependent_function_with_opset_version
             context = [resolved.SerializeToString(), [_type_proto(x) for x in frame.types]]
         version = max((x for x in versions if x <= call.opset), default=min(versions))
         function = FunctionProto.FromString(build(version, *context))
@@ -258,6 +268,10 @@ class _Parser:
 
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
+
+
+def _qualified(domain: str, name: str) -> str:
+    return f"{domain}.{name}" if domain else name
 
 
 def _opsets(owner: onnx.ModelProto | FunctionProto) -> dict[str, int]:

@@ -5,14 +5,14 @@ import os
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import msgspec
 import numpy as np
 
-from tilework.dtypes import Array, from_storage
-from tilework.errors import ShapeError
-from tilework.ir import TensorType, decode_hook, encode_hook, evaluate, plain_dtype, symbol
+from tilework.dtypes import Array, from_storage, to_numpy_dtype
+from tilework.errors import DTypeError, ShapeError, TileworkError, UnsupportedError
+from tilework.ir import Dim, TensorType, decode_hook, encode_hook, evaluate, plain_dtype, symbol
 from tilework.onnx.sizes import name_symbol
 from tilework.onnx.stages import Collect, Finish, Known, Read, Stage, State, carrier_type, wrap
 from tilework.runtime import Device, DiskCache, ForkSafeLock, HostBuffer
@@ -73,8 +73,9 @@ class Runner:
         def build() -> bytes:
             try:
                 stage, network = self._trace(entry, guesses[0])
-            except ShapeError:
-                if not guesses[0]:
+            except TileworkError as error:
+                # The guess itself may be what is wrong.
+                if not guesses[0] or isinstance(error, UnsupportedError | DTypeError):
                     raise
                 return b""
             if not all(_serves(stage, dict(sizes)) for sizes in guesses):
@@ -90,7 +91,8 @@ class Runner:
         stacks = defaultdict[str, list[tuple[TensorType, Array]]](list)
         while True:
             variant = self._select(entry, sizes)
-            stage, answer = variant.stage, None
+            stage = variant.stage
+            answer: TensorType | Known | None = None
             tensors = self._compute(variant, tensors, sizes)
             if isinstance(request := stage.request, Finish):
                 return _results(stage, request, tensors, sizes)
@@ -189,22 +191,22 @@ def _read(request: Read, x: Tensor, sizes: dict[str, int]) -> Known:
 def _collect(
     request: Collect, items: list[tuple[TensorType, Array]], sizes: dict[str, int]
 ) -> tuple[TensorType, Array]:
-    if not items:
-        return request.empty, _empty(request.empty)
+    spec = items[-1][0] if items else request.item
     if len({array.shape for _, array in items}) > 1:
         raise ShapeError("The turns of a loop give items of several shapes. Give them one shape.")
-    # An item's own symbols may since have been given other values.
-    spec, stacked = items[-1][0], np.stack([array for _, array in items])
-    shape = [None, *(size if isinstance(size, int) else None for size in spec.shape)]
-    names = [name_symbol("stack", request.name, axis) for axis in range(len(shape))]
-    sizes.update(zip(names, stacked.shape, strict=True))
-    dims = [symbol(name) if size is None else size for name, size in zip(names, shape, strict=True)]
+    if items:
+        stacked = np.stack([array for _, array in items])
+    else:
+        shape = [0, *(evaluate(size, sizes) for size in spec.shape)]
+        stacked = np.empty(shape, to_numpy_dtype(plain_dtype(spec.dtype)))
+    dims: list[Dim] = []
+    for axis, (size, actual) in enumerate(zip((None, *spec.shape), stacked.shape, strict=True)):
+        # The loop's own symbols may have moved on since the last item was made.
+        if size is None or evaluate(size, sizes) != actual:
+            sizes[name := name_symbol("stack", request.name, axis)] = actual
+            size = symbol(name)
+        dims.append(size)
     return TensorType(tuple(dims), spec.dtype), stacked
-
-
-def _empty(x: TensorType) -> Array:
-    shape = [evaluate(size, {}) for size in x.shape]
-    return from_storage(np.empty(0, np.uint8), plain_dtype(x.dtype), shape)
 
 
 def _results(
@@ -221,5 +223,6 @@ def _results(
             results.append(x.numpy())
         else:
             taken.add(x.buffer)
-            results.append(from_storage(x.buffer.array, x.dtype, x.shape))
+            shape: Any = x.shape
+            results.append(from_storage(x.buffer.array, plain_dtype(x.dtype), shape))
     return results

@@ -23,8 +23,6 @@ _FUNCTIONS: dict[Function, Callable[[int, int], int]] = {
 }
 DERIVED = "derived_"
 _NEARLY_EMPTY = 2
-# No tensor's size uses up a margin as wide as this.
-_VAST = 1 << 62
 
 
 class Guard(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -73,7 +71,7 @@ class Sizes:
     def less(self, a: Dim, b: Dim) -> bool:
         is_less = self.example(a) < self.example(b)
         margin = b - a - 1 if is_less else a - b
-        if isinstance(margin, Expr) and not is_nonnegative(margin) and self.example(margin) < _VAST:
+        if isinstance(margin, Expr) and not is_nonnegative(margin):
             self.assumptions[Guard(margin, ">=")] = None
         return is_less
 

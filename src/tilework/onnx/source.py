@@ -40,7 +40,10 @@ class File:
     def read(self) -> Array:
         """Its bytes, which may be mapped. Call this again before using them at a later time."""
         status = os.fstat(self._descriptor)
-        if self._contents.size > _SMALL_BYTES and (status.st_size, status.st_mtime_ns) != self._version:
+        if (
+            self._contents.size > _SMALL_BYTES
+            and (status.st_size, status.st_mtime_ns) != self._version
+        ):
             raise FormatError(f"{self.path} has changed since it was loaded. Load it again.")
         return self._contents
 

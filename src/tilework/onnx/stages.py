@@ -70,10 +70,10 @@ class Read(msgspec.Struct, frozen=True, tag=True):
 
 
 class Collect(msgspec.Struct, frozen=True, tag=True):
-    """The host stacks what the turns of a loop gave. Had there been none, it is `empty`."""
+    """The host stacks what the turns of a loop gave. If there were none, `item` tells the type."""
 
     name: str
-    empty: TensorType
+    item: TensorType
 
 
 class Finish(msgspec.Struct, frozen=True, tag=True):
@@ -108,5 +108,5 @@ def carrier_type(sizes: Shape) -> TensorType:
 def wrap(array: Array, device: Device) -> Tensor:
     """A tensor that shares the array's memory if it can, for use before the array next changes."""
     dtype = from_numpy_dtype(array.dtype)
-    data = to_storage(array, dtype) if dtype.is_packed else np.require(array, requirements="CA")
+    data = to_storage(array, dtype) if dtype.is_packed else np.require(array, None, ["C", "A"])
     return Tensor.from_buffer(device.device_memory.wrap(data), array.shape, dtype, device)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -73,8 +74,9 @@ class _Tracer:
         return _Ending(Finish(self._model.outputs))
 
     def end(self, ending: _Ending, device: Device) -> tuple[Stage, Network]:
-        values, after = self._values, dict[str, TensorType | Known]()
-        kept, outputs, items = {}, {}, {}
+        values, kept, outputs = self._values, {}, {}
+        after: dict[str, Any] = {}
+        items: dict[str, Any] = {}
         for name in [*self._live_names(), *ending.items]:
             value = values[name]
             if isinstance(value, Host) and (value.size <= MOST_KNOWN or name in self._known):

@@ -51,6 +51,8 @@ _ELEMENTWISE: dict[str, tuple[Any, Callable[..., Any] | None]] = {
     "Floor": (np.floor, None),
     "Ceil": (np.ceil, None),
 }
+# These types hold every size below this bound.
+_WHOLE_BELOW = {DType.INT32: 1 << 31, DType.FP32: 1 << 24, DType.FP64: 1 << 53}
 _COMPARISONS = ("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual")
 
 
@@ -79,7 +81,7 @@ def mod(node: Node, x: Any, y: Any, *, fmod: int = 0) -> Array | None:
 def reduce(node: Node, x: Any, axes: list[int] | None = None, *, keepdims: int = 1) -> Any:
     if not node.dtype.is_integer:
         return None
-    combine = np.multiply if node.operator == "ReduceProd" else np.add
+    combine: Any = np.multiply if node.operator == "ReduceProd" else np.add
     chosen = tuple(axes) if axes else None
     return np.asarray(combine.reduce(x.astype(object), chosen, keepdims=bool(keepdims)), object)
 
@@ -101,19 +103,10 @@ def _cast(node: Node, x: Array, dtype: DType) -> Array | Host | None:
         return cast(x, dtype) if is_plain and node.dtype.bits >= 8 else None
     if dtype is DType.BOOL:
         return _each(lambda size: not node.sizes.equal(size, 0), x).astype(bool)
-    if dtype not in _WHOLE_BELOW:
-        return None
-    is_exact = all(node.sizes.less(size, _WHOLE_BELOW[dtype]) for size in x.flat)
+    is_exact = dtype is DType.INT64 or (
+        dtype in _WHOLE_BELOW and all(node.sizes.less(size, _WHOLE_BELOW[dtype]) for size in x.flat)
+    )
     return Host(x, dtype) if is_exact else None
-
-
-# These types hold every size below this bound.
-_WHOLE_BELOW = {
-    DType.INT64: 1 << 63,
-    DType.INT32: 1 << 31,
-    DType.FP32: 1 << 24,
-    DType.FP64: 1 << 53,
-}
 
 
 def _each(function: Callable[..., Any], *operands: Array) -> Array:

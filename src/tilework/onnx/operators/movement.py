@@ -13,10 +13,12 @@ from tilework.ir.rules import expect_choice, replace_axis
 from tilework.onnx.operators.table import Node, fold, operator
 from tilework.onnx.sizes import Sizes
 from tilework.tensor import Tensor
+from tilework.tensor.namespace import manipulation
 from tilework.tensor.namespace.arguments import distinct_axes
 
 # Exporters write a bound at least this large for an open end.
 _ENDLESS = (1 << 31) - 1
+_GREATEST = _ENDLESS, (1 << 63) - 1
 
 
 @fold("Transpose")
@@ -29,7 +31,9 @@ def transpose(x: Tensor, *, perm: list[int] | None = None) -> Any:
 @operator("Concat")
 def concat(*parts: Tensor, axis: int) -> Any:
     # Exporters join an empty constant to a tensor of any shape.
-    filled = [x for x in parts if x.shape != (0,) and x.shape[axis] != 0] or [parts[0]]
+    filled = [x for x in parts if x.shape != (0,) and x.shape[axis] != 0] or [
+        max(parts, key=lambda x: x.ndim)
+    ]
     return (
         filled[0] if len(filled) == 1 else filled[0].__array_namespace__().concat(filled, axis=axis)
     )
@@ -71,7 +75,8 @@ def slice_(
         length = x.shape[axis]
         low, high = (0, length) if step > 0 else (-1, length - 1)
         first = _clamp(sizes, start, length, 0, high)
-        last = _clamp(sizes, end, length, low, high)
+        # To ONNX Runtime the greatest integer is an open end in either direction.
+        last = low if step < 0 and end in _GREATEST else _clamp(sizes, end, length, low, high)
         span = sizes.at_least(last - first if step > 0 else first - last, 0)
         x = _cut(x, axis, first, step, ceil_div(span, abs(step)))
     return x
@@ -100,7 +105,7 @@ def _cut(x: Any, axis: int, start: Any, step: int, size: Any) -> Any:
 def tile(x: Tensor, repeats: list[Dim]) -> Tensor:
     if len(repeats) != x.ndim:
         raise ShapeError(f"{len(repeats)} counts cannot repeat {x.ndim} axes. Give one for each.")
-    return tw.tile(x, repeats)  # type: ignore[operator, no-any-return]
+    return manipulation.tile(x, repeats)
 
 
 @operator("Pad")

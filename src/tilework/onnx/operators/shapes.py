@@ -8,7 +8,7 @@ import numpy as np
 import tilework as tw
 from tilework.dtypes import Array, DType, from_numpy_dtype
 from tilework.errors import ArgumentError, ShapeError
-from tilework.ir import Dim, Expr, element_count, exact_div, normalize_axis, plain_dtype
+from tilework.ir import Dim, Expr, ceil_div, element_count, exact_div, normalize_axis, plain_dtype
 from tilework.onnx.operators.table import Node, fold, operator
 from tilework.onnx.types import element_type
 from tilework.onnx.values import MOST_KNOWN, resized
@@ -72,19 +72,17 @@ def range_(
 
 @fold("Range")
 def known_range(
-    node: Node, start: Dim, limit: Dim, delta: int, *, stash_type: int = 1
-) -> Tensor | Array | None:
+    node: Node, start: Dim, limit: Dim, delta: float, *, stash_type: int = 1
+) -> Tensor | Array:
+    bounds: list[Any] = [start, limit, delta]
     dtype = node.dtype
-    first, end, step = (
-        x if isinstance(x, Expr) or x % 1 else int(x) for x in (start, limit, delta)
-    )
+    first, end, step = (x if isinstance(x, Expr) or x % 1 else int(x) for x in bounds)
     if any(isinstance(x, float) for x in (first, end, step)):
-        count = max(math.ceil((end - first) / step), 0)  # type: ignore[operator]
-        return (tw.arange(count, dtype=dtype.compute) * step + as_operand(first)).astype(dtype)
-    span = end - first if step > 0 else first - end
-    length = node.sizes.at_least(-(-span // abs(step)), 0)
+        length: Any = max(math.ceil((end - first) / step), 0)
+        return (tw.arange(length, dtype=dtype.compute) * step + first).astype(dtype)
+    length = node.sizes.at_least(ceil_div(end - first if step > 0 else first - end, abs(step)), 0)
     if dtype.is_integer and _is_small(length):
-        return np.array([first + step * place for place in range(length)], object)  # type: ignore[arg-type]
+        return np.array([first + step * place for place in range(length)], object)
     counter = tw.arange(length) if step == 1 else tw.arange(length) * step
     return (counter if first == 0 else counter + as_operand(first)).astype(dtype)
 

@@ -17,7 +17,7 @@ arrays for constants. It may be called more than once, so it must have no other 
 import enum
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, NoReturn, Protocol, TypeVar
 
@@ -123,18 +123,29 @@ class Parameters:
     """What a row's signature says."""
 
     def __init__(self, row: Callable[..., Any]) -> None:
-        parameters = dict(inspect.signature(row).parameters)
+        self._signature = inspect.signature(row)
+        parameters = dict(self._signature.parameters)
         self.takes_node = parameters.pop("node", None) is not None
         every = parameters.values()
         inputs = [x for x in every if x.kind <= x.VAR_POSITIONAL]
         self._forms = [_FORMS.get(x.annotation, Form.TENSOR) for x in inputs]
         self._rest = self._forms[-1] if inputs else Form.TENSOR
-        self.required = sum(x.default is x.empty and x.kind < x.VAR_POSITIONAL for x in inputs)
+        self._required = sum(x.default is x.empty and x.kind < x.VAR_POSITIONAL for x in inputs)
         self._names = {x.name for x in every if x.kind in (x.POSITIONAL_OR_KEYWORD, x.KEYWORD_ONLY)}
         self._takes_any = any(x.kind is x.VAR_KEYWORD for x in every)
 
     def forms(self) -> Iterator[Form]:
         return itertools.chain(self._forms, itertools.repeat(self._rest))
+
+    def given(self, inputs: Sequence[str]) -> Sequence[str]:
+        """The names to pass. Those that are left out at the end give way to attributes."""
+        while len(inputs) > self._required and not inputs[-1]:
+            inputs = inputs[:-1]
+        return inputs
+
+    def check(self, inputs: Sequence[str], attributes: Mapping[str, Any]) -> None:
+        """Raises `TypeError` if there are too many, or if one is missing."""
+        self._signature.bind(*[None] * self.takes_node, *self.given(inputs), **attributes)
 
     def unknown(self, attributes: Iterable[str]) -> list[str]:
         return [] if self._takes_any else sorted(set(attributes) - self._names)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilework.dtypes import Array, DType, from_numpy_dtype, to_numpy_dtype, to_storage
 from tilework.errors import ArgumentError, DTypeError, ShapeError
-from tilework.ir import Dim, Expr, Number, Scalar, as_dtype, as_shape, is_nonnegative
+from tilework.ir import Dim, Expr, Number, Scalar, as_dtype, as_shape, dims, is_nonnegative, symbol
 from tilework.runtime import HostBuffer, get_device
 from tilework.tensor.lazy import stream
 from tilework.tensor.methods import sibling
@@ -67,7 +67,12 @@ def as_operand(size: Dim) -> Tensor | int:
     """A size as a number to compute with, even if it is symbolic."""
     if not isinstance(size, Expr):
         return size
-    return -as_operand(-size) if is_nonnegative(-size) else arange(size + 1)[size]
+    if is_nonnegative(size):
+        return arange(size + 1)[size]
+    if is_nonnegative(-size):
+        return -as_operand(-size)
+    # No tensor can have a length that may be negative, but no symbol is.
+    return dims.evaluate(size, {name: as_operand(symbol(name)) for name in dims.symbols(size)})
 
 
 def astype(x: Tensor, dtype: DType, /, *, copy: bool = True, device: DeviceLike = None) -> Tensor:
