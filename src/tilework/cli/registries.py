@@ -35,5 +35,5 @@ def ops() -> None:
     print()
     print_table(
         ["Fused operation", "Type", "Variant", "Pattern"],
-        ([meta.name, meta.dtype or "any", meta.variant, meta.pattern] for meta in registry.fused()),
+        ([meta.name, meta.dtype or "any", meta.variant, meta.summary] for meta in registry.fused()),
     )

@@ -15,7 +15,7 @@ from tilework.dtypes import (
     Quantized,
     promote,
 )
-from tilework.ir import Dim, Shape, ceil_div, element_count, exact_div, is_nonnegative, symbols
+from tilework.ir import Dim, Shape, ceil_div, exact_div, is_nonnegative, symbols
 from tilework.lower.expressions import Expr, fma
 from tilework.tile import DotInstruction, ImplementationType, Packing, TileTarget, Tiling, ir
 from tilework.tile.bounds import Bounds
@@ -234,12 +234,9 @@ def _has_rows_in_place(
 
 
 def _has_close_rows(factor: ir.Value, most_bytes: int) -> bool:
-    if not isinstance(factor, ir.Load):
-        return False
-    # Between the rows' index and the last there may be a scalar one, such as a head's.
-    rows = max((i for i, index in enumerate(factor.operands[:-1]) if index.axes), default=-2)
-    pitch = element_count(factor.view.shape[rows + 1 :])
-    return is_nonnegative(most_bytes - pitch * factor.dtype.alignment)
+    return isinstance(factor, ir.Load) and is_nonnegative(
+        most_bytes - factor.view.shape[-1] * factor.dtype.alignment
+    )
 
 
 def tile_lengths(axis: ir.Axis, tiling: Tiling, bounds: Bounds) -> set[int] | None:

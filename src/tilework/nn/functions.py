@@ -71,7 +71,8 @@ def attention(
     """q[..., L, D] over k[..., S, D] and v[..., S, E]. `scale` defaults to 1 / sqrt(D).
 
     A boolean mask[..., L, S] is true where a query sees a key, and a float one is added to the
-    scores. With `causal`, query i sees keys 0 to i. A query that sees no key gives zeros.
+    scores. With `causal`, query i sees keys 0 to i. A query that sees no key gives zeros, but
+    an added number hides a key only if it is -inf.
     """
     operands = (q, k, v) if mask is None else (q, k, v, mask)
     return apply("attention", *operands, scale=_scale(q, scale), causal=causal)

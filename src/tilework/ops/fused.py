@@ -1,5 +1,6 @@
 """Patterns of operations that one kernel can replace, and finding them in a graph."""
 
+import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -24,8 +25,13 @@ class FusedOpMeta:
     # Gives the fused operation's attributes, or `None` for a match that it cannot stand for.
     describe: Callable[["Match"], Mapping[str, Any] | None] | None = None
 
+    @property
+    def summary(self) -> str:
+        """The pattern, or as much of it as fits on a line."""
+        return textwrap.shorten(str(self.pattern), 100)
+
     def __str__(self) -> str:
-        return f"{self.pattern} -> {self.name} [{self.dtype or 'any type'}; {self.variant}]"
+        return f"{self.summary} -> {self.name} [{self.dtype or 'any type'}; {self.variant}]"
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,7 @@ def find_matches(
         match = taken.isdisjoint(binding.positions) and _described(meta, binding, graph)
         if match and can_replace(meta.name, match.inputs, match.operations):
             taken |= binding.positions
-            reason = f"the longest match is {meta.pattern}"
+            reason = f"the longest match is {meta.summary}"
             if meta.variant != variant:
                 reason += f", of the default variant rather than {variant!r}"
             matches[max(binding.positions)] = replace(match, reason=reason)

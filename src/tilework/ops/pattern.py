@@ -238,7 +238,7 @@ class DataFlow:
         parts, count = (part.coefficient, *part.factors), len(part.factors)
         for coefficient, factors, positions in self._terms(x, count, _DEEPEST_PRODUCT):
             for order in dict.fromkeys(permutations(factors)) if len(factors) == count else ():
-                operands = Scalar(float(coefficient)), *order
+                operands: list[Operand] = [Scalar(float(coefficient)), *order]
                 yield from self._match_all(parts, operands, binding.including(*positions), x.dtype)
 
     def _terms(self, x: Operand, most: int, depth: int) -> Iterator[_Term]:
@@ -265,7 +265,9 @@ class DataFlow:
         yield from self._match(through.source, x, binding)
         for step in through.steps if most else ():
             for positions, leaves, numbers in self._match(step, x, Binding(binding.positions)):
-                own = {(name, x.id): leaf for name, leaf in leaves.items() if name is not ...}
+                own: dict[Hashable, TensorIr] = {
+                    (name, x.id): leaf for name, leaf in leaves.items() if name is not ...
+                }
                 longer = binding.including(*positions)
                 for way in self._match_steps(through, leaves[...], longer, most - 1):
                     lists = {name: (*way.numbers.get(name, ()), numbers[name]) for name in numbers}

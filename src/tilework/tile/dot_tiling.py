@@ -19,7 +19,7 @@ _STREAMS, _STREAM_LENGTH = 8, 2048
 # Up to this many rows, staging that factor takes about as long as multiplying it.
 _SHORT = 128
 # Linked dots stage their right factors for each tile of rows, and rescale for each of columns.
-_LINKED_TILE, _LINKED_BLOCK = (264, 256), (6, 16)
+_LINKED_ROWS, _LINKED_COLUMNS = 264, 256
 # What a length that is not yet known is taken for.
 _UNKNOWN_LENGTH = 1024
 
@@ -40,8 +40,7 @@ def dot_sizes(kernel: ir.Kernel, bounds: Bounds, blocking: Blocking) -> dict[ir.
             batches = math.prod(bounds.length(axis) or 1 for axis in kernel.grid[:-2])
             sizes = _product_sizes(dot, batches, bounds, blocking.product)
         elif blocking.product and link_axis(kernel):
-            lengths = map(bounds.length, dot.axes)
-            sizes = *map(_even_share, lengths, _LINKED_TILE, _LINKED_BLOCK), blocking.depth
+            sizes = *_linked_sizes(kernel, dot, bounds, blocking), blocking.depth
         wanted |= zip(dot.axes, sizes, strict=False)
         wanted.setdefault(dot.axis, sizes[2])
     return wanted
@@ -54,8 +53,23 @@ def link_axis(kernel: ir.Kernel) -> ir.Axis | None:
     return links.pop() if len(links) == 1 else None
 
 
+def _linked_sizes(
+    kernel: ir.Kernel, dot: ir.Dot, bounds: Bounds, blocking: Blocking
+) -> tuple[int, int]:
+    assert blocking.product is not None
+    rows, columns = map(bounds.length, dot.axes)
+    if any(isinstance(x, ir.Reduce) and x.axis is dot.axes[0] for x in kernel.statements()):
+        # The loop ends at a diagonal, beyond which a large tile would mostly lie.
+        return blocking.rows, blocking.columns
+    batches = math.prod(bounds.length(axis) or 1 for axis in kernel.grid[:-1])
+    parts = ceil_div(blocking.product.tasks, batches) if dot.axes[0] in kernel.grid else 1
+    most = min(max(ceil_div(rows or _UNKNOWN_LENGTH, parts), 4 * _ROWS), _LINKED_ROWS)
+    return _even_share(rows, most, 6), _even_share(columns, _LINKED_COLUMNS, 16)
+
+
 def _even_share(length: int | None, most: int, multiple: int) -> int:
-    return _share(length, ceil_div(length, most), multiple) if length else most
+    length = length or most
+    return _share(length, ceil_div(length, most), multiple)
 
 
 def _product_sizes(
