@@ -113,30 +113,21 @@ def fold_into_convolutions(graph: Graph, argument_count: int) -> Graph:
 
 def split_setup(graph: Graph, argument_count: int, context: Context) -> tuple[Graph, Graph]:
     """A graph from weights to constants, and one from the arguments and those to the outputs."""
-    constants = constant_ids(graph, argument_count)
+    known = constant_ids(graph, argument_count)
     needed = {x.id: x for x in reversed(graph.outputs)}
     operations = []
     for op in reversed(graph.operations):
         if any(x.id in needed for x in op.results) and (
-            op.results[0].id not in constants or _is_better_repeated(op, context)
+            op.results[0].id not in known or _is_better_repeated(op, context)
         ):
             operations.append(op)
             needed |= {x.id: x for x in op.inputs()}
-    constants -= {x.id for op in operations for x in op.results}
+    constants = known - {x.id for op in operations for x in op.results}
     # In the order of their use, so that a run reads straight through them.
     folded = tuple(x for id, x in reversed(needed.items()) if id in constants)
     main = Graph(graph.inputs[:argument_count] + folded, graph.outputs, tuple(operations[::-1]))
-    return ancestry(graph, folded, graph.inputs[argument_count:]), main
-
-
-def ancestry(graph: Graph, outputs: Sequence[TensorIr], inputs: Sequence[TensorIr]) -> Graph:
-    """The part of `graph` that gives `outputs`."""
-    needed, operations = {x.id for x in outputs}, []
-    for op in reversed(graph.operations):
-        if any(x.id in needed for x in op.results):
-            operations.append(op)
-            needed.update(x.id for x in op.inputs())
-    return Graph(tuple(inputs), tuple(outputs), tuple(operations[::-1]))
+    fixed = tuple(op for op in graph.operations if op.results[0].id in known)
+    return Graph(graph.inputs[argument_count:], folded, fixed), main
 
 
 def _is_better_repeated(op: OperationIr, context: Context) -> bool:

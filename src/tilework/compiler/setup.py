@@ -1,60 +1,98 @@
 """Computes a network's constants from its weights, one at a time, with few compilations."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from weakref import WeakValueDictionary
 
 from tilework.compiler.entry import compile_graph, pack
-from tilework.compiler.folding import ancestry
-from tilework.ir import Graph, evaluate
+from tilework.ir import Dim, Graph, OperationIr, TensorIr, evaluate
 from tilework.ir.generalization import generalize, outline_of, sizes_of
-from tilework.runtime import Buffer, BufferSpec, Device, Executable
+from tilework.runtime import Buffer, BufferSpec, Device
+
+# Networks that make the same constant from the same weights hold one copy between them.
+_shared = WeakValueDictionary[Hashable, Buffer]()
 
 
 def run_setup(
-    setup: Graph, weights: Sequence[Buffer], specs: Sequence[BufferSpec], device: Device
+    setup: Graph,
+    weights: Sequence[tuple[Hashable, Buffer]],
+    specs: Sequence[BufferSpec],
+    device: Device,
 ) -> list[Buffer]:
-    """Each of the graph's outputs, in the layout that its spec asks for."""
-    sources = {x.id: buffer for x, buffer in zip(setup.inputs, weights, strict=True)}
-    constants: dict[int, Buffer] = {}
+    """Each of the graph's outputs, in the layout that its spec asks for.
 
-    def keep(position: int, buffer: Buffer) -> None:
-        spec = specs[position]
-        constants[position] = buffer if spec.packing is None else pack(buffer, spec, device)
+    Each weight comes after a name, which no other contents ever have.
+    """
+    names = {x.id: name for x, (name, _) in zip(setup.inputs, weights, strict=True)}
+    sources = {x.id: buffer for x, (_, buffer) in zip(setup.inputs, weights, strict=True)}
+    parts = list(_parts(setup))
+    keys = [
+        (
+            part.relative().to_bytes(),
+            part.scalars,
+            spec,
+            device,
+            *(names[x.id] for x in part.inputs),
+        )
+        for part, spec in zip(parts, specs, strict=False)
+    ]
+    constants = {key: buffer for key in keys if (buffer := _shared.get(key)) is not None}
+    missing = {i: part for i, part in enumerate(parts) if keys[i] not in constants}
+    for i, buffer in _compute(missing, sources, device):
+        packed = buffer if specs[i].packing is None else pack(buffer, specs[i], device)
+        constants[keys[i]] = packed
+        if specs[i].packing or parts[i].operations:
+            _shared[keys[i]] = packed
+    return [constants[key] for key in keys]
 
+
+def _parts(graph: Graph) -> Iterator[Graph]:
+    """For each output, the graph that gives it alone."""
+    places = {x.id: place for place, op in enumerate(graph.operations) for x in op.results}
+    for output in graph.outputs:
+        inputs: dict[int, TensorIr] = {}
+        found: dict[int, OperationIr] = {}
+        pending = [output]
+        for x in pending:
+            if x.id not in places:
+                inputs[x.id] = x
+            elif (place := places[x.id]) not in found:
+                found[place] = graph.operations[place]
+                pending += found[place].inputs()
+        yield Graph((*inputs.values(),), (output,), tuple(found[i] for i in sorted(found)))
+
+
+def _compute(
+    parts: Mapping[int, Graph], sources: Mapping[int, Buffer], device: Device
+) -> Iterator[tuple[int, Buffer]]:
     # Parts that differ only in their sizes share a Program.
-    families = defaultdict[object, dict[int, Graph]](dict)
-    for position, output in enumerate(setup.outputs):
-        if output.id in sources:
-            keep(position, sources[output.id])
-            continue
-        part = ancestry(setup, [output], ())
-        used = {x.id: x for op in part.operations for x in op.inputs() if x.id in sources}
-        part = Graph(tuple(used.values()), part.outputs, part.operations)
-        families[_outline(part)][position] = part
+    families = defaultdict[Hashable, dict[int, Graph]](dict)
+    for i, part in parts.items():
+        if part.operations:
+            families[_outline(part)][i] = part
+        else:
+            yield i, sources[part.outputs[0].id]
 
-    for parts in families.values():
-        samples = [_sample(part) for part in parts.values()]
-        graph, sites = generalize([*parts.values()][-1], samples, is_complete=True)
-        symbolic = [size for op in graph.operations for size in sizes_of(op)]
-        executable: Executable | None = None
-        for (position, part), sample in zip(parts.items(), samples, strict=True):
+    for family in families.values():
+        samples = [[evaluate(size, {}) for size in _sizes(part)] for part in family.values()]
+        graph, sites = generalize([*family.values()][-1], samples, is_complete=True)
+        symbolic, general = _sizes(graph), device.load(compile_graph(graph, device))
+        for (i, part), sample in zip(family.items(), samples, strict=True):
             sizes = {
                 x: sample[site] // evaluate(symbolic[site], {x: 1}) for x, site in sites.items()
             }
-            own = executable = executable or device.load(compile_graph(graph, device))
-            if [evaluate(size, sizes) for size in symbolic] != sample:
-                own, sizes = device.load(compile_graph(part, device)), {}
-            spec = own.program.buffers[-1]
+            fits = [evaluate(size, sizes) for size in symbolic] == sample
+            executable = general if fits else device.load(compile_graph(part, device))
+            spec = executable.program.buffers[-1]
             result = device.device_memory.allocate(evaluate(spec.nbytes, sizes), spec.dtype)
-            own.call([*(sources[x.id] for x in part.inputs), result], part.scalars, sizes)
-            keep(position, result)
-    return [constants[position] for position in range(len(setup.outputs))]
+            executable.call([*(sources[x.id] for x in part.inputs), result], part.scalars, sizes)
+            yield i, result
 
 
-def _sample(graph: Graph) -> list[int]:
-    return [evaluate(size, {}) for op in graph.operations for size in sizes_of(op)]
+def _sizes(graph: Graph) -> list[Dim]:
+    return [size for op in graph.operations for size in sizes_of(op)]
 
 
-def _outline(graph: Graph) -> object:
+def _outline(graph: Graph) -> Hashable:
     operations = graph.relative().operations
     return tuple((outline_of(op), *(x.id for x in op.nodes())) for op in operations)

@@ -1,6 +1,8 @@
 """A trained network as one Program: what the importers and the embedder run."""
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import BinaryIO
 
 import msgspec
@@ -9,7 +11,7 @@ from tilework.errors import ArgumentError
 from tilework.ir import Graph, decode_hook, encode_hook, evaluate
 from tilework.runtime import Buffer, Device, Program, default_device, get_device
 from tilework.runtime.host import Bytes
-from tilework.runtime.memory import ALIGNMENT
+from tilework.runtime.memory import ALIGNMENT, HostBuffer
 from tilework.tensor import trees
 from tilework.tensor.compiling.compiled import Signature, buffers_of
 from tilework.tensor.lazy import stream
@@ -28,19 +30,22 @@ class _Header(msgspec.Struct, frozen=True):
     signature: Signature
 
 
+@dataclass(eq=False, repr=False)
 class Frozen:
     """Made by `compile` or `open`. Several threads may call it at once."""
 
-    def __init__(
-        self, header: _Header, constants: list[Buffer], device: Device, threads: int | None
-    ) -> None:
-        self.program, self.device = header.program, device
-        self.graph: Graph | None = None
-        self._header, self._constants, self._threads = header, constants, threads
-        self._idle = Idle(threads)
-        self.recipe: Recipe | None = None
-        # Holding the value that owns a buffer keeps a later write from overwriting it.
-        self._owners: list[Value] = []
+    _header: _Header
+    _constants: list[Buffer]
+    device: Device
+    threads: int | None
+    # It can bind the Program to other weights. One that was opened has none.
+    recipe: "Recipe | None" = None
+    # Holding the value that owns a buffer keeps a later write from overwriting it.
+    _owners: Sequence[Value] = ()
+
+    def __post_init__(self) -> None:
+        self.program, self._idle = self._header.program, Idle(self.threads)
+        self.graph = self.recipe and self.recipe.graph
 
     @classmethod
     def compile(
@@ -65,11 +70,6 @@ class Frozen:
         header = _Header(program, Signature.of(graph, len(inputs)))
         return Recipe(header, graph, setup, captured).bind(weights, device, threads)
 
-    def with_weights(self, weights: Sequence[Tensor]) -> "Frozen":
-        """The same Program on other values, of the same types."""
-        assert self.recipe is not None
-        return self.recipe.bind(weights, self.device, self._threads)
-
     def __call__(self, *arguments: Tensor) -> list[Tensor]:
         sizes, types = self._header.signature.fit(tuple([x.type for x in arguments]))
         device, (home, inputs) = self.device, buffers_of(arguments)
@@ -82,7 +82,8 @@ class Frozen:
         """Write the packed weights, and give the header that `open` needs with them."""
         for place, buffer in zip(_places(self._header), self._constants, strict=True):
             file.write(bytes(place.start - file.tell()))
-            file.write(buffer.read(len(place)).data)
+            data = buffer.array if isinstance(buffer, HostBuffer) else buffer.read()
+            file.write(data[: len(place)].data)
         return msgspec.msgpack.encode(self._header, enc_hook=encode_hook)
 
     @classmethod
@@ -115,20 +116,17 @@ class Recipe(msgspec.Struct, frozen=True):
         from tilework.compiler import run_setup
 
         values = [*(x.value for x in weights), *self.captured]
+        stream.flush(values)
+        buffers = [stream.buffer_of(value) for value in values]
         sources = [
-            buffer if value.device is device else copy_buffer(buffer, device)
-            for value in values
-            for buffer in [stream.buffer_of(value)]
+            (weakref.ref(value), buffer if value.device is device else copy_buffer(buffer, device))
+            for value, buffer in zip(values, buffers, strict=True)
         ]
         specs = self.header.program.buffers[len(self.header.signature.inputs) :]
         constants = run_setup(self.setup, sources, specs, device)
-        frozen = Frozen(self.header, constants, device, threads)
-        frozen.graph, frozen.recipe = self.graph, self
         used = set(map(id, constants))
-        frozen._owners = [
-            x for x, buffer in zip(values, sources, strict=True) if id(buffer) in used
-        ]
-        return frozen
+        owners = [value for value in values if id(value.buffer) in used]
+        return Frozen(self.header, constants, device, threads, self, owners)
 
 
 def _places(header: _Header) -> Iterator[range]:
