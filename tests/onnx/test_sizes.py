@@ -102,6 +102,21 @@ def test_a_clamp_compiles_nothing_when_it_starts_to_bind():
     check(model, *({"x": floats(n)} for n in (20, 10, 4, 1, 0)))
 
 
+def test_a_scale_that_no_float_holds_exactly_keeps_an_axis_dynamic():
+    model = parse(
+        """(float[1, 1, n] x) => (y, z) {
+            long = Resize(x, "", up)
+            short = Resize<mode = "linear">(long, "", down)
+            y = Add(x, short)
+            z = Resize<mode = "linear">(x, "", odd)
+        }""",
+        up=np.float32([1, 1, 300]),
+        down=np.float32([1, 1, 1 / 300]),
+        odd=np.float32([1, 1, 0.7]),
+    )
+    check(model, *({"x": floats(1, 1, n)} for n in (13, 10, 29, 50)))
+
+
 def test_shapes_that_are_inputs_compile_nothing_when_they_change():
     model = parse(
         """(float[n] x, int64[2] shape, int64[4] pads, int64[2] counts, float limit)

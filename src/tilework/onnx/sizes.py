@@ -8,21 +8,26 @@ import hashlib
 import operator
 import re
 from collections.abc import Callable
+from fractions import Fraction
 from typing import Literal
 
 import msgspec
+import numpy as np
 
 from tilework.errors import ShapeError
 from tilework.ir.dims import Dim, Expr, evaluate, exact_div, is_nonnegative, symbol
 
-Function = Literal["min", "max", "divide"]
+Function = Literal["min", "max", "divide", "scale"]
 _FUNCTIONS: dict[Function, Callable[[int, int], int]] = {
     "min": min,
     "max": max,
     "divide": operator.floordiv,
+    # The factor comes as the bits of an FP32.
+    "scale": lambda size, bits: int(np.float32(size) * np.int32(bits).view(np.float32)),
 }
 DERIVED = "derived_"
 _NEARLY_EMPTY = 2
+_FINEST_RATIO = 4096
 
 
 class Guard(msgspec.Struct, frozen=True, array_like=True, tag=True):
@@ -122,6 +127,17 @@ class Sizes:
         if (quotient := exact_div(a, b)) is not None:
             return quotient
         return self._derive("divide", a, b) or a // self.fixed(b)
+
+    def scale(self, size: Dim, factor: float) -> Dim:
+        """The product rounded to FP32 and then down, which is how 10 times 0.7 comes to 7."""
+        bits = int(np.float32(factor).view(np.int32))
+        if isinstance(size, int):
+            return _FUNCTIONS["scale"](size, bits)
+        exact = self._derive("scale", size, bits) or 0
+        # As a fraction it can cancel against other sizes.
+        ratio = Fraction(factor).limit_denominator(_FINEST_RATIO)
+        plain = size * ratio.numerator // ratio.denominator
+        return plain if self.equal(plain, exact) else exact
 
     def _exceeds(self, a: Dim, b: Dim) -> bool:
         """Whether `a > b`. A tie goes the way that long axes go, and so needs no other trace."""

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
-import numpy as np
-
 import tilework as tw
 from tilework import nn
 from tilework.dtypes import Array, DType
@@ -32,8 +30,6 @@ _COORDINATES = (
     *_PLAIN_COORDINATES,
     *("pytorch_half_pixel", "half_pixel_symmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"),
 )
-# A scale that is a multiple of the reciprocal of this gives exact sizes in FP32.
-_EXACT_STEPS = 64
 
 
 @dataclass(frozen=True)
@@ -78,10 +74,7 @@ class _Stretch:
 def _scaled(node: Node, size: Dim, scale: float) -> Dim:
     if not 0 < scale < math.inf:
         raise ArgumentError(f"An axis cannot be resized by {scale}. Use a positive scale.")
-    if (steps := scale * _EXACT_STEPS).is_integer():
-        return size * int(steps) // _EXACT_STEPS
-    # ONNX Runtime rounds the product to FP32, which is how 10 times 0.7 comes to 7.
-    return int(np.float32(scale) * np.float32(node.sizes.fixed(size)))
+    return node.sizes.scale(size, scale)
 
 
 def _new_sizes(
@@ -93,7 +86,12 @@ def _new_sizes(
     if scales:
         return [(_scaled(node, n, scale), scale) for n, scale in zip(old, scales, strict=True)]
     if policy == "stretch":
-        return [(size, None) for size in sizes]
+        # The batch and the channels are all but always kept, however their sizes are written.
+        kept = [
+            n if node.sizes.equal(n, size) else size
+            for n, size in zip(old[:-2], sizes, strict=False)
+        ]
+        return [(size, None) for size in (*kept, *sizes[len(kept) :])]
     lengths = [node.sizes.fixed(n) for n in old]
     ratios = (node.sizes.fixed(size) / n for size, n in zip(sizes, lengths, strict=True))
     scale = min(ratios) if policy == "not_larger" else max(ratios)
