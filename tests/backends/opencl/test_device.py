@@ -66,6 +66,11 @@ def failing_with(status):
     return fail
 
 
+def test_threads_without_a_result_do_not_decide_for_the_others(opencl):
+    x, weight = normal(42, 37), normal(2, 37, seed=1)
+    assert_close(run(opencl, tw.nn.linear, x, weight), x.astype(np.float64) @ weight.T)
+
+
 def test_without_pyopencl_the_error_says_what_to_install():
     errors = python(f"import sys; sys.modules['pyopencl'] = None; {ADD}").stderr
     assert "pip install 'tilework[opencl]'" in errors.splitlines()[-1]

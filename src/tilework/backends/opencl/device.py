@@ -143,7 +143,7 @@ class OpenClDevice(GpuDevice[cl.Kernel]):
 
     def _write(self, function: Function) -> CWriter:
         if self._device.platform.name == pocl.PLATFORM:
-            function = pocl.with_closing_barriers(function)
+            return CWriter(pocl.with_closing_barriers(function), pocl.with_fresh_ids(self.dialect))
         return CWriter(function, self.dialect)
 
     def load_kernel(self, binary: Binary) -> cl.Kernel:

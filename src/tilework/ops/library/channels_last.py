@@ -7,6 +7,7 @@ image and whose right factor is packed. So they take the types and the epilogues
 import math
 import operator
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
 from functools import cache, partial
 from itertools import product
 from typing import Any
@@ -76,8 +77,8 @@ def window_linear(
     rows = out.rows()
     for m, group, n in tile.grid(rows.shape[0], groups, outputs, scalars=range(1, 2)):
         column = n if groups == 1 else group * outputs + n
-        # This proves to the compiler that no run needs a check of its own.
-        with tile.when(last_start >= 0):
+        # This proves that no run needs a check of its own, which dot instructions cannot make.
+        with tile.when(last_start >= 0) if weight.is_packed else nullcontext():
             first = tile.var((m,), point(digits(m, out.shape[:-1]), (1, *stride)))
             if taps == 1 and weight.is_packed:
                 rows[m, column] = term(first.value, 0, tile.axis(run), group, column)
