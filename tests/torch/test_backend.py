@@ -94,6 +94,13 @@ def test_layers_stay_whole(programs, is_training):
     assert not names & {"matmul", "exp", "erf", "mean"}
 
 
+def test_attention_without_an_axis_of_heads_stays_whole(programs):
+    x, mask = torch.randn(7, 3, 16).transpose(0, 1), torch.randn(3, 7, 7) > 0
+    attend = F.scaled_dot_product_attention
+    assert_agrees(lambda x: (attend(x, x, x, attn_mask=mask), attend(x[0], x[1], x[2])), [x])
+    assert [op.name for op in programs[0].graph.operations].count("attention") == 2
+
+
 def test_pytorchs_fused_transformer_layers_take_masks():
     encoder = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True, norm_first=True).eval()
     attention = nn.MultiheadAttention(32, 4, batch_first=True).eval()

@@ -138,13 +138,17 @@ def test_modules_that_share_a_graph_each_pack_once(programs, packings):
     assert (len(programs), len(packings)) == (1, 10)
 
 
-def test_a_weight_that_keeps_changing_stops_being_packed(packings):
+def test_a_weight_is_not_packed_while_it_keeps_changing(packings, monkeypatch):
+    monkeypatch.setattr(stage, "_UNPACKED_CALLS", 25)
     module = network()
     check = checker(module)
     for _ in range(30):
         module[1].running_mean.add_(0.1)
         check()
-    assert len(packings) < 12
+    assert (count := len(packings)) < 12
+    for _ in range(10):
+        check()
+    assert len(packings) == count + 1
 
 
 def test_graphs_share_one_packed_copy_which_dies_with_the_module():

@@ -10,15 +10,22 @@ import torch
 from torch import fx
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import CompileContext, TracingContext
+from torch.nn.functional import scaled_dot_product_attention
 
-from tilework.errors import ArgumentError
+from tilework.errors import ArgumentError, UnsupportedError
 from tilework.runtime import get_device
 from tilework.tensor.compiling.frozen import check_precision
 from tilework.torch.operators import decompositions
 from tilework.torch.partition import partition
 from tilework.torch.stage import Options
 
-_DEFAULTS = {"precision": "fp32", "device": None, "threads": None, "pack_weights": True}
+_OLDEST_TORCH = "2.13"
+_DEFAULTS: dict[str, Any] = {
+    "precision": "fp32",
+    "device": None,
+    "threads": None,
+    "pack_weights": True,
+}
 
 # For each function that Dynamo compiles, however often, the operators that a warning has named.
 _named = defaultdict[object, set[str]](set)
@@ -36,17 +43,22 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """What `torch.compile(..., backend="tilework")` calls. `mode` changes nothing."""
+    if torch.__version__ < _OLDEST_TORCH:
+        raise UnsupportedError(f"PyTorch is {torch.__version__}. Install {_OLDEST_TORCH} or later.")
+    for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
+        node.target = _attention
+    module.recompile()
     chosen = _read_options(options or {})
     # Rounded or quantized products would spoil gradients.
     exact = chosen._replace(precision="fp32")
     compilation = CompileContext.current_compile_id()
-    compile_graph = partial(_compile_graph, _named[compilation.frame_id] if compilation else set())
+    named = _named[compilation.frame_id] if compilation else set()
     compiled: Callable[..., Any] = aot_module_simplified(
         module,
         example_inputs,
-        inference_compiler=partial(compile_graph, chosen),
-        fw_compiler=partial(compile_graph, exact),
-        bw_compiler=partial(compile_graph, exact._replace(pack_weights=False)),
+        inference_compiler=partial(_compile_graph, named, chosen),
+        fw_compiler=partial(_compile_graph, named, exact),
+        bw_compiler=partial(_compile_backward, named, exact),
         decompositions=decompositions(),
     )
     return compiled
@@ -65,8 +77,25 @@ def _read_options(given: Mapping[str, Any]) -> Options:
     return Options(get_device(device), check_precision(precision), threads, bool(packs))
 
 
-# A backward graph is compiled and run after the back end has returned, where Dynamo may be on.
-@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    *rest: Any,
+    **named: Any,
+) -> torch.Tensor:
+    """PyTorch would spell attention out unless its operands had four axes, or the mask two."""
+    operands: list[Any] = [query, key, value, attn_mask]
+    ranks = {query.ndim, key.ndim, value.ndim}
+    is_whole = ranks == {4} and (attn_mask is None or attn_mask.ndim in (2, 4))
+    if is_whole or max(ranks) > 4 or query.is_nested:
+        return scaled_dot_product_attention(*operands, *rest, **named)
+    lifted: list[Any] = [x if x is None else x[(None,) * (4 - x.ndim)] for x in operands]
+    y = scaled_dot_product_attention(*lifted, *rest, **named)
+    return y[(0,) * (4 - max(ranks))].contiguous()
+
+
 def _compile_graph(
     named: set[str], options: Options, module: fx.GraphModule, example_inputs: Sequence[Any]
 ) -> Callable[[list[Any]], Any]:
@@ -81,9 +110,15 @@ def _compile_graph(
     def run(arguments: list[Any]) -> Any:
         return split.forward(*arguments)
 
-    compiled: Any = run if options.pack_weights else torch.compiler.disable(run)
-    compiled._boxed_call = True
-    return compiled  # type: ignore[no-any-return]
+    # AOT Autograd then passes the arguments as one list.
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _compile_backward(named: set[str], options: Options, *graph: Any) -> Any:
+    """This and its result are called after the back end has returned, where Dynamo may be on."""
+    unseen: Any = torch.compiler.disable
+    return unseen(unseen(_compile_graph)(named, options._replace(pack_weights=False), *graph))
 
 
 def _steady_inputs() -> set[int]:

@@ -1,6 +1,7 @@
 """Tensors between PyTorch and Tilework. On the host, neither direction copies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,9 @@ CARRIERS = {
         "float8_e5m2": "int8",
     }.items()
 }
+
+# Unlike `data_ptr`, this does not count as a write.
+address: Callable[[torch.Tensor], int] = methodcaller("const_data_ptr")
 
 
 class Layout(NamedTuple):
@@ -78,8 +82,8 @@ def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
 
 
 class _Span:
-    def __init__(self, address: int, nbytes: int) -> None:
-        self.__array_interface__ = {"data": (address, True), "shape": (nbytes,), "typestr": "|u1"}
+    def __init__(self, start: int, nbytes: int) -> None:
+        self.__array_interface__ = {"data": (start, True), "shape": (nbytes,), "typestr": "|u1"}
 
 
 def bytes_of(x: torch.Tensor) -> Bytes:
@@ -88,7 +92,7 @@ def bytes_of(x: torch.Tensor) -> Bytes:
     `numpy` and DLPack would count as writes, and the first also forbids resizing the tensor.
     """
     nbytes = x.nbytes
-    return np.asarray(_Span(x.const_data_ptr(), nbytes)) if nbytes else np.empty(0, np.uint8)
+    return np.asarray(_Span(address(x), nbytes)) if nbytes else np.empty(0, np.uint8)
 
 
 def borrow(x: torch.Tensor, device: Device) -> Tensor:

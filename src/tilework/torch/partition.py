@@ -83,7 +83,7 @@ class _Splitter:
         items = [user for user in node.users if user.target is operator.getitem]
         if node.op == "call_function" and self._accepts(node):
             self._tensors |= {item: self._tensors[node][item.args[1]] for item in items}
-            if node.target.is_view or _packet(node) is aten._unsafe_view:
+            if _is_view(node):
                 self._views.update([node, *items])
         else:
             for each in (node, *items):
@@ -119,14 +119,14 @@ class _Splitter:
             raise UnsupportedError("a shape depends on data")
         results = _traced_tensors(node)
         is_read_raw = any(_packet(user) in _READS_STORAGE for user in node.users)
-        if is_read_raw and not node.target.is_view and not all(map(is_dense, results)):
+        if is_read_raw and not _is_view(node) and not all(map(is_dense, results)):
             raise UnsupportedError("its result has gaps, which `as_strided` can see")
 
     # Tilework's side
 
     def _translate(self, node: fx.Node) -> Any:
         if node.target is operator.getitem:
-            return self._tensor(node.args[0])[node.args[1]]
+            return self._tensor(node.all_input_nodes[0])[node.args[1]]
         return translate(Call(node, self._sizes), self._tensor)
 
     def _tensor(self, node: fx.Node) -> Any:
@@ -139,12 +139,9 @@ class _Splitter:
         traced = node.meta["val"]
         if isinstance(traced, int | float):
             return traced
-        if isinstance(traced, SYMBOLIC):
-            spec, inverse = TensorType((), as_dtype(self._layout(node).dtype)), ()
-        else:
-            (_, order, inverse), (shape, dtype) = self._layout(node), self._sizes.spec(traced)
-            spec = TensorType(tuple(shape[axis] for axis in order), dtype)
-        value = stream.leaf(spec, None)
+        dtype, order, inverse = self._layout(node)
+        shape = tuple(self._sizes.dim(traced.shape[axis]) for axis in order)
+        value = stream.leaf(TensorType(shape, as_dtype(dtype)), None)
         self._arguments[value] = node
         return permuted(Tensor(value), inverse)
 
@@ -207,9 +204,10 @@ class _Splitter:
         if isinstance(traced, SYMBOLIC):
             self._symbols.setdefault(traced.node.expr, copy)
         elif isinstance(traced, torch.Tensor) and traced.layout is torch.strided:
-            for axis, size in enumerate(traced.shape):
+            queries = [(size, "size", (axis,)) for axis, size in enumerate(traced.shape)]
+            for size, method, axis in [*queries, (traced.storage_offset(), "storage_offset", ())]:
                 if isinstance(size, torch.SymInt) and size.node.expr not in self._symbols:
-                    self._symbols[size.node.expr] = self._call(torch.Tensor.size, copy, axis)
+                    self._symbols[size.node.expr] = self.graph.call_method(method, (copy, *axis))
 
     def _node(self, node: fx.Node) -> Any:
         if node not in self._nodes:
@@ -248,6 +246,10 @@ def _hold(number: float, dtype: torch.dtype) -> torch.Tensor:
 
 def _packet(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
+
+
+def _is_view(node: fx.Node) -> bool:
+    return getattr(node.target, "is_view", False) or _packet(node) is aten._unsafe_view
 
 
 def _name(node: fx.Node) -> str:

@@ -16,7 +16,7 @@ from tilework.runtime import Device
 from tilework.tensor import Tensor
 from tilework.tensor.compiling.frozen import Frozen, Recipe
 from tilework.tensor.compiling.graphs import call_graph
-from tilework.torch.memory import Layout, borrow
+from tilework.torch.memory import Layout, address, borrow
 from tilework.torch.weights import Snapshot, Weight, current_weights
 
 # Weights that have changed before this many calls in a row are plain inputs for that many more.
@@ -24,8 +24,6 @@ _MOST_CHANGES, _UNPACKED_CALLS = 8, 256
 # Some of PyTorch's kernels ask to write what they only read, which removes its mark. Marks are
 # ignored once this many bytes have been checksummed on such false alarms.
 _MOST_WASTED = 1 << 29
-
-_address = torch.Tensor.const_data_ptr
 
 
 class Options(NamedTuple):
@@ -98,7 +96,7 @@ class Stage:
         variant, device = self._variant, self._options.device
         weights = [*map(arguments.__getitem__, variant.weights)]
         threads = self._options.threads or min(torch.get_num_threads(), self._most_threads)
-        key = threads, *map(_address, weights)
+        key = threads, *map(address, weights)
         packing = variant.packings.get(key)
         if packing is not None and packing.snapshot.matches(weights):
             self._changes = 0

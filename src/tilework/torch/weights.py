@@ -18,13 +18,13 @@ import torch
 from tilework.runtime import Device
 from tilework.runtime.host import Bytes
 from tilework.tensor import Tensor
-from tilework.torch.memory import borrow, bytes_of
+from tilework.torch.memory import address, borrow, bytes_of
 
 # A weight's sample is this many evenly spread runs of bytes, from its first byte to its last.
 _RUNS, _RUN_BYTES = 8, 64
 
 _version = attrgetter("_version")
-_is_marked = torch._C._is_cow_tensor
+_is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 @dataclass(eq=False)
@@ -38,8 +38,8 @@ class Weight:
 
 @dataclass
 class _Storage:
-    address: int
-    nbytes: int
+    # Its address and its length.
+    extent: tuple[int, int]
     weights: dict[object, Weight] = field(default_factory=dict)
 
 
@@ -57,10 +57,10 @@ def current_weights(tensors: Sequence[torch.Tensor], device: Device) -> list[Wei
 
 def _review(storage: torch.UntypedStorage, x: torch.Tensor) -> _Storage:
     """Forget what has changed, and mark the storage so that the next write leaves a trace."""
-    address = x.const_data_ptr() - int(x.storage_offset()) * x.itemsize
+    extent = address(x) - int(x.storage_offset()) * x.itemsize, storage.nbytes()
     record = _storages.get(storage)
-    if record is None or (record.address, record.nbytes) != (address, storage.nbytes()):
-        record = _storages[storage] = _Storage(address, storage.nbytes())
+    if record is None or record.extent != extent:
+        record = _storages[storage] = _Storage(extent)
     record.weights = {
         key: weight
         for key, weight in record.weights.items()

@@ -7,6 +7,6 @@ from tilework.torch.operators import indexing as indexing
 from tilework.torch.operators import layers as layers
 from tilework.torch.operators import reductions as reductions
 from tilework.torch.operators import views as views
-from tilework.torch.operators.table import ROWS, Call, decompositions, find_row, translate
+from tilework.torch.operators.table import ROWS, Call, decompositions, find_row, row, translate
 
-__all__ = ["ROWS", "Call", "decompositions", "find_row", "translate"]
+__all__ = ["ROWS", "Call", "decompositions", "find_row", "row", "translate"]

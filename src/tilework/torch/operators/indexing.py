@@ -1,6 +1,7 @@
 """Operators that read and write through tensors of indices."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import tilework as tw
@@ -13,10 +14,13 @@ from tilework.tensor.tensor import Tensor, apply
 from tilework.torch.operators.table import Call, cropped, filled, fitted, row, with_axis
 
 # PyTorch's names for how a write combines with what is there, and the IR's.
-_REDUCTIONS = {
+_REDUCTIONS: dict[str | None, bool | str] = {
     None: False,
-    **dict.fromkeys(("add", "sum", "mean"), True),
-    **dict.fromkeys(("multiply", "prod"), "multiply"),
+    "add": True,
+    "sum": True,
+    "mean": True,
+    "multiply": "multiply",
+    "prod": "multiply",
     "amax": "maximum",
     "amin": "minimum",
 }
@@ -65,7 +69,7 @@ def _scatter(
     return apply("slice_assign", x, part, starts=(0,) * x.ndim, steps=(1,) * x.ndim)
 
 
-row("scatter_add")(lambda call, *arguments: _scatter(call, *arguments, reduce="add"))
+row("scatter_add")(partial(_scatter, reduce="add"))
 
 
 @row("scatter_reduce")

@@ -15,7 +15,7 @@ from torch._decomp import _core_aten_decompositions_post_autograd, get_decomposi
 import tilework as tw
 from tilework.dtypes import DType
 from tilework.errors import UnsupportedError
-from tilework.ir import Dim, Shape, TensorType, element_count
+from tilework.ir import Dim, Shape, TensorType, element_count, plain_dtype
 from tilework.tensor.tensor import Tensor, apply
 from tilework.torch.sizes import Sizes
 
@@ -51,9 +51,7 @@ class Call(NamedTuple):
 
     @property
     def dtype(self) -> DType:
-        dtype: Any = self.result.dtype
-        plain: DType = dtype
-        return plain
+        return plain_dtype(self.result.dtype)
 
     @property
     def wide(self) -> DType:
@@ -99,11 +97,12 @@ def translate(call: Call, tensor_of: Callable[[fx.Node], Any]) -> Any:
     if isinstance(traced, torch.Tensor) and 0 in call.shape:
         return tw.zeros(call.shape, dtype=call.dtype)
 
+    def size_of(size: fx.Node) -> Any:
+        return call.sizes.dim(size.meta["val"])
+
     def argument(given: Any, parameter: torch.Argument) -> Any:
         is_size = "int" in str(parameter.type).lower()
-        return fx.node.map_arg(
-            given, (lambda size: call.sizes.dim(size.meta["val"])) if is_size else tensor_of
-        )
+        return fx.node.map_arg(given, size_of if is_size else tensor_of)
 
     parameters = {parameter.name: parameter for parameter in node.target._schema.arguments}
     arguments = map(argument, node.args, parameters.values())
