@@ -10,6 +10,15 @@ import tilework as tw
 from tilework.compiler import compilation_count
 from tilework.onnx import tracing
 
+MINILM = "Xenova/all-MiniLM-L6-v2"
+
+
+def sentences(batch, length):
+    rng = np.random.default_rng([batch, length])
+    mask = np.arange(length) < rng.integers(1, length + 1, (batch, 1))
+    ids = rng.integers(1000, 20000, mask.shape) * mask
+    return {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": 0 * ids}
+
 
 def parse(text, opset=21, **initializers):
     """`text` is a graph after its name, and any functions of the domain `local`."""

@@ -2,18 +2,9 @@
 
 import numpy as np
 from huggingface_hub import hf_hub_download
-from onnx_models import check, nothing_is_compiled, reference
+from onnx_models import MINILM, check, nothing_is_compiled, reference, sentences
 
 import tilework as tw
-
-MINILM = "Xenova/all-MiniLM-L6-v2"
-
-
-def sentences(batch, length):
-    rng = np.random.default_rng([batch, length])
-    mask = np.arange(length) < rng.integers(1, length + 1, (batch, 1))
-    ids = rng.integers(1000, 20000, mask.shape) * mask
-    return {"input_ids": ids, "attention_mask": mask.astype(np.int64), "token_type_ids": 0 * ids}
 
 
 def test_minilm_agrees_at_every_length():

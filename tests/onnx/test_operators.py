@@ -19,6 +19,11 @@ LENGTHS = integers("b", low=1, high="n", dtype=i32)
 SIGNED = integers("n", "m", low=-9, high=9, dtype=i32)
 
 
+def given(formula, *shape, dtype=i32):
+    """Each element is this formula in the symbols."""
+    return integers(*shape, low=formula, high=f"{formula} + 1", dtype=dtype)
+
+
 def scales(*shape):
     return abs(weights(*shape, scale=0.01)) + f32(0.005)
 
@@ -40,6 +45,9 @@ MATHS = [
     Case("ReduceLogSumExp", IMAGE, axes=[2], version=13),
     Case("ArgMax", SIGNED, axis=1, select_last_index=1),
     Case("TopK", TOKENS, i64([3]), axis=1, outputs=(1, 1)),
+    Case("TopK", SIGNED, given("b", 1, dtype=i64), outputs=(1, 1), largest=0),
+    Case("SoftmaxCrossEntropyLoss", IMAGE, integers("b", "n", "m", high=4, dtype=i64), weights(4),
+         reduction="none", ignore_index=1),
     Case("CumSum", TOKENS, i64(1), exclusive=1, reverse=1),
     Case("Softmax", IMAGE, axis=2, version=11),
     Case("Det", floats("b", 5, 5)),
@@ -47,7 +55,7 @@ MATHS = [
     Case("InstanceNormalization", IMAGE, weights(4), weights(4)),
     Case("GroupNormalization", IMAGE, weights(4), weights(4), num_groups=2),
     Case("LRN", IMAGE, size=3),
-]
+]  # fmt: skip
 WINDOWS = [
     Case("Conv", IMAGE, weights(6, 2, 3, 4), weights(6), auto_pad="SAME_UPPER", strides=[2, 3],
          group=2),
@@ -99,6 +107,9 @@ TRANSFORMERS = [
             outputs=(1, 1, 1), num_heads=2, unidirectional=1),
     Contrib("MultiHeadAttention", TOKENS, PAST, PAST, weights(48),
             integers("b", "m", high=2, dtype=i32), num_heads=2),
+    Contrib("GroupQueryAttention", floats("b", 1, 128), None, None, *[floats("b", 2, "m", 16)] * 2,
+            given("m", "b"), given("m + 1"), *ANGLES, outputs=(1, 1, 1), num_heads=4,
+            kv_num_heads=2, do_rotary=1, k_quant_type="NONE"),
     Contrib("RotaryEmbedding", floats("b", "n", 32), integers("b", "n", high=40, dtype=i64),
             *ANGLES),
     Contrib("RotaryEmbedding", floats("b", 2, "n", 32), i64([3]), *ANGLES, interleaved=1,
@@ -135,6 +146,11 @@ QUANTIZED = [
          pads=[1, 0, 1, 1], dilations=[2, 1], strides=[1, 2]),
     Case("QLinearConv", *CODED_IMAGE, signed_codes(4, 1, 3, 3), scales(4), i8([0] * 4),
          *CODED_RESULT, i32([-900, 0, 40, 7]), group=4, auto_pad="SAME_UPPER", tolerance=1),
+    Case("ConvInteger", integers("b", 90, "n"), codes(6, 90, 3), u8(9), u8(130), pads=[2, 1]),
+    Case("ConvInteger", integers("b", 180, "n"), codes(6, 90, 3), u8(9), group=2, strides=[2]),
+    # ONNX Runtime rounds the activations to 8 bits too.
+    Contrib("DynamicQuantizeLSTM", STEPS, signed_codes(1, 3, 20), signed_codes(1, 5, 20),
+            *[None] * 5, *[scales(1), i8([0])] * 2, hidden_size=5, tolerance=0.01),
     Case("QLinearMatMul", *CODED_TOKENS, signed_codes(16, 24), scales(24), i8([0] * 24),
          *CODED_RESULT, tolerance=1),
     Contrib("DynamicQuantizeMatMul", TOKENS, signed_codes(16, 24), scales(24), signed_codes(24),

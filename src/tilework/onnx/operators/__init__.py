@@ -20,4 +20,5 @@ from tilework.onnx.operators import resampling as resampling
 from tilework.onnx.operators import shapes as shapes
 from tilework.onnx.operators import signal as signal
 from tilework.onnx.operators import transformers as transformers
+from tilework.onnx.operators import warping as warping
 from tilework.onnx.operators import windows as windows

@@ -177,9 +177,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, is_interleaved: int) -> Tensor:
     a, b = (widened(x[..., first : 2 * pairs : 2]) for first in (0, 1))
     cos, sin = cos[:, None], sin[:, None]
     turned = tw.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).astype(dtype_of(x))
-    return tw.concat(
-        [turned.reshape(batch, heads, length, 2 * pairs), x[..., 2 * pairs :]], axis=-1
-    )
+    turned = turned.reshape(batch, heads, length, 2 * pairs)
+    return tw.concat([turned, x[..., 2 * pairs :]], axis=-1)
 
 
 @operator("RotaryEmbedding", since=23)

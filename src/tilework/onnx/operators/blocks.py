@@ -35,9 +35,7 @@ def _block_matrix(codes: Array, scales: Array, zeros: Array, bits: int, block_si
     fields = [scales.astype(np.float32), (zeros - middle).astype(np.int32)]
     is_asymmetric = bool(fields[1].any())
     group = next(group for group in grouped.GROUPS if block_size % group == 0)
-    fields = [
-        np.repeat(field, block_size // group, axis=1) for field in fields[: 1 + is_asymmetric]
-    ]
+    fields = [np.repeat(x, block_size // group, axis=1) for x in fields[: 1 + is_asymmetric]]
     parts = [codes ^ 0x80 if bits == 8 else codes, *fields]
     blocks = np.hstack([part.view(np.uint8).reshape(fields[0].size, -1) for part in parts])
     format = Quantized(grouped.FORMATS[dtype, group, is_asymmetric])

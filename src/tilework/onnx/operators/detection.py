@@ -60,20 +60,16 @@ def roi_align(
     # [regions, down, across, taps down, taps across]
     rows, row_weights, real_rows = (each[:, :, None, :, None] for each in down)
     columns, column_weights, real_columns = (each[:, None, :, None, :] for each in across)
-    numbers = (samples[:, None, None, None, None] * as_operand(height) + rows) * as_operand(
-        width
-    ) + columns
+    lines = samples[:, None, None, None, None] * as_operand(height) + rows
+    numbers = lines * as_operand(width) + columns
     pixels = tw.moveaxis(x, 1, -1).reshape(batch * height * width, channels)
     terms = widened(tw.take(pixels, numbers, axis=0)) * (row_weights * column_weights)[..., None]
     is_real = (real_rows & real_columns)[..., None]
     if mode == "max":
         y = tw.max(tw.where(is_real, terms, -tw.inf), axis=(3, 4))
     else:
-        y = (
-            tw.sum(tw.where(is_real, terms, 0.0), axis=(3, 4))
-            * 4
-            / tw.sum(is_real, axis=(3, 4), dtype=dtype_of(terms))
-        )
+        taps = tw.sum(is_real, axis=(3, 4), dtype=dtype_of(terms))
+        y = tw.sum(tw.where(is_real, terms, 0.0), axis=(3, 4)) / (taps / 4)
     return tw.moveaxis(y, -1, 1).astype(dtype_of(x))
 
 
@@ -103,11 +99,7 @@ def non_max_suppression(
     a, b = boxes[..., :2], boxes[..., 2:]
     low, high = (a - b / 2, a + b / 2) if center_point_box else (tw.minimum(a, b), tw.maximum(a, b))
     corners = tw.concat([low, high], axis=-1)[:, None]
-    is_left = (
-        tw.ones_like(scores, dtype=DType.BOOL)
-        if score_threshold is None
-        else scores > score_threshold.reshape(())
-    )
+    is_left = scores > (-tw.inf if score_threshold is None else score_threshold.reshape(()))
     (candidates,) = node.read(tw.max(tw.pad(tw.sum(is_left, axis=-1).flatten(), (0, 1))))
     steps = node.sizes.minimum(candidates, min(max(most or 0, 0), int(DType.INT32.max)))
     if node.sizes.equal(steps, 0):
@@ -116,12 +108,9 @@ def non_max_suppression(
 
     def step(states: list[Tensor], _: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         (is_left,) = states
-        best = tw.argmax(
-            tw.where(is_left, tw.maximum(scores, DType.FP32.min), -tw.inf), axis=-1, keepdims=True
-        )
-        is_covered = (
-            _overlap(tw.take_along_axis(corners, best[..., None], axis=2), corners) > threshold
-        )
+        best = tw.argmax(tw.where(is_left, scores, -tw.inf), axis=-1, keepdims=True)
+        box = tw.take_along_axis(corners, best[..., None], axis=2)
+        is_covered = _overlap(box, corners) > threshold
         kept = tw.where(tw.any(is_left, axis=-1), best[..., 0], -1)
         return [is_left & ~is_covered & (tw.arange(scores.shape[2]) != best)], [kept]
 

@@ -22,7 +22,7 @@ def divide(a: Any, b: Any) -> Tensor:
     """Integers round towards zero."""
     if tw.result_type(a, b).is_float:
         return tw.divide(a, b)
-    return tw.floor_divide(a, b) + ((a % b != 0) & ((a < 0) != (b < 0)))
+    return tw.add(a // b, (a % b != 0) & ((a < 0) != (b < 0)))
 
 
 def _unary(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:

@@ -79,9 +79,7 @@ def rms_normalization(
     stashed = _stashed(x, stash_type)
     y = _normalize(partial(nn.rms_norm, eps=epsilon), stashed, axis, scale)
     statistics = _statistics(stashed, axis, epsilon, False)[1:] if is_wanted(node, 1) else ()
-    return y.astype(dtype_of(scale)), *(
-        each.astype(element_type(stash_type)) for each in statistics
-    )
+    return y.astype(dtype_of(scale)), *(s.astype(element_type(stash_type)) for s in statistics)
 
 
 @operator("GroupNormalization")
@@ -160,9 +158,8 @@ def lp_normalization(node: Node, x: Tensor, *, axis: int = -1, p: int = 2) -> Te
     peak = tw.max_abs(widened(x), axis=axis, keepdims=True)
     unit = widened(x) / tw.where(tw.isfinite(peak) & (peak != 0), peak, 1.0)
     total = tw.sum(abs(unit) if p == 1 else unit**2, axis=axis, keepdims=True)
-    return tw.where(peak == 0, 0.0, unit / (total if p == 1 else tw.sqrt(total))).astype(
-        dtype_of(x)
-    )
+    norm = total if p == 1 else tw.sqrt(total)
+    return tw.where(peak == 0, 0.0, unit / norm).astype(dtype_of(x))
 
 
 @operator("LRN")
@@ -187,9 +184,8 @@ def group_norm(
     channels_last: int = 1,
 ) -> Tensor:
     channels = -1 if channels_last else 1
-    y = group_normalization(
-        tw.moveaxis(x, channels, 1), scale, bias, num_groups=groups, epsilon=epsilon
-    )
+    image = tw.moveaxis(x, channels, 1)
+    y = group_normalization(image, scale, bias, num_groups=groups, epsilon=epsilon)
     return tw.moveaxis(nn.silu(y) if activation else y, 1, channels)
 
 

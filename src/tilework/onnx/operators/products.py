@@ -100,7 +100,6 @@ def determinant(node: Node, x: Tensor) -> Tensor:
         pivot = row[..., :1]
         product = product * tw.where(chosen == 0, pivot, -pivot)
         others = tw.where(later == chosen, rest[..., :1, :size], rest[..., 1:size, :size])
-        rest = (
-            others[..., 1:] - others[..., :1] / tw.where(pivot == 0, 1.0, pivot) * row[..., 1:size]
-        )
+        factors = others[..., :1] / tw.where(pivot == 0, 1.0, pivot)
+        rest = others[..., 1:] - factors * row[..., 1:size]
     return product[..., 0, 0].astype(dtype_of(x))

@@ -1,6 +1,5 @@
 """Quantized graphs, in which a value is `(code - zero) * scale`. Products of codes are exact."""
 
-import math
 from typing import Any
 
 import tilework as tw
@@ -56,9 +55,8 @@ def quantize(
     divided_in = element_type(precision) if precision else dtype_of(scale)
     steps = x.astype(divided_in) / spread(scale, x, axis, block_size).astype(divided_in)
     if zero is None:
-        return _encode(
-            steps, None, element_type(output_dtype) if output_dtype else DType.UINT8, saturate
-        )
+        dtype = element_type(output_dtype) if output_dtype else DType.UINT8
+        return _encode(steps, None, dtype, saturate)
     return _encode(steps, spread(zero, x, axis, block_size), dtype_of(zero), saturate)
 
 
@@ -169,9 +167,8 @@ def linear_matmul(
     if dtype_of(a).is_float or dtype_of(b).is_float:
         node.refuse("FP8 factors")
     total = matmul_integer(node, a, b, a_zero, b_zero)
-    return _requantize(
-        total, widened(_by_row(a_scale)) * b_scale, _by_row(y_scale), _by_row(y_zero)
-    )
+    scale = widened(_by_row(a_scale)) * b_scale
+    return _requantize(total, scale, _by_row(y_scale), _by_row(y_zero))
 
 
 @operator("QGemm", domain=MICROSOFT)
@@ -191,9 +188,8 @@ def linear_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    total = plus(
-        matmul_integer(node, a.T if transA else a, b.T if transB else b, a_zero, b_zero), c
-    )
+    a, b = a.T if transA else a, b.T if transB else b
+    total = plus(matmul_integer(node, a, b, a_zero, b_zero), c)
     scale = alpha * a_scale * b_scale
     if y_scale is None or y_zero is None:
         return total.astype(FP32) * scale
@@ -211,24 +207,25 @@ def conv_integer(
     group: int = 1,
     **placing: Any,
 ) -> Tensor:
-    placed, terms = (
-        windows.place_windows(node, x, weight, **placing),
-        element_count(weight.shape[1:]),
-    )
-    if weight.shape[1] == 1 and math.prod(placed.shape) <= _EXACT_TERMS:
-        # A depthwise filter makes no matrix worth the name.
+    outputs, terms = weight.shape[0], element_count(weight.shape[1:])
+    if group > 1 and node.sizes.less(terms, _EXACT_TERMS):
+        # Such a filter, as a depthwise one is, makes no matrix worth the name.
         one = tw.ones(())
         floats = dequantize(x, one, x_zero), dequantize(weight, one, weight_zero, axis=0)
         return tw.round(windows.conv(node, *floats, group=group, **placing)).astype(INT32)
 
+    placed = windows.place_windows(node, x, weight, **placing)
     patches = placed.patches(placed.padded(x, 0 if x_zero is None else x_zero.reshape(())))
-    batch, space, outputs = x.shape[0], patches.shape[2 : x.ndim], weight.shape[0]
-    columns = tw.moveaxis(patches, range(x.ndim, patches.ndim), range(2, x.ndim))
-    columns = columns.reshape(batch, group, terms, element_count(space))
-    p, q = _nonzero(node, weight_zero), _nonzero(node, x_zero)
-    p = p if p is None or p.size == 1 else p.reshape(group, outputs // group, 1)
-    total = _integer_product(weight.reshape(group, outputs // group, terms), columns, p, q)
-    return total.reshape(batch, outputs, *space)
+    points = x.shape[0], *patches.shape[2 : x.ndim]
+    # Without groups the filter is one constant matrix, which the compiler packs.
+    groups = (group,) if group > 1 else ()
+    patches = patches.reshape(points[0], group, weight.shape[1], *patches.shape[2:])
+    rows = tw.moveaxis(patches, (1, 2), (0, -1)).reshape(*groups, element_count(points), terms)
+    columns = tw.moveaxis(weight, 1, -1).reshape(*groups, outputs // group, terms).mT
+    p, q = _nonzero(node, x_zero), _nonzero(node, weight_zero)
+    q = q if q is None or q.size == 1 else q.reshape(*groups, 1, outputs // group)
+    total = _integer_product(rows, columns, p, q).reshape(group, *points, outputs // group)
+    return tw.moveaxis(total, (0, -1), (1, 2)).reshape(points[0], outputs, *points[1:])
 
 
 @operator("QLinearConv")

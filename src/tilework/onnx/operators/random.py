@@ -15,9 +15,7 @@ from tilework.tensor.namespace.random import Generator
 
 def _generator(node: Node, seed: float | None) -> Generator:
     """A seed is a float, so its bits tell it from every other."""
-    return Generator(
-        node.seed() if seed is None else int.from_bytes(struct.pack(">d", seed), "big")
-    )
+    return Generator(node.seed() if seed is None else struct.unpack("q", struct.pack("d", seed))[0])
 
 
 def _result(

@@ -5,14 +5,18 @@ from typing import Any, NamedTuple
 
 import tilework as tw
 from tilework import nn
+from tilework.ir import ceil_div
 from tilework.onnx.operators.activations import Activation, named_activation
 from tilework.onnx.operators.arguments import expect_supported, plus, widened
 from tilework.onnx.operators.table import Node, operator
 from tilework.tensor import Tensor
 from tilework.tensor.namespace.arguments import dtype_of
+from tilework.tensor.namespace.creation import as_operand
 
 # Whether each pass runs backwards.
 _PASSES = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+# The steps in one turn of the loop. Returning to the host costs more than a small step does.
+_STRIDE = 8
 
 
 class _Pass(NamedTuple):
@@ -58,9 +62,7 @@ def _recur(
     x, weight, recurrence, bias, lengths = inputs
     dtype, x = dtype_of(x), widened(tw.swap_dims(x, 0, 1) if layout else x)
     zeros = tw.zeros((len(_PASSES[direction]), x.shape[1], recurrence.shape[2]), dtype=dtype_of(x))
-    firsts = [
-        zeros if each is None else widened(tw.swap_dims(each, 0, layout)) for each in initials
-    ]
+    firsts = [zeros if s is None else widened(tw.swap_dims(s, 0, layout)) for s in initials]
     given: dict[str, Iterator[float]] = {
         "alpha": iter(activation_alpha),
         "beta": iter(activation_beta),
@@ -80,10 +82,8 @@ def _recur(
             functions[number * len(defaults) :][: len(defaults)],
             lambda gate: gate if clip is None else tw.clip(gate, -clip, clip),
         )
-        projected, states = (
-            nn.linear(x, weight[number], input_bias),
-            [each[number] for each in firsts],
-        )
+        projected = nn.linear(x, weight[number], input_bias)
+        states = [each[number] for each in firsts]
         passes.append(_run(node, cell, own, projected, states, lengths, is_backwards))
     outputs, *lasts = zip(*passes, strict=True)
     y = tw.moveaxis(tw.stack(outputs, axis=1), 2, 0 if layout else 2)
@@ -100,24 +100,30 @@ def _run(
     is_backwards: bool,
 ) -> list[Tensor]:
     """One direction. Past a sequence's length its states stay as they are, and its output is 0."""
-
-    def step(old: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        new = cell(own, items[0], old)
-        if lengths is None:
-            return new, new[:1]
-        kept = [tw.where(items[1], a, b) for a, b in zip(new, old, strict=True)]
-        return kept, [tw.where(items[1], new[0], 0.0)]
+    length = projected.shape[0]
+    stride = length if isinstance(length, int) and 0 < length < _STRIDE else _STRIDE
+    turns = ceil_div(length, stride)
 
     def ordered(x: Tensor) -> Tensor:
         return tw.flip(x, axis=0) if is_backwards else x
 
-    sequences = [projected]
-    if lengths is not None:
-        sequences.append(tw.arange(projected.shape[0])[:, None, None] < lengths[:, None])
-    lasts, (outputs,) = node.scan(step, states, list(map(ordered, sequences)))
-    if lengths is not None:
-        lasts = [tw.where(lengths[:, None] > 0, last, 0.0) for last in lasts]
-    return [ordered(outputs), *lasts]
+    def by_turns(x: Tensor) -> Tensor:
+        filled = tw.pad(ordered(x), [(0, turns * stride - length), (0, 0), (0, 0)])
+        return filled.reshape(turns, stride, *x.shape[1:])
+
+    def turn(states: list[Tensor], items: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+        outputs = []
+        for inputs, is_inside in zip(*items, strict=True):
+            pairs = zip(cell(own, inputs, states), states, strict=True)
+            states = [tw.where(is_inside, new, old) for new, old in pairs]
+            outputs.append(states[0])
+        return states, [tw.stack(outputs)]
+
+    ends = as_operand(length) if lengths is None else lengths[:, None]
+    is_inside = tw.arange(length)[:, None, None] < ends
+    lasts, (outputs,) = node.scan(turn, states, [by_turns(projected), by_turns(is_inside)])
+    outputs = ordered(outputs.reshape(turns * stride, *states[0].shape)[:length])
+    return [tw.where(is_inside, outputs, 0.0), *(tw.where(ends > 0, x, 0.0) for x in lasts)]
 
 
 @operator("RNN")
@@ -132,13 +138,11 @@ def rnn(
     **attributes: Any,
 ) -> list[Tensor]:
     def cell(own: _Pass, projected: Tensor, states: list[Tensor]) -> list[Tensor]:
-        return [
-            own.activations[0](own.clip(projected + nn.linear(states[0], own.weight, own.bias)))
-        ]
+        total = projected + nn.linear(states[0], own.weight, own.bias)
+        return [own.activations[0](own.clip(total))]
 
-    return _recur(
-        node, cell, ["Tanh"], (x, weight, recurrence, bias, lengths), [initial], **attributes
-    )
+    inputs = x, weight, recurrence, bias, lengths
+    return _recur(node, cell, ["Tanh"], inputs, [initial], **attributes)
 
 
 @operator("GRU")
@@ -162,11 +166,10 @@ def gru(
 
         gates, last = slice(size), slice(size, None)
         update, reset = _gates(f(own.clip(projected[:, gates] + recurring(hidden, gates))), 2)
-        memory = (
-            reset * recurring(hidden, last)
-            if linear_before_reset
-            else recurring(reset * hidden, last)
-        )
+        if linear_before_reset:
+            memory = reset * recurring(hidden, last)
+        else:
+            memory = recurring(reset * hidden, last)
         return [(1 - update) * g(own.clip(projected[:, last] + memory)) + update * hidden]
 
     inputs = x, weight, recurrence, bias, lengths

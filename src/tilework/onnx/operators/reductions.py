@@ -2,12 +2,11 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import tilework as tw
 from tilework import nn
 from tilework.dtypes import DType
-from tilework.ir import element_count, normalize_axis
+from tilework.ir import Dim, element_count, normalize_axis
 from tilework.onnx.operators.arguments import on_axis, widened
 from tilework.onnx.operators.elementwise import divide
 from tilework.onnx.operators.table import Node, operator
@@ -32,9 +31,8 @@ def _extreme(x: Tensor, *, axis: Axes, keepdims: bool, is_max: bool) -> Tensor:
         return (tw.max if is_max else tw.min)(x, axis=axis, keepdims=keepdims)
     dtype = dtype_of(x)
     low, high = (-tw.inf, tw.inf) if dtype.is_float else (dtype.min, dtype.max)
-    return tw.full(
-        tw.any(x, axis=axis, keepdims=keepdims).shape, low if is_max else high, dtype=dtype
-    )
+    shape = tw.any(x, axis=axis, keepdims=keepdims).shape
+    return tw.full(shape, low if is_max else high, dtype=dtype)
 
 
 def _log_sum_exp(x: Tensor, *, axis: Axes, keepdims: bool) -> Tensor:
@@ -84,9 +82,15 @@ def arg_extreme(
 
 
 @operator("TopK")
-def top_k(x: Tensor, k: int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> Any:
+def top_k(
+    x: Tensor, k: Dim, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Tensor, Tensor]:
     """A sorted result also serves where any order would."""
-    return tw.top_k(x, k, axis=axis, largest=bool(largest))
+    if isinstance(k, int):
+        return tw.top_k(x, k, axis=axis, largest=bool(largest))
+    axis = normalize_axis(axis, x.ndim)
+    indices = along(tw.argsort(x, axis=axis, descending=bool(largest)), axis, slice(k))
+    return tw.take_along_axis(x, indices, axis=axis), indices
 
 
 @operator("CumSum", "CumProd")

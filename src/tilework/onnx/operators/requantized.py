@@ -5,7 +5,8 @@ from typing import Any
 
 import tilework as tw
 from tilework import nn
-from tilework.onnx.operators import activations, norms, reductions, transformers, windows
+from tilework.dtypes import DType
+from tilework.onnx.operators import activations, norms, recurrent, reductions, transformers, windows
 from tilework.onnx.operators.arguments import MICROSOFT
 from tilework.onnx.operators.quantized import dequantize, matmul_integer_to_float, quantize
 from tilework.onnx.operators.table import Node, operator
@@ -102,4 +103,20 @@ def embed_layer_normalization(
         None if codes is None else dequantize(codes, scale, zero)
         for codes, scale, zero in zip(inputs[:5], inputs[6:11], inputs[11:], strict=True)
     ]
-    return norms.embed_layer_normalization(ids, segment_ids, *tables, inputs[5], epsilon=epsilon)
+    floats: Any = ids, segment_ids, *tables, inputs[5]
+    return norms.embed_layer_normalization(*floats, epsilon=epsilon)
+
+
+@operator("DynamicQuantizeLSTM", domain=MICROSOFT)
+def lstm(node: Node, x: Tensor, *inputs: Any, **attributes: Any) -> list[Tensor]:
+    """Only the weights are quantized: rounding the state at each step would gain no time.
+
+    They are transposed, and their scales and zero points follow LSTM's own inputs.
+    """
+
+    def matrices(codes: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+        scale, zero = (each.reshape(codes.shape[0], -1, 1) for each in (scale, zero))
+        return (codes.mT.astype(DType.FP32) - zero) * scale
+
+    weights = matrices(inputs[0], *inputs[7:9]), matrices(inputs[1], *inputs[9:])
+    return recurrent.lstm(node, x, *weights, *inputs[2:7], **attributes)

@@ -1,17 +1,14 @@
-"""Resizing and warping."""
+"""Resize, which works on one axis at a time."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import product
-from typing import Any
 
 import tilework as tw
-from tilework import nn
 from tilework.dtypes import Array, DType
 from tilework.errors import ArgumentError
-from tilework.ir import Dim, element_count, normalize_axis
-from tilework.onnx.operators.arguments import MICROSOFT, expect_supported, on_axis, widened
+from tilework.ir import Dim, exact_div, normalize_axis
+from tilework.onnx.operators.arguments import expect_supported, on_axis
 from tilework.onnx.operators.table import Node, operator
 from tilework.tensor import Tensor
 from tilework.tensor.namespace.arguments import dtype_of
@@ -30,6 +27,9 @@ _COORDINATES = (
     *_PLAIN_COORDINATES,
     *("pytorch_half_pixel", "half_pixel_symmetric", "tf_half_pixel_for_nn", "tf_crop_and_resize"),
 )
+# The roundings with which a whole scale repeats each element.
+_REPEATING = {"asymmetric": ["floor"], "half_pixel": ["round_prefer_floor", "round_prefer_ceil"]}
+_POLICIES = "stretch", "not_larger", "not_smaller"
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,10 @@ class _Stretch:
     @property
     def is_idle(self) -> bool:
         return self.old == self.new and self.scale in (None, 1) and self.region == (0, 1)
+
+    def shrink(self, node: Node) -> float:
+        """The scale as a number, or 1 if it enlarges."""
+        return min(self.scale or node.sizes.fixed(self.new) / node.sizes.fixed(self.old), 1)
 
     def places(self, coordinates: str) -> Tensor:
         """Where each element of the result is read."""
@@ -87,10 +91,8 @@ def _new_sizes(
         return [(_scaled(node, n, scale), scale) for n, scale in zip(old, scales, strict=True)]
     if policy == "stretch":
         # The batch and the channels are all but always kept, however their sizes are written.
-        kept = [
-            n if node.sizes.equal(n, size) else size
-            for n, size in zip(old[:-2], sizes, strict=False)
-        ]
+        outer = zip(old[:-2], sizes, strict=False)
+        kept = [n if node.sizes.equal(n, size) else size for n, size in outer]
         return [(size, None) for size in (*kept, *sizes[len(kept) :])]
     lengths = [node.sizes.fixed(n) for n in old]
     ratios = (node.sizes.fixed(size) / n for size, n in zip(sizes, lengths, strict=True))
@@ -98,19 +100,64 @@ def _new_sizes(
     return [(int(n * scale + 0.5), scale) for n in lengths]
 
 
-def _filter(distance: Tensor, mode: str, slope: float) -> Tensor:
-    if mode == "linear":
-        return tw.maximum(1 - distance, 0.0)
-    near = ((slope + 2) * distance - (slope + 3)) * distance**2 + 1
-    far = slope * (distance - 1) * (distance - 2) ** 2
-    return tw.where(distance <= 1, near, tw.where(distance < 2, far, 0.0))
-
-
 def _read(x: Tensor, places: Tensor, axis: int) -> Tensor:
     """At whole places. Beyond the ends of the axis lie its end elements."""
-    return tw.take(
-        x, tw.clip(places.astype(DType.INT64), 0, as_operand(x.shape[axis]) - 1), axis=axis
-    )
+    indices = tw.clip(places.astype(DType.INT64), 0, as_operand(x.shape[axis]) - 1)
+    return tw.take(x, indices, axis=axis)
+
+
+@dataclass(frozen=True)
+class _Filter:
+    """How to read between elements."""
+
+    mode: str
+    rounding: str
+    slope: float
+    excludes_outside: bool
+
+    def read(self, x: Tensor, places: Tensor, axis: int, shrink: float) -> Tensor:
+        """The filter is `1 / shrink` times as wide as usual."""
+        if self.mode == "nearest":
+            return _read(x, _ROUNDINGS[self.rounding](places), axis)
+        reach = math.ceil((1 if self.mode == "linear" else 2) / shrink)
+        taps = tw.floor(places) + tw.arange(1 - reach, reach + 1, dtype=DType.FP32)[:, None]
+        weights = self._weights(abs(taps - places) * shrink)
+        if self.excludes_outside:
+            weights = tw.where((taps >= 0) & (taps < as_operand(x.shape[axis])), weights, 0.0)
+        weights = weights / tw.sum(weights, axis=0)
+        weights = weights.reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))
+        return tw.sum(_read(x, taps, axis) * weights, axis=axis)
+
+    def is_plain(self, stretch: _Stretch, coordinates: str) -> bool:
+        """Whether the operation `interpolate`, which has faster kernels, gives the same."""
+        if stretch.axis < 2 or stretch.new == 0 or self.excludes_outside:
+            return False
+        if self.mode != "nearest":
+            return coordinates in _PLAIN_COORDINATES
+        # It multiplies by the reciprocal of the scale, which may tip a tie unless that is exact.
+        is_exact = exact_div(stretch.new, stretch.old) in (2, 4) and stretch.scale in (None, 2, 4)
+        return is_exact and self.rounding in _REPEATING.get(coordinates, ())
+
+    def _weights(self, distance: Tensor) -> Tensor:
+        if self.mode == "linear":
+            return tw.maximum(1 - distance, 0.0)
+        near = ((self.slope + 2) * distance - (self.slope + 3)) * distance**2 + 1
+        far = self.slope * (distance - 1) * (distance - 2) ** 2
+        return tw.where(distance <= 1, near, tw.where(distance < 2, far, 0.0))
+
+    def interpolate(self, x: Tensor, stretches: list[_Stretch], coordinates: str) -> Tensor:
+        size, scale = list(x.shape[2:]), [1.0] * (x.ndim - 2)
+        for each in stretches:
+            size[each.axis - 2], scale[each.axis - 2] = each.new, each.scale or 0
+        return apply(
+            "interpolate",
+            x,
+            size=tuple(size),
+            scale=tuple(scale) if all(scale) else None,
+            mode=self.mode,
+            coordinates="asymmetric" if self.mode == "nearest" else coordinates,
+            cubic_slope=self.slope,
+        )
 
 
 @operator("Resize", since=11)
@@ -135,184 +182,42 @@ def resize(
     expect_supported(node, "mode", mode, ("nearest", "linear", "cubic"))
     expect_supported(node, "coordinate_transformation_mode", coordinates, _COORDINATES)
     expect_supported(node, "nearest_mode", nearest_mode, _ROUNDINGS)
-    expect_supported(
-        node, "keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller")
-    )
+    expect_supported(node, "keep_aspect_ratio_policy", policy, _POLICIES)
     axes = [normalize_axis(axis, x.ndim) for axis in axes or range(x.ndim)]
-    old, is_cropped = [x.shape[axis] for axis in axes], coordinates == "tf_crop_and_resize"
-    new = _new_sizes(
-        node, old, [] if scales is None else list(map(float, scales)), sizes or [], policy
-    )
-    regions = (
-        roi.reshape(2, -1).T.tolist()
-        if is_cropped and roi is not None and roi.size
-        else [(0, 1)] * len(axes)
-    )
+    factors = [] if scales is None else list(map(float, scales))
+    new = _new_sizes(node, [x.shape[axis] for axis in axes], factors, sizes or [], policy)
+    is_cropped, regions = coordinates == "tf_crop_and_resize", [(0, 1)] * len(axes)
+    if is_cropped and roi is not None and roi.size:
+        regions = roi.reshape(2, -1).T.tolist()
     stretches = [
         _Stretch(axis, x.shape[axis], size, scale, (start, end))
         for axis, (size, scale), (start, end) in zip(axes, new, regions, strict=True)
     ]
-    stretches = [each for each in stretches if not each.is_idle]
+    if not (stretches := [each for each in stretches if not each.is_idle]):
+        return x
     if coordinates == "pytorch_half_pixel" and all(node.sizes.less(1, s.new) for s in stretches):
         coordinates = "half_pixel"
-    if not (antialias or exclude_outside) and _is_plain(
-        x, stretches, mode, coordinates, nearest_mode
-    ):
-        return _interpolate(x, stretches, mode, coordinates, cubic_coeff_a)
+    filter, dtype = _Filter(mode, nearest_mode, cubic_coeff_a, bool(exclude_outside)), dtype_of(x)
+    if dtype.is_float and not antialias and all(filter.is_plain(s, coordinates) for s in stretches):
+        return filter.interpolate(x, stretches, coordinates)
 
-    y = x if mode == "nearest" else x.astype(tw.result_type(widened(x), 0.0))
     for stretch in stretches:
         places, axis = stretch.places(coordinates), stretch.axis
-        if mode == "nearest":
-            y = _read(y, _ROUNDINGS[nearest_mode](places), axis)
-        else:
-            shrink = (
-                min(
-                    stretch.scale or node.sizes.fixed(stretch.new) / node.sizes.fixed(stretch.old),
-                    1,
-                )
-                if antialias
-                else 1
-            )
-            y = _blend(y, places, axis, mode, cubic_coeff_a, shrink, exclude_outside)
+        x = filter.read(x, places, axis, stretch.shrink(node) if antialias else 1)
         if is_cropped:
             is_outside = (places < 0) | (places > as_operand(stretch.old) - 1)
-            y = tw.where(on_axis(is_outside, axis, x.ndim), extrapolation_value, y)
-    return (y if dtype_of(x).is_float else tw.round(y)).astype(dtype_of(x))
-
-
-def _blend(
-    x: Tensor,
-    places: Tensor,
-    axis: int,
-    mode: str,
-    slope: float,
-    shrink: float,
-    exclude_outside: int,
-) -> Tensor:
-    """Read between elements, through a filter that is `1 / shrink` times as wide as usual."""
-    reach = math.ceil((1 if mode == "linear" else 2) / shrink)
-    taps = tw.floor(places) + tw.arange(1 - reach, reach + 1, dtype=DType.FP32)[:, None]
-    weights = _filter(abs(taps - places) * shrink, mode, slope)
-    if exclude_outside:
-        weights = tw.where((taps >= 0) & (taps < as_operand(x.shape[axis])), weights, 0.0)
-    weights = weights / tw.sum(weights, axis=0)
-    terms = _read(x, taps, axis) * weights.reshape(*weights.shape, *[1] * (x.ndim - 1 - axis))
-    return tw.sum(terms, axis=axis)
-
-
-def _is_plain(
-    x: Tensor, stretches: list[_Stretch], mode: str, coordinates: str, rounding: str
-) -> bool:
-    """Whether the operation `interpolate`, which has faster kernels, gives the same."""
-    if not (dtype_of(x).is_float and x.ndim > 2 and all(each.axis > 1 for each in stretches)):
-        return False
-    if mode != "nearest":
-        return coordinates in _PLAIN_COORDINATES and 0 not in (each.new for each in stretches)
-    # It multiplies by the reciprocal of the scale, which may tip a tie unless that is exact.
-    doubles = all(s.new in (2 * s.old, 4 * s.old) and s.scale in (None, 2, 4) for s in stretches)
-    repeats = (
-        rounding == "floor"
-        if coordinates == "asymmetric"
-        else coordinates == "half_pixel" and rounding.startswith("round")
-    )
-    return doubles and repeats
-
-
-def _interpolate(
-    x: Tensor, stretches: list[_Stretch], mode: str, coordinates: str, slope: float
-) -> Tensor:
-    size, scale = list(x.shape[2:]), [1.0] * (x.ndim - 2)
-    for each in stretches:
-        size[each.axis - 2], scale[each.axis - 2] = each.new, each.scale or 0
-    return apply(
-        "interpolate",
-        x,
-        size=tuple(size),
-        scale=tuple(scale) if all(scale) else None,
-        mode=mode,
-        coordinates="asymmetric" if mode == "nearest" else coordinates,
-        cubic_slope=slope,
-    )
+            x = tw.where(on_axis(is_outside, axis, x.ndim), extrapolation_value, x)
+    return (x if dtype.is_float else tw.round(x)).astype(dtype)
 
 
 @operator("Upsample", "Resize")
 def upsample(node: Node, x: Tensor, scales: Array, *, mode: str = "nearest") -> Tensor:
     """Before opset 11, places were asymmetric."""
-    options = {"mode": mode, "coordinate_transformation_mode": "asymmetric"}
-    rounding = "floor" if min(scales) >= 1 else "ceil"
-    return resize(node, x, None, scales, nearest_mode=rounding, **options)
-
-
-@operator("GridSample")
-@operator("GridSample", domain=MICROSOFT)
-def grid_sample(
-    node: Node,
-    x: Tensor,
-    grid: Tensor,
-    *,
-    mode: str = "linear",
-    padding_mode: str = "zeros",
-    align_corners: int = 0,
-) -> Tensor:
-    mode = mode.removeprefix("bi")
-    expect_supported(node, "mode", mode, ("nearest", "linear", "cubic")[: 3 if x.ndim == 4 else 2])
-    expect_supported(node, "padding_mode", padding_mode, ("zeros", "border", "reflection"))
-    floats = x.astype(tw.result_type(x, 0.0))
-    if x.ndim == 4:
-        name = mode if mode == "nearest" else f"bi{mode}"
-        return nn.grid_sample(floats, grid, name, padding_mode, bool(align_corners)).astype(
-            dtype_of(x)
-        )
-
-    batch, channels, *space = x.shape
-    points = widened(grid).reshape(batch, 1, element_count(grid.shape[1:-1]), len(space))
-    neighbours = [
-        _neighbours(points[..., -1 - axis], as_operand(size), mode, padding_mode, align_corners)
-        for axis, size in enumerate(space)
-    ]
-    flat, total = widened(floats).reshape(batch, channels, element_count(space)), tw.zeros(())
-    for corner in product(*neighbours):
-        number: Any = 0
-        for size, (index, _) in zip(space, corner, strict=True):
-            number = number * as_operand(size) + index
-        weight = math.prod(weight for _, weight in corner)
-        total = total + tw.where(weight == 0, 0.0, tw.take_along_axis(flat, number) * weight)
-    return total.reshape(batch, channels, *grid.shape[1:-1]).astype(dtype_of(x))
-
-
-def _neighbours(
-    coordinate: Tensor, size: Tensor | int, mode: str, padding: str, align_corners: int
-) -> list[tuple[Tensor, Any]]:
-    """Along one axis, the indices around coordinates in [-1, 1], and the weight of each."""
-    extent = tw.full((), size, dtype=dtype_of(coordinate))
-    if padding == "reflection":
-        coordinate = 1 - abs((coordinate + 1) % 4 - 2)
-    place = (
-        (coordinate + 1) / 2 * (extent - 1)
-        if align_corners
-        else ((coordinate + 1) * extent - 1) / 2
+    return resize(
+        node,
+        x,
+        scales=scales,
+        mode=mode,
+        coordinate_transformation_mode="asymmetric",
+        nearest_mode="floor" if min(scales) >= 1 else "ceil",
     )
-    place = place if padding == "zeros" else tw.clip(place, 0.0, extent - 1)
-    taps = [tw.round(place)] if mode == "nearest" else [tw.floor(place), tw.floor(place) + 1]
-    return [
-        (
-            tw.clip(tap.astype(DType.INT64), 0, size - 1),
-            tw.where(
-                (tap >= 0) & (tap < extent), 1.0 if mode == "nearest" else 1 - abs(tap - place), 0.0
-            ),
-        )
-        for tap in taps
-    ]
-
-
-@operator("AffineGrid")
-def affine_grid(theta: Tensor, size: list[Dim], *, align_corners: int = 0) -> Tensor:
-    rank, matrix = len(size) - 2, widened(theta)
-    matrix = matrix.reshape(theta.shape[0], *[1] * rank, rank, rank + 1)
-    points = matrix[..., rank]
-    for axis, length in enumerate(size[2:]):
-        i, count = tw.arange(length, dtype=dtype_of(matrix)), as_operand(length)
-        line = 2 * i / tw.maximum(count - 1, 1) - 1 if align_corners else (2 * i + 1) / count - 1
-        points = points + on_axis(line, axis, rank + 1) * matrix[..., rank - 1 - axis]
-    return points.astype(dtype_of(theta))

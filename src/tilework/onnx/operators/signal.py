@@ -154,14 +154,11 @@ def mel_weight_matrix(
     count: int, length: int, rate: int, lowest: float, highest: float, *, output_datatype: int = 1
 ) -> Array:
     """A triangle for each band. Their corners are evenly spaced in mels, and rounded to bins."""
-    corners = np.linspace(*np.log1p([lowest / 700, highest / 700]), count + 2, endpoint=False)
+    low, high = math.log1p(lowest / 700), math.log1p(highest / 700)
+    corners = np.linspace(low, high, count + 2, endpoint=False)
     edges = (length + 1) * 700 * np.expm1(corners) // rate
-    left, peak, right, bins = (
-        edges[:-2],
-        edges[1:-1],
-        edges[2:],
-        np.arange(length // 2 + 1)[:, None],
-    )
+    left, peak, right = edges[:-2], edges[1:-1], edges[2:]
+    bins = np.arange(length // 2 + 1)[:, None]
     slopes = np.where(bins < peak, peak - left, right - peak)
     weights = np.maximum(1 - abs(bins - peak) / np.maximum(slopes, 1), 0)
     return cast(weights, element_type(output_datatype))

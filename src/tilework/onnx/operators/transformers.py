@@ -1,5 +1,6 @@
 """The attention operators that ONNX Runtime's optimizers and model builders write."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -35,6 +36,13 @@ def _split(x: Tensor, first: Dim, second: Dim) -> tuple[Tensor, Tensor, Tensor]:
     return x[..., :first], x[..., first : first + second], x[..., first + second :]
 
 
+def _expect_idle(node: Node, attributes: dict[str, Any]) -> None:
+    """ONNX Runtime writes out the defaults of features that a node does not use."""
+    for name, value in attributes.items():
+        if not name.endswith("norm_epsilon"):
+            expect_supported(node, name, value, (0, "NONE"))
+
+
 def _hide_padding(node: Node, heads: Attention, mask: Tensor | None, penalty: float) -> Attention:
     """`mask` has ones where a key is seen, or has where each text ends and then where it starts."""
     if mask is None:
@@ -66,9 +74,8 @@ def attend_projected(
     **others: Any,
 ) -> Outputs:
     """Self-attention, from queries, keys and values that lie side by side."""
-    for name, value in others.items():
-        expect_supported(node, name, value, (0,))
-    widths = qkv_hidden_sizes or [projected.shape[2] // 3] * 3
+    _expect_idle(node, others)
+    widths: Sequence[Dim] = qkv_hidden_sizes or [projected.shape[2] // 3] * 3
     q, k, v = (split_heads(x, num_heads) for x in _split(projected, widths[0], widths[1]))
     if past is not None:
         k, v = after(past[0], k), after(past[1], v)
@@ -165,8 +172,10 @@ def group_query_attention(
     do_rotary: int = 0,
     rotary_interleaved: int = 0,
     smooth_softmax: int = 0,
+    **others: Any,
 ) -> Outputs:
     """Each sample's keys lie at the start of its cache, and end at `last_places`."""
+    _expect_idle(node, others)
     if any(x is not None for x in unsupported):
         node.refuse("a quantized cache, or norms of its queries and keys")
     if k is None or v is None:

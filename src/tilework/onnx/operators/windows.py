@@ -66,7 +66,7 @@ def place_windows(
     x: Tensor,
     weight: Tensor | None = None,
     *,
-    kernel_shape: list[int] | None = None,
+    kernel_shape: Sequence[int] = (),
     strides: list[int] | None = None,
     dilations: list[int] | None = None,
     pads: list[int] | None = None,
@@ -78,18 +78,11 @@ def place_windows(
         node.refuse(f"the attribute {name}")
     expect_supported(node, "auto_pad", auto_pad, _AUTO_PADS)
     rank = x.ndim - 2
-    shape = (
-        kernel_shape or [] if weight is None else [node.sizes.fixed(n) for n in weight.shape[2:]]
-    )
-    strides, dilations, pads = (
-        strides or [1] * rank,
-        dilations or [1] * rank,
-        pads or [0] * 2 * rank,
-    )
+    shape = list(map(node.sizes.fixed, kernel_shape if weight is None else weight.shape[2:]))
+    strides, dilations = strides or [1] * rank, dilations or [1] * rank
+    pads = pads or [0] * 2 * rank
     if {len(shape), len(strides), len(dilations), len(pads) / 2} != {rank}:
-        raise ShapeError(
-            f"The window's attributes do not fit {x.type}. Give each spatial axis one."
-        )
+        raise ShapeError(f"The windows do not fit {x.type}. Describe each spatial axis.")
     padding: list[tuple[Dim, Dim]] = list(zip(pads[:rank], pads[rank:], strict=True))
     if auto_pad == "VALID":
         padding = [(0, 0)] * rank
@@ -115,9 +108,8 @@ def conv(
     group: int = 1,
     **placing: Any,
 ) -> Tensor:
-    y: Tensor = place_windows(node, x, weight, **placing).apply(
-        "conv", x, 0, weight, bias, groups=group
-    )
+    windows = place_windows(node, x, weight, **placing)
+    y: Tensor = windows.apply("conv", x, 0, weight, bias, groups=group)
     return y
 
 
@@ -156,12 +148,9 @@ def conv_transpose(
     if output_shape or auto_pad.startswith("SAME"):
         enlarged = [size * stride for size, stride in zip(space, windows.strides, strict=True)]
         wanted = output_shape[-len(space) :] if output_shape else enlarged
-        totals = [
-            node.sizes.fixed((size - 1) * stride + span(taps, gap) + extra - goal)
-            for size, taps, stride, gap, extra, goal in zip(
-                space, *windows[:3], extras, wanted, strict=True
-            )
-        ]
+        axes = zip(space, *windows[:3], extras, strict=True)
+        whole = [(n - 1) * step + span(taps, gap) + extra for n, taps, step, gap, extra in axes]
+        totals = [node.sizes.fixed(n - goal) for n, goal in zip(whole, wanted, strict=True)]
         windows = windows._replace(padding=[_halves(max(total, 0), auto_pad) for total in totals])
         missing = [max(-total, 0) for total in totals]
     y: Tensor = windows.apply("conv_transpose", x, 0, weight, output_padding=extras, groups=group)
