@@ -3,8 +3,8 @@
 import math
 from typing import Any
 
-import tilework as tw
 from tilework import nn
+from tilework import tensor as tw
 from tilework.errors import UnsupportedError
 from tilework.ir import as_dtype
 from tilework.tensor import Tensor

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-import tilework as tw
 from tilework import nn
+from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.ir import as_dtype
 from tilework.tensor import Tensor

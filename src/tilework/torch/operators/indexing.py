@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import tilework as tw
 from tilework import nn
+from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.ir import Shape
 from tilework.ir.rules import replace_axis

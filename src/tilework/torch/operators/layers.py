@@ -6,8 +6,8 @@ Results that only a backward pass needs are recorded too, and dropped if nothing
 from collections.abc import Sequence
 from typing import Any
 
-import tilework as tw
 from tilework import nn
+from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.errors import UnsupportedError
 from tilework.ir import Dim, Shape, as_dtype, element_count

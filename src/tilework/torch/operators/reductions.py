@@ -4,8 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import tilework as tw
 from tilework import nn
+from tilework import tensor as tw
 from tilework.tensor import Tensor
 from tilework.torch.operators.table import Call, row, with_axis
 

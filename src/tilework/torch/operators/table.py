@@ -12,7 +12,7 @@ import torch
 from torch import fx
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.errors import UnsupportedError
 from tilework.ir import Dim, Shape, TensorType, element_count, plain_dtype

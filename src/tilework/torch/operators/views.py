@@ -4,12 +4,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.errors import UnsupportedError
 from tilework.ir import Dim, Shape, element_count
 from tilework.ir.rules import replace_axis
 from tilework.tensor.namespace.creation import as_operand
-from tilework.tensor.namespace.manipulation import tile
 from tilework.tensor.tensor import Tensor, apply
 from tilework.torch.memory import Layout, is_dense, permuted
 from tilework.torch.operators.table import (
@@ -30,7 +29,7 @@ row("t")(lambda call, x: x.T)
 row("transpose.int")(lambda call, x, a, b: tw.swap_dims(with_axis(x), a, b))
 row("permute")(lambda call, x, axes: x.permute_dims(axes))
 row("flip")(lambda call, x, axes: tw.flip(with_axis(x), axis=axes))
-row("repeat")(lambda call, x, counts: tile(x, counts))
+row("repeat")(lambda call, x, counts: tw.tile(x, counts))
 row("unfold")(lambda call, x, axis, size, step: tw.unfold(with_axis(x), size, step, axis=axis))
 
 
