@@ -86,13 +86,16 @@ def assorted(F, x, weight):
         F.conv2d(y, weight(64, 16, 3, 3), None, 1, 1, 1, 4),
         F.conv2d(y, weight(24, 8, 3, 3), None, 1, 0, 1, 8),
         F.conv2d(cat([y, -y], axis=1)[:, 3:40, 1:], weight(1, 37, 1, 1), None, 2),
+        F.conv_transpose2d(y, weight(64, 6, 3, 2), weight(6), 2),
+        F.conv1d(F.linear(y, weight(9, y.shape[-1])).reshape(2, 64, -1), weight(8, 64, 2)),
         F.softmax(F.interpolate(F.avg_pool2d(y, 2), scale_factor=2.0, mode="bilinear"), 1),
     ]
 
 
 def along_a_line(F, x, weight):
     y = F.conv1d(x, weight(32, 7, 5), weight(32), 1, 4, 2)
-    return [y + F.conv1d(F.relu(y), weight(32, 32, 3), None, 1, 1), y.sum(axis=1)]
+    up = F.conv_transpose1d(y, weight(32, 16, 8), weight(16), 4, 2)
+    return [up + F.conv1d(F.relu(up), weight(16, 16, 3), None, 1, 1), y.sum(axis=1)]
 
 
 def in_a_volume(F, x, weight):

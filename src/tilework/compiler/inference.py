@@ -10,10 +10,13 @@ from tilework.dtypes import Quantized
 from tilework.ir import Graph, GraphBuilder, Node, OperationIr, TensorIr, plain_dtype
 from tilework.ops import Element, Kernel, Precision
 
+# The passes see through these only in their parts.
+_OPENED = "batch_norm", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"
+
 
 def specialize(graph: Graph, argument_count: int, context: Context) -> tuple[Graph, Graph]:
     """The graph that runs once on the weights, and the simplified one that runs on each call."""
-    graph = fold_into_convolutions(decompose(graph, context, "batch_norm"), argument_count)
+    graph = fold_into_convolutions(decompose(graph, context, _OPENED), argument_count)
     graph = carry_channels_last(graph, argument_count)
     graph = _merge_permutations(simplify(fix_products(graph, argument_count), context))
     if context.precision is not Precision.ACCURACY:

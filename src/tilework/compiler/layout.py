@@ -9,8 +9,17 @@ from typing import Any
 
 from tilework.compiler.folding import CONVOLUTIONS, constant_ids
 from tilework.compiler.simplify import Operands, rewrite
-from tilework.ir import OPERATIONS, Graph, GraphBuilder, Node, OperationIr, TensorType
+from tilework.ir import (
+    OPERATIONS,
+    Graph,
+    GraphBuilder,
+    Node,
+    OperationIr,
+    TensorType,
+    is_nonnegative,
+)
 from tilework.ops.library.channels_last import is_served
+from tilework.ops.library.windows import arranged
 
 # These work on any axes. Their attributes name axes, or have an entry for each.
 _ANY_AXES = frozenset(
@@ -18,71 +27,124 @@ _ANY_AXES = frozenset(
     | {"softmax", "log_softmax", "sum", "mean", "max", "min"}
 )
 _PER_AXIS = "shape", "starts", "steps", "before", "after"
-# What each attribute of a pooling or a resampling says for an axis that it leaves alone.
-_NEUTRAL = {"window": 1, "stride": 1, "dilation": 1, "padding": (0, 0), "scale": 1.0}
 _WINDOWED = frozenset(
     {"interpolate"}
     | {f"{kind}_pool{rank}d" for kind in ("max", "avg", "adaptive_avg") for rank in (1, 2)}
 )
+# What each of their attributes says for an axis that they leave alone.
+_NEUTRAL = {"window": 1, "stride": 1, "dilation": 1, "padding": (0, 0), "scale": 1.0}
+# Fewer channels do not fill a vector, so they stay first until a convolution needs them.
+_FEWEST_CHANNELS = 16
 
 
 def carry_channels_last(graph: Graph, argument_count: int) -> Graph:
-    constants = constant_ids(graph, argument_count)
-    fixed = {
-        op
-        for op in graph.operations
-        if op.name in CONVOLUTIONS and op.inputs()[1].id in constants and is_served(op)
-    }
-    # The tensors that flow into such a convolution.
-    wanted: set[int] = set()
-    for op in reversed(graph.operations):
-        if op in fixed or (op.results[0].id in wanted and _carries(op)):
-            wanted.update(x.id for x in op.inputs())
-    # By the id of a permutation, the channels-last tensor behind it.
-    behind: dict[int, Node] = {}
+    return rewrite(graph, _Carrier(graph, constant_ids(graph, argument_count)).rule)
 
-    def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
+
+class _Carrier:
+    def __init__(self, graph: Graph, constants: set[int]) -> None:
+        self._fixed = {
+            op
+            for op in graph.operations
+            if op.name in CONVOLUTIONS and op.inputs()[1].id in constants and is_served(op)
+        }
+        # The images that flow into those.
+        self._wanted: set[int] = set()
+        for op in reversed(graph.operations):
+            if op in self._fixed or (op.results[0].id in self._wanted and _carries(op)):
+                rank = len(op.results[0].shape)
+                images = (x.id for x in op.inputs() if len(x.shape) == rank)
+                self._wanted.update(id for id in images if id not in constants)
+        # By the id of a permutation, the channels-last tensor behind it.
+        self._behind: dict[int, Node] = {}
+
+    def rule(self, builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
         nodes, result = [x for x in operands if isinstance(x, Node)], op.results[0]
-        ranks = [x.ndim for x in nodes if x.tensor.id in behind]
-        rank = max(ranks, default=len(result.shape))
-        order, back = (0, *range(2, rank), 1), (0, rank - 1, *range(1, rank - 1))
-
-        def moved(x: Node) -> Node:
-            if x.tensor.id in behind and x.ndim == rank:
-                return behind[x.tensor.id]
-            shape = (*[1] * (rank - x.ndim), *x.shape)
-            if set(shape[2:]) == {1}:
-                return x.reshape(_at(shape, order))
-            return x.reshape(shape).permute_dims(order)
-
-        if op in fixed:
-            settings = {**op.attributes, "is_permuted": not ranks}
-            last = TensorType(_at(result.shape, order), result.dtype)
-            (y,) = builder.custom("fixed_conv", [moved(nodes[0]), nodes[1]], [last], settings)
-        elif op.name == "permute_dims" and result.id in wanted and op.attribute("axes") == back:
-            y = nodes[0]
-        elif not ranks or not _carries(op) or len(result.shape) > rank:
-            return builder.copy(op, operands)
+        rank = max((x.ndim for x in nodes if self._is_carried(x)), default=0)
+        if op in self._fixed:
+            shape = _at(result.shape, _to_last(len(result.shape)))
+            settings = {**op.attributes, "is_permuted": not rank}
+            inputs = self._moved(nodes[0], len(shape)), nodes[1]
+            (y,) = builder.custom("fixed_conv", inputs, [TensorType(shape, result.dtype)], settings)
+        elif rank and op.name == "reshape" and _keeps_channels(op):
+            y = self._moved(nodes[0], rank).reshape(_at(result.shape, _to_last(len(result.shape))))
+        elif rank < len(result.shape) or not rank or not _carries(op):
+            return self._unchanged(builder, op, operands)
         elif op.name in _WINDOWED:
-            y = _windowed(op, moved(nodes[0]))
+            y = _windowed(op, self._moved(nodes[0], rank))
         else:
-            images = (moved(x) if isinstance(x, Node) and x.ndim else x for x in operands)
-            y = builder.apply(op.name, *images, **_moved_attributes(op, order))
-        image = y.permute_dims(back)
-        behind[image.tensor.id] = y
-        return [image.reshape(result.shape)]
+            moved = (self._moved(x, rank) if isinstance(x, Node) else x for x in operands)
+            y = builder.apply(op.name, *moved, **_moved_attributes(op, _to_last(rank)))
+        return [self._carried(y).reshape(result.shape)]
 
-    return rewrite(graph, rule)
+    def _unchanged(
+        self, builder: GraphBuilder, op: OperationIr, operands: Operands
+    ) -> Sequence[Node]:
+        """An operation that sees channels first. What comes and goes is transposed only once."""
+        if not _is_regrouping(op):
+            operands = [
+                arranged(x) if isinstance(x, Node) and self._is_carried(x) and _is_wide(x) else x
+                for x in operands
+            ]
+        first, *others = builder.copy(op, operands)
+        if op.results[0].id in self._wanted and _is_wide(first) and not _carries(op):
+            last = self._moved(first, first.ndim)
+            is_back = op.name == "permute_dims" and op.attribute("axes") == _to_first(first.ndim)
+            first = self._carried(last if is_back else arranged(last))
+        return [first, *others]
+
+    def _is_carried(self, x: Node) -> bool:
+        return x.tensor.id in self._behind
+
+    def _carried(self, x: Node) -> Node:
+        image = x.permute_dims(_to_first(x.ndim))
+        self._behind[image.tensor.id] = x
+        return image
+
+    def _moved(self, x: Node, rank: int) -> Node:
+        """`x`, as it broadcasts against an image of that rank whose channels are last."""
+        if self._is_carried(x) and x.ndim == rank:
+            return self._behind[x.tensor.id]
+        shape = (*[1] * (rank - x.ndim), *x.shape)
+        if set(shape[2:]) == {1}:
+            return x.reshape(_at(shape, _to_last(rank)) if x.ndim else ())
+        return x.reshape(shape).permute_dims(_to_last(rank))
+
+
+def _to_last(rank: int) -> tuple[int, ...]:
+    return 0, *range(2, rank), 1
+
+
+def _to_first(rank: int) -> tuple[int, ...]:
+    return 0, rank - 1, *range(1, rank - 1)
+
+
+def _at(values: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
+    return tuple(values[axis] for axis in order)
+
+
+def _is_wide(x: Node) -> bool:
+    """Whether the two layouts differ, and it is worth a pass to go from one to the other."""
+    return is_nonnegative(x.shape[1] - _FEWEST_CHANNELS) and set(x.shape[2:]) != {1}
+
+
+def _keeps_channels(op: OperationIr) -> bool:
+    old, new = op.inputs()[0].shape, op.results[0].shape
+    return len(new) > 2 and old[:2] == new[:2]
+
+
+def _is_regrouping(op: OperationIr) -> bool:
+    """Whether it is a view that reads channels last as easily as first."""
+    if op.name != "reshape":
+        return op.name == "permute_dims"
+    space = op.inputs()[0].shape[2:]
+    return op.results[0].shape[-len(space) :] == space
 
 
 def _carries(op: OperationIr) -> bool:
     if op.name in _WINDOWED:
         return len(op.results[0].shape) < 5
     return op.name in _ANY_AXES or (op.name in OPERATIONS and OPERATIONS[op.name].elementwise)
-
-
-def _at(values: Sequence[Any], order: Sequence[int]) -> tuple[Any, ...]:
-    return tuple(values[axis] for axis in order)
 
 
 def _moved_attributes(op: OperationIr, order: tuple[int, ...]) -> dict[str, Any]:

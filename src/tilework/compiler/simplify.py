@@ -1,6 +1,6 @@
 """Passes from a graph to a graph: down to the operations that have formulas and kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import TypeAlias
 
 from msgspec.structs import replace
@@ -96,9 +96,9 @@ def operand_dtype(op: OperationIr, position: int) -> ElementType:
     return op.operands[position].dtype
 
 
-def decompose(graph: Graph, context: Context, only: str | None = None) -> Graph:
+def decompose(graph: Graph, context: Context, only: Container[str] | None = None) -> Graph:
     def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
-        implementation = context.implementation(op) if only in (None, op.name) else None
+        implementation = context.implementation(op) if only is None or op.name in only else None
         if not isinstance(implementation, Decomposition):
             return builder.copy(op, operands)
         built = call(implementation.build, op.attributes, *operands)

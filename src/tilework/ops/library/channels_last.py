@@ -26,8 +26,9 @@ from tilework.ir import (
 from tilework.ir.image_rules import Padding, Steps, span
 from tilework.ops.implementation import Decomposition, Implementation, Kernel
 from tilework.ops.library import winograd
+from tilework.ops.library.convolution import FEW_OUTPUTS
 from tilework.ops.library.matmul import narrow_weight, product_kernel
-from tilework.ops.library.windows import digits, padded, surrounded, under_tap
+from tilework.ops.library.windows import arranged, digits, padded, surrounded, under_tap
 from tilework.ops.registry import Factory, Precision
 from tilework.runtime import ExecutionContext
 from tilework.tile import Position, Ref, Tile, TileTarget, widen
@@ -47,10 +48,10 @@ def is_served(op: OperationIr) -> bool:
     (x, weight), groups = op.inputs(), op.attribute("groups")
     outputs: Any = weight.shape[0]
     window: Any = weight.shape[2:]
-    is_depthwise = groups == outputs == x.shape[1] and math.prod(window) <= _MOST_TERMS
+    is_depthwise = 1 < groups == outputs == x.shape[1] and math.prod(window) <= _MOST_TERMS
     width = outputs // groups
-    is_wide = groups == 1 or is_depthwise or width in (16, 32) or width % _WIDEST_PANEL == 0
-    return is_wide and x.dtype in _TYPES and 0 not in (*x.shape, *weight.shape)
+    is_wide = width > FEW_OUTPUTS if groups == 1 else width in (16, 32) or not width % _WIDEST_PANEL
+    return (is_wide or is_depthwise) and x.dtype in _TYPES and 0 not in (*x.shape, *weight.shape)
 
 
 @tile.kernel
@@ -139,7 +140,7 @@ def _convolve(
     settings: dict[str, Any] = {"stride": stride, "dilation": dilation}
     source = x
     if is_permuted:
-        x = _arranged(x)
+        x = arranged(x)
     if groups > 1 and outputs == groups:
         # A large window would test each element's place many times over.
         x = surrounded(x, (*padding, (0, 0)), is_view=max(window) <= 3)
@@ -175,11 +176,7 @@ def _stack_lines(x: Node, count: int, step: int, padding: Padding) -> Node:
     """The lines under a window as further channels, so that a dot has enough to sum."""
     image = padded(x.permute_dims((0, 3, 1, 2)), padding)
     lines = x.apply("unfold", image, axis=2, size=count, step=step).permute_dims((0, 2, 3, 1, 4))
-    return _arranged(lines.reshape(*lines.shape[:3], x.shape[-1] * count))
-
-
-def _arranged(x: Node) -> Node:
-    return x.builder.custom("arrange", [x], [x.type])[0]
+    return arranged(lines.reshape(*lines.shape[:3], x.shape[-1] * count))
 
 
 def _channels_last(weight: Node, axis: int) -> Node:

@@ -23,11 +23,11 @@ from tilework.ops.implementation import Decomposition, Implementation, Kernel
 from tilework.ops.library import planes
 from tilework.ops.library.planes import Axis
 from tilework.ops.library.resampling import read_bilinear
-from tilework.ops.library.windows import Tap, cropped, digits, fold_window, under_tap
+from tilework.ops.library.windows import Tap, arranged, cropped, digits, fold_window, under_tap
 from tilework.tile import Position, Ref, Tile, widen
 
 # With up to this many outputs in a group, as in a depthwise convolution, taps are summed directly.
-_FEW_OUTPUTS = 4
+FEW_OUTPUTS = 4
 
 
 def _filter(
@@ -103,7 +103,7 @@ def _conv(
     weight = _as_matrices(weight, groups)
     plane = shape[2], *(a.places for a in axes[1:])
     flat = TensorType((shape[0], *weight.shape[:2], element_count(plane)), dtype)
-    name = "direct_conv" if is_nonnegative(_FEW_OUTPUTS - weight.shape[1]) else "dense_conv"
+    name = "direct_conv" if is_nonnegative(FEW_OUTPUTS - weight.shape[1]) else "dense_conv"
     (y,) = x.builder.custom(name, [weight, *planes.lay_out(x, axes)], [flat], {"axes": axes})
     return cropped(y.reshape(*shape[:2], *plane), shape[2:])
 
@@ -135,9 +135,9 @@ def _runs(taps: int, stride: int, dilation: int) -> list[_Run]:
 def _phases_of_transpose(
     x: Node, weight: Node, runs: Sequence[_Run], sizes: Shape, stride: Steps, dilation: Steps
 ) -> Node:
-    """[batch, groups, outputs, *phases, *sizes], from weight[groups, outputs, channels, ...]."""
+    """[batch, groups, *phases, outputs, *sizes], from weight[groups, outputs, channels, ...]."""
     groups: Any = weight.shape[0]
-    shape = x.shape[0], *weight.shape[:2], *(run.phases for run in runs), *sizes
+    shape = x.shape[0], groups, *(run.phases for run in runs), weight.shape[1], *sizes
     if not all(run.taps for run in runs):
         return x.apply("zeros", shape=shape, dtype=x.dtype)
     padding: list[Any] = []
@@ -154,9 +154,9 @@ def _phases_of_transpose(
         weight = weight.apply("unfold", weight, axis=3 + axis, size=run.phases, step=apart)
     window = range(3, 3 + len(runs))
     weight = weight.apply("flip", weight, axes=tuple(window))
-    weight = weight.permute_dims([0, 1, *range(window.stop, weight.ndim), 2, *window])
-    (weight,) = x.builder.custom("arrange", [weight], [weight.type])
-    y = _conv(
+    weight = arranged(weight.permute_dims([0, *range(window.stop, weight.ndim), 1, 2, *window]))
+    y = x.apply(
+        f"conv{len(runs)}d",
         x,
         weight.reshape(-1, *weight.shape[-1 - len(runs) :]),
         stride=(1,) * len(runs),
@@ -187,9 +187,10 @@ def _conv_transpose(x: Node, weight: Node, **settings: Any) -> Node:
         if axis == rank:
             return _phases_of_transpose(x, weight, chosen, sizes, stride, dilation)
         parts = [phases(*chosen, run) for run in _runs(window[axis], stride[axis], dilation[axis])]
-        return x.apply("concat", *parts, axis=3 + axis) if len(parts) > 1 else parts[0]
+        return x.apply("concat", *parts, axis=2 + axis) if len(parts) > 1 else parts[0]
 
-    y = phases().permute_dims([0, 1, 2, *(3 + a + side for a in range(rank) for side in (rank, 0))])
+    interleaved = (axis + side for axis in range(2, 2 + rank) for side in (rank + 1, 0))
+    y = phases().permute_dims([0, 1, 2 + rank, *interleaved])
     y = y.reshape(*result.shape[:2], *(n * step for n, step in zip(sizes, stride, strict=True)))
     return cropped(y, result.shape[2:], tuple(before for before, _ in settings["padding"]))
 

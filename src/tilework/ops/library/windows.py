@@ -57,6 +57,11 @@ def _surround(at: Position, result: TensorType, x: Ref, *, widths: Any, fill: fl
     return tile.where(reduce(operator.and_, tests), x[tuple(places)], fill)
 
 
+def arranged(x: Node) -> Node:
+    """A view that goes to memory, in its own order, if a kernel would read it many times."""
+    return x.builder.custom("arrange", [x], [x.type])[0]
+
+
 def cropped(x: Node, sizes: Shape, starts: Shape | None = None) -> Node:
     """A part of the last axes of `x`."""
     leading = x.shape[: x.ndim - len(sizes)]
@@ -101,7 +106,6 @@ def fold_window(
 
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
-    # It is not marked as free, so a kernel that reads it many times finds it in memory.
     "arrange": Element(lambda at, result, x: x[at]),
     "surround": Element(_surround),
     "surround_view": Element(_surround, is_free=True),
