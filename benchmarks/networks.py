@@ -137,7 +137,9 @@ def report_starts(name: str, path: Path, engines: list[str]) -> None:
         print(f"{name} loads in {load_seconds(path):.2f} s, then in {load_seconds(path):.2f} s")
         os.environ["TILEWORK_CACHE"] = f"{cache}/torch"
         for engine in (each for each in engines if "torch" in each):
-            print(f"First call of {engine}: {in_own_process(first_call_seconds, name, engine):.1f} s")
+            print(
+                f"First call of {engine}: {in_own_process(first_call_seconds, name, engine):.1f} s"
+            )
     del os.environ["TILEWORK_CACHE"], os.environ["TORCHINDUCTOR_CACHE_DIR"]
 
 

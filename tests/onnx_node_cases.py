@@ -77,6 +77,9 @@ def refusal(case: Case) -> str | None:
                     _check_close(actual, wanted, case)
     except tw.UnsupportedError as error:
         return str(error)
+    except Exception as error:
+        error.add_note(f"In the node test {case.name}.")
+        raise
     return None
 
 
@@ -91,18 +94,16 @@ def render(cases: list[Case], refused: set[str]) -> str:
             groups[case.operator].append(case.name)
     total = sum(map(len, groups.values()))
     passed = total - sum(name in refused for names in groups.values() for name in names)
-    whole = [f"{x} ({len(names)})" for x, names in sorted(groups.items()) if not refused & {*names}]
     lines = [
         f"Of the {len(cases):,} node tests in onnx {onnx.__version__}, {total:,} are in scope, and "
         f"{passed:,} of those pass ({passed / total:.1%}).",
         "",
-        "| Operator (tests) | Refused |",
-        "|---|---|",
-        f"| {', '.join(whole)} | None |",
+        "| Operator | Passed | Refused |",
+        "|---|---|---|",
     ]
     for operator, names in sorted(groups.items()):
-        if missed := [f"`{name}`" for name in names if name in refused]:
-            lines.append(f"| {operator} ({len(names)}) | {', '.join(missed)} |")
+        missed = [f"`{name}`" for name in names if name in refused]
+        lines.append(f"| {operator} | {len(names) - len(missed)} | {', '.join(missed)} |")
     return "\n".join(lines) + "\n"
 
 

@@ -75,15 +75,18 @@ def test_a_session_outlives_its_file_but_never_mixes_two_versions(tmp_path):
 def test_a_warm_load_needs_neither_onnx_nor_the_compiler(tmp_path):
     model = parse("(float[n] x) => (y) { i = NonZero(x) y = Gather(w, i) }", w=WEIGHT)
     onnx.save(model, path := tmp_path / "model.onnx", save_as_external_data=True)
-    tw.onnx.load(path).run(None, {"x": [1, 0]})
-    code = f"""
+    code = """
 import sys, tilework as tw
-print(tw.onnx.load({str(path)!r}).run(None, {{"x": [0, 0, 1]}})[0].item(0))
-assert not {{"onnx", "google.protobuf", "ml_dtypes", "tilework.compiler"}} & set(sys.modules)
+print(tw.onnx.load(sys.argv[1]).run(None, {"x": list(map(int, sys.argv[2]))})[0].item(0))
+print(*{"onnx", "google.protobuf", "ml_dtypes", "tilework.compiler"} & set(sys.modules))
 """
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert float(done.stdout) == WEIGHT[2, 0]
+    # This process may hold the thread pool's code from another cache, so it cannot fill this one.
+    cold, warm = (
+        subprocess.check_output([sys.executable, "-c", code, path, x], text=True).split()
+        for x in ("10", "001")
+    )
+    assert "tilework.compiler" in cold
+    assert warm == [str(WEIGHT[2, 0].item())]
 
 
 def test_the_links_of_a_hub_snapshot_are_followed(tmp_path):

@@ -131,6 +131,19 @@ def test_asking_for_a_weights_address_packs_nothing(packings):
     assert len(packings) == 2
 
 
+def test_repeated_false_alarms_stop_costing_checksums(monkeypatch):
+    module = network()
+    check, reviews, review = checker(module), [], stage.current_weights
+    monkeypatch.setattr(stage, "_MOST_WASTED", 2 * module[0].weight.nbytes)
+    monkeypatch.setattr(stage, "current_weights", lambda *x: reviews.append(1) or review(*x))
+    for _ in range(5):
+        module[0].weight.data_ptr()
+        check()
+    assert len(reviews) == 2
+    module[0].weight.data.mul_(2)
+    check()
+
+
 def test_modules_that_share_a_graph_each_pack_once(programs, packings):
     checks = [checker(network()) for _ in range(10)]
     for check in checks * 2:

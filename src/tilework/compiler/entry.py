@@ -12,7 +12,7 @@ from tilework.compiler.inference import specialize
 from tilework.compiler.packing import pack_weight, packed_bytes
 from tilework.compiler.pipeline import Compilation, kernel_program
 from tilework.dtypes import Quantized
-from tilework.ir import Graph, decode_hook, encode_hook, evaluate, round_up, symbol
+from tilework.ir import Dim, Graph, decode_hook, encode_hook, evaluate, round_up, symbol
 from tilework.ops import DEFAULT_VARIANT, INFERENCE_VARIANT, Precision
 from tilework.ops.registry import registry_fingerprint
 from tilework.runtime import (
@@ -74,7 +74,8 @@ def pack(weight: Buffer, spec: BufferSpec, device: Device) -> Buffer:
     # One Program serves every shape that holds whole words and blocks.
     unit = math.lcm(packing.depth, dtype.format.group if isinstance(dtype, Quantized) else 1)
     rows, depth = (evaluate(size, {}) for size in spec.shape)
-    shape, sizes = (symbol("rows"), symbol("units") * unit), {"rows": rows, "units": depth // unit}
+    shape: tuple[Dim, Dim] = symbol("rows"), symbol("units") * unit
+    sizes = {"rows": rows, "units": depth // unit}
     if isinstance(dtype, Quantized) and (dtype.format.outer or dtype.format.block_bits % 8):
         shape, sizes = (rows, depth), {}
 

@@ -85,9 +85,7 @@ def fold_into_convolutions(graph: Graph, argument_count: int) -> Graph:
     uses.update(x.id for op in graph.operations for x in op.inputs())
     filters: dict[int, _Filter] = {}
 
-    def is_per_channel(x: TensorIr | Scalar, image: TensorIr) -> bool:
-        if isinstance(x, Scalar):
-            return False
+    def is_per_channel(x: TensorIr, image: TensorIr) -> bool:
         channels = (1, image.shape[1], *[1] * (len(image.shape) - 2))
         return x.id in constants and x.shape in (channels, channels[1:])
 
@@ -98,9 +96,10 @@ def fold_into_convolutions(graph: Graph, argument_count: int) -> Graph:
         sides = {"add": (0, 1), "multiply": (0, 1), "subtract": (0,), "divide": (0,)}
         for side in sides.get(op.name, ()):
             image, other = op.operands[side], op.operands[1 - side]
-            is_foldable = isinstance(image, TensorIr) and image.id in filters
-            # A narrower weight would be rounded a second time.
-            if is_foldable and uses[image.id] == 1 and is_per_channel(other, result):
+            if isinstance(image, Scalar) or isinstance(other, Scalar):
+                continue
+            if image.id in filters and uses[image.id] == 1 and is_per_channel(other, result):
+                # A narrower weight would be rounded a second time.
                 if plain_dtype(result.dtype).bits < 32:
                     break
                 operand = nodes[1 - side].reshape(other.shape[1 - len(result.shape) :])

@@ -8,7 +8,8 @@ from typing import TypeVar
 
 from tilework.runtime import ForkSafeLock
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 _FEW = 3
 # A code generator is called many times for each kernel, and waits for the GIL after each call.

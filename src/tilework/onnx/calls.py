@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.dtypes import Array, DType
 from tilework.errors import ShapeError, SizeMismatchError, TileworkError, UnsupportedError
 from tilework.ir import Dim, Expr, Shape, TensorType, plain_dtype

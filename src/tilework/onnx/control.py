@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.dtypes import Array
-from tilework.errors import FormatError
+from tilework.errors import FormatError, ShapeError
 from tilework.ir import Dim, TensorType
 from tilework.onnx.instructions import Instruction, Turn, free_names, rename
 from tilework.onnx.operators.table import Node
@@ -154,7 +154,7 @@ def _collect(node: Any, *, stack: str, item: TensorType) -> Tensor:
 def _length(node: Node, *sequences: TensorSpec, axes: Sequence[int]) -> Array:
     first, *others = (x.shape[axis] for x, axis in zip(sequences, axes, strict=True))
     if not all(node.sizes.equal(first, other) for other in others):
-        raise tw.ShapeError("the sequences differ in length. Give them one length.")
+        raise ShapeError("the sequences differ in length. Give them one length.")
     return np.array(first, object)
 
 

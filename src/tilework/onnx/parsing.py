@@ -118,7 +118,7 @@ class _Parser:
         for name, tensor in stored.items():
             self.constants[scope.names[name]] = self._tensor(tensor)
         instructions = self._nodes(graph.node, scope.resolve(outputs), scope)
-        types = [_declared_type(x) for x in graph.output]
+        types = [self._declared_type(x.type.tensor_type) for x in graph.output]
         return Subgraph(scope.resolve(inputs), instructions, scope.resolve(outputs), types)
 
     def _nodes(
@@ -257,6 +257,11 @@ class _Parser:
             read_tensor(tensor, self._source) if self._has_type(tensor.data_type) else np.empty(0)
         )
 
+    def _declared_type(self, tensor: onnx.TypeProto.Tensor) -> TensorType:
+        is_known = tensor.elem_type and self._has_type(tensor.elem_type)
+        dtype = element_type(tensor.elem_type) if is_known else DType.FP32
+        return TensorType(tuple(max(x.dim_value, 0) for x in tensor.shape.dim), dtype)
+
     def _has_type(self, code: int) -> bool:
         try:
             element_type(code)
@@ -297,12 +302,6 @@ def _function_schema(domain: str, name: str, opset: int) -> defs.OpSchema | None
         return None
     schema: Any = defs.get_schema(name, opset, domain)
     return schema if schema.has_function or schema.has_context_dependent_function else None
-
-
-def _declared_type(value: onnx.ValueInfoProto) -> TensorType:
-    tensor = value.type.tensor_type
-    dtype = element_type(tensor.elem_type) if tensor.elem_type else DType.FP32
-    return TensorType(tuple(max(x.dim_value, 0) for x in tensor.shape.dim), dtype)
 
 
 def _type_proto(x: TensorType | None) -> bytes:

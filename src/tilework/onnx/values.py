@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.dtypes import Array, DType, from_numpy_dtype, to_numpy_dtype
 from tilework.ir import Expr, Graph, Shape, TensorType, symbol, symbols
 from tilework.onnx.sizes import Sizes

@@ -74,7 +74,7 @@ def _combine(name: str, a: Interval, b: Interval, given: Dim = 0) -> Interval:
             return _unless_it_wraps(_add(a.low, b.low), _add(a.high, b.high))
         case "subtract":
             return _unless_it_wraps(_add(a.low, b.high, -1), _add(a.high, b.low, -1))
-        case "multiply" if _at_most(0, a.low) and _at_most(0, b.low):
+        case "multiply" if _is_exact(a, b) or (_at_most(0, a.low) and _at_most(0, b.low)):
             return _unless_it_wraps(_multiply(a.low, b.low), _multiply(a.high, b.high))
         case "floor_divide" if isinstance(b.low, int) and b.low == b.high and b.low > 0:
             return Interval(*(None if end is None else end // b.low for end in a))
@@ -95,6 +95,10 @@ def _combine(name: str, a: Interval, b: Interval, given: Dim = 0) -> Interval:
             high = b.high if _at_most(a.high, b.high) else None
             return Interval(a.low if b.low is None else b.low, high)
     return Interval()
+
+
+def _is_exact(*intervals: Interval) -> bool:
+    return all(low == high for low, high in intervals)
 
 
 def _unless_it_wraps(*ends: Dim | None) -> Interval:

@@ -84,3 +84,10 @@ def test_concatenated_parts_meet_inside_a_task(device, shape, axis):
     a, b = normal(*shape), normal(*shape, seed=1)
     joined = run(device, lambda a, b: tw.concat([a, b, a], axis=axis), a, b)
     assert_same(joined, np.concatenate([a, b, a], axis))
+
+
+def test_a_joined_axis_of_one_may_be_dropped_by_what_follows(device):
+    x = np.arange(6, dtype=np.float32).reshape(1, 2, 3)
+    join = tw.jit(lambda x, y: tw.concat([x]).reshape(2, 1, 3) + y)
+    actual = join(tw.asarray(x, device=device), tw.ones((2, 1, 3), device=device))
+    np.testing.assert_array_equal(actual.numpy(), x.reshape(2, 1, 3) + 1)

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
 
-import tilework as tw
 from tilework import nn
+from tilework import tensor as tw
 from tilework.onnx.operators.arguments import MICROSOFT, expect_supported, plus, widened
 from tilework.onnx.operators.table import Node, operator
 from tilework.tensor import Tensor

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-import tilework as tw
 from tilework import nn
+from tilework import tensor as tw
 from tilework.dtypes import INT8_ACTIVATIONS, Array, DType, Quantized, ggml, grouped
 from tilework.ir import normalize_axis
 from tilework.ir.rules import replace_axis

@@ -1,6 +1,6 @@
 """Conversions between element types, and of small codes to and from streams of bits."""
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.ir import Dim, ceil_div, plain_dtype
 from tilework.onnx.operators.arguments import widened

@@ -1,6 +1,6 @@
 """The operators of object detectors."""
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.onnx.operators.arguments import expect_supported, widened
 from tilework.onnx.operators.table import Node, operator

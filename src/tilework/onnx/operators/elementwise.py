@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import reduce
 from typing import Any
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.ir import Number
 from tilework.onnx.operators.arguments import expect_supported, widened
 from tilework.onnx.operators.table import Node, operator

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.errors import ShapeError
 from tilework.ir import Dim, element_count, normalize_axis, plain_dtype

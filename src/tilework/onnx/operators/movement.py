@@ -6,7 +6,7 @@ A row that is also a fold uses only what NumPy's arrays and tensors have in comm
 import itertools
 from typing import Any
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.errors import ArgumentError, ShapeError
 from tilework.ir import Dim, ceil_div, normalize_axis
 from tilework.ir.rules import expect_choice, replace_axis

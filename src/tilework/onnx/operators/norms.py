@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-import tilework as tw
 from tilework import nn
+from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.ir import element_count, normalize_axis
 from tilework.onnx.operators.arguments import (

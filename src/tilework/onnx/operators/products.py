@@ -1,7 +1,7 @@
 """Matrix products and determinants."""
 
-import tilework as tw
 from tilework import nn
+from tilework import tensor as tw
 from tilework.errors import ShapeError
 from tilework.onnx.operators.activations import named_activation
 from tilework.onnx.operators.arguments import MICROSOFT, plus, widened

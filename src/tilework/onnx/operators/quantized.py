@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.ir import element_count, normalize_axis
 from tilework.onnx.operators import windows

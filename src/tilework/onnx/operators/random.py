@@ -2,7 +2,7 @@
 
 import struct
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.ir import Shape, plain_dtype
 from tilework.onnx.operators.arguments import widened

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import tilework as tw
 from tilework import nn
+from tilework import tensor as tw
 from tilework.ir import ceil_div
 from tilework.onnx.operators.activations import Activation, named_activation
 from tilework.onnx.operators.arguments import expect_supported, plus, widened

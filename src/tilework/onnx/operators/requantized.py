@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import tilework as tw
 from tilework import nn
+from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.onnx.operators import activations, norms, recurrent, reductions, transformers, windows
 from tilework.onnx.operators.arguments import MICROSOFT

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.dtypes import Array, DType
 from tilework.errors import ArgumentError
 from tilework.ir import Dim, exact_div, normalize_axis
@@ -188,7 +188,7 @@ def resize(
     new = _new_sizes(node, [x.shape[axis] for axis in axes], factors, sizes or [], policy)
     is_cropped, regions = coordinates == "tf_crop_and_resize", [(0, 1)] * len(axes)
     if is_cropped and roi is not None and roi.size:
-        regions = roi.reshape(2, -1).T.tolist()
+        regions = list(zip(*roi.reshape(2, -1).tolist(), strict=True))
     stretches = [
         _Stretch(axis, x.shape[axis], size, scale, (start, end))
         for axis, (size, scale), (start, end) in zip(axes, new, regions, strict=True)

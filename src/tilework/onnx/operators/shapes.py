@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.dtypes import Array, DType, from_numpy_dtype
-from tilework.errors import ArgumentError, ShapeError
+from tilework.errors import ArgumentError, AxisError, ShapeError
 from tilework.ir import Dim, Expr, ceil_div, element_count, exact_div, normalize_axis, plain_dtype
 from tilework.onnx.operators.table import Node, fold, operator
 from tilework.onnx.types import element_type
@@ -109,7 +109,7 @@ def reshape(node: Node, x: Tensor, shape: list[Dim], *, allowzero: int = 0) -> T
 @operator("Flatten")
 def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     if abs(axis) > x.ndim:
-        raise tw.AxisError(f"axis {axis} does not exist. Use one in [{-x.ndim}, {x.ndim}].")
+        raise AxisError(f"axis {axis} does not exist. Use one in [{-x.ndim}, {x.ndim}].")
     return x.reshape(element_count(x.shape[:axis]), element_count(x.shape[axis:]))
 
 

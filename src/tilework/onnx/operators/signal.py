@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-import tilework as tw
+from tilework import tensor as tw
 from tilework.dtypes import Array, DType, cast
 from tilework.ir import normalize_axis
 from tilework.onnx.operators.arguments import widened

@@ -4,8 +4,8 @@ import math
 from itertools import product
 from typing import Any
 
-import tilework as tw
 from tilework import nn
+from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.ir import Dim, element_count
 from tilework.onnx.operators.arguments import MICROSOFT, expect_supported, on_axis, widened

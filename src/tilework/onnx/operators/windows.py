@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import tilework as tw
 from tilework import nn
+from tilework import tensor as tw
 from tilework.errors import ShapeError
 from tilework.ir import Dim, element_count
 from tilework.ir.image_rules import span

@@ -91,7 +91,9 @@ def concat(out: Ref, *parts: Ref, axis: int, elements: int) -> None:
         start = tile.astype(0, tile.INDEX)
         for part in parts:
             first, length = chunk * size - start, part.shape[axis]
-            for i in tile.loop(tile.minimum(first + size, length), start=tile.maximum(first, 0)):
+            # A view of the result may drop an axis of one, so its loop must be plainly that short.
+            stop = length if out.shape[axis] == 1 else tile.minimum(first + size, length)
+            for i in tile.loop(stop, start=tile.maximum(first, 0)):
                 outer, rest = others[:axis], others[axis:]
                 out[(*outer, start + i, *rest)] = part[(*outer, i, *rest)]
             start = start + length
