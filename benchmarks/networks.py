@@ -15,6 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import torch
 from engines import in_own_process
 from network_files import NETWORKS, Inputs, Network
 from rich.console import Console
@@ -56,8 +57,6 @@ def openvino(network: Network, path: Path, precision: str) -> Run:
 
 def torch_compile(backend: str) -> Callable[[Network, Path, str], Run]:
     def prepare(network: Network, path: Path, precision: str) -> Run:
-        import torch
-
         torch.set_num_threads(settings.threads())
         compiled = torch.compile(network.module(), backend=backend, dynamic=False)
         run = torch.no_grad()(compiled)
@@ -159,6 +158,8 @@ def main() -> None:
         if options.starts:
             report_starts(name, path, engines)
             continue
+        # Every network's module has the same code, of which PyTorch compiles only a few forms.
+        torch.compiler.reset()
         runs = {each: ENGINES[each][0](network, path, ENGINES[each][1]) for each in engines}
         for size in network.sizes:
             title = f"{name}, {' x '.join(map(str, size))}"
