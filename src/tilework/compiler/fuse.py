@@ -7,12 +7,11 @@ kernel, element for element, run inside that kernel as its epilogue.
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from graphlib import CycleError, TopologicalSorter
-from heapq import heappop, heappush
 from itertools import count
 from typing import NamedTuple
 
 from tilework.compiler.context import Context
+from tilework.compiler.order import Task, order_tasks
 from tilework.dtypes import Quantized
 from tilework.errors import CompileError
 from tilework.ir import Graph, OperationIr, TensorIr, exact_div, make_operation, plain_dtype
@@ -83,12 +82,13 @@ def fuse(graph: Graph, context: Context) -> list[Group]:
     """Groups in an order in which they can run."""
     steps = [_step(op, context) for op in graph.operations]
     outputs, successors = {x.id for x in graph.outputs}, _successors(graph, steps)
-    kept, most_inputs = set(outputs), context.target.blocking.most_inputs
+    kept, most_inputs = outputs | _running_totals(graph, steps), context.target.blocking.most_inputs
     groups = _gather(steps, kept, successors)
     while cuts := {id for group in groups for id in _cuts(group, most_inputs)} - kept:
         kept |= cuts
         groups = _gather(steps, kept, successors)
-    groups = _attach_epilogues(_readers_first(groups, successors), outputs, successors, most_inputs)
+    order = order_tasks([Task(x.result, x.inputs) for x in groups], outputs, successors)
+    groups = _attach_epilogues([groups[place] for place in order], outputs, successors, most_inputs)
     ids = count(1 + max((x.id for x in (*graph.inputs, *(s.result for s in steps))), default=0))
     return [part for group in groups for part in _split_nibbles(group, ids, context)]
 
@@ -112,6 +112,25 @@ def _successors(graph: Graph, steps: list[Step]) -> dict[int, int]:
         if first != graph.inputs[source].id:
             successors[graph.inputs[source].id] = first
     return successors | {old: new for new, old in updates.items()}
+
+
+def _running_totals(graph: Graph, steps: list[Step]) -> set[int]:
+    """In a sum of many kernels' results, each can be added as it is made, and none be stored."""
+    uses = Counter(x.id for op in graph.operations for x in op.inputs())
+    terms: set[int] = set()
+    sums: set[int] = set()
+    totals: set[int] = set()
+    for step in steps:
+        own = {x.id for x in step.op.inputs() if x.shape == step.result.shape and uses[x.id] == 1}
+        if isinstance(step.implementation, Kernel):
+            if step.implementation.takes_epilogue:
+                terms.add(step.result.id)
+        elif step.op.name == "reshape" and any(x.id in terms for x in step.op.inputs()):
+            terms.update(step.result.id for x in step.op.inputs() if uses[x.id] == 1)
+        elif step.op.name == "add" and own & terms:
+            sums.add(step.result.id)
+            totals |= own & sums
+    return totals
 
 
 def _gather(steps: list[Step], kept: set[int], successors: dict[int, int]) -> list[Group]:
@@ -190,32 +209,6 @@ def _through(step: Step, position: int, use: _Use) -> _Use:
         case Element(reads=Reads.SAME_ORDER):
             return use._replace(route=step)
     return _Use(use.group, step, False, use.repeats or not step.implementation.is_free)
-
-
-def _readers_first(groups: list[Group], successors: dict[int, int]) -> list[Group]:
-    """Put off each group that overwrites a tensor until the others have read it, if that can be."""
-    places = {group.result.id: place for place, group in enumerate(groups)}
-    sorter = TopologicalSorter[int]()
-    for place, group in enumerate(groups):
-        inputs = [x.id for x in group.inputs]
-        sorter.add(place, *(places[id] for id in inputs if id in places))
-        for id in successors.keys() & inputs:
-            if (writer := places.get(successors[id], place)) != place:
-                sorter.add(writer, place)
-    try:
-        sorter.prepare()
-    except CycleError:
-        # The memory plan reports the state that would have to be copied.
-        return groups
-    ready: list[int] = []
-    ordered = []
-    while sorter.is_active():
-        for place in sorter.get_ready():
-            heappush(ready, place)
-        first = heappop(ready)
-        sorter.done(first)
-        ordered.append(groups[first])
-    return ordered
 
 
 def _attach_epilogues(

@@ -20,7 +20,7 @@ from tilework.ir import (
     Scalar,
     definition,
 )
-from tilework.ops import Decomposition, Kernel
+from tilework.ops import Decomposition, Element, Kernel
 from tilework.ops.implementation import call
 
 Operands: TypeAlias = Sequence[Node | Scalar]
@@ -34,7 +34,7 @@ _DEEPEST_DECOMPOSITION = 16
 def simplify(graph: Graph, context: Context) -> Graph:
     for _ in range(_DEEPEST_DECOMPOSITION):
         # A pattern may name an operation that would be decomposed, or one that decomposing gives.
-        graph = _apply_patterns(_merge_repeats(_prepare(graph, context)), context)
+        graph = _apply_patterns(_merge_repeats(_prepare(graph, context), context), context)
         composites = [
             op for op in graph.operations if isinstance(context.implementation(op), Decomposition)
         ]
@@ -122,12 +122,16 @@ def _prepare(graph: Graph, context: Context) -> Graph:
     return rewrite(graph, rule)
 
 
-def _merge_repeats(graph: Graph) -> Graph:
+def _merge_repeats(graph: Graph, context: Context) -> Graph:
     seen: dict[object, Sequence[Node]] = {}
+
+    def is_view(op: OperationIr) -> bool:
+        implementation = context.has(op) and context.implementation(op)
+        return isinstance(implementation, Element) and implementation.is_free
 
     def rule(builder: GraphBuilder, op: OperationIr, operands: Operands) -> Sequence[Node]:
         # A tensor that is made from nothing may be updated in place, so each stays its own.
-        if not op.inputs() or isinstance(op, Custom):
+        if not op.inputs() or (isinstance(op, Custom) and not is_view(op)):
             return builder.copy(op, operands)
         key = op.name, op.attributes, *(x if isinstance(x, Scalar) else x.tensor for x in operands)
         if key not in seen:
@@ -164,7 +168,7 @@ def _apply_patterns(graph: Graph, context: Context) -> Graph:
         return graph
     operations = tuple(fused.get(op, op) for op in graph.operations)
     # Rebuilding drops the operations that the fused ones swallowed.
-    shorter = _merge_repeats(_prepare(replace(graph, operations=operations), context))
+    shorter = _merge_repeats(_prepare(replace(graph, operations=operations), context), context)
     # A fused operation may be part of another pattern.
     has_shrunk = len(shorter.operations) < len(graph.operations)
     return _apply_patterns(shorter, context) if has_shrunk else shorter

@@ -1,6 +1,10 @@
 """Shape and type rules of the neural-network operations, other than those on images."""
 
 import math
+from collections.abc import Callable
+from functools import wraps
+from inspect import Signature, signature
+from typing import Any
 
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, DTypeError, ShapeError
@@ -74,6 +78,21 @@ def cross_entropy(logits: TensorType, targets: TensorType) -> TensorType:
     return TensorType(targets.shape, logits.dtype)
 
 
+def linear_cross_entropy(
+    targets: TensorType,
+    x: TensorType,
+    weight: TensorType,
+    bias: TensorType | None = None,
+    *,
+    softcap: float | None = None,
+) -> TensorType:
+    """`cross_entropy` of z = linear(x, weight) + bias, or of softcap * tanh(z / softcap)."""
+    expect_floats("x", x)
+    if bias is not None:
+        _expect_vectors(weight.shape[0], bias=bias)
+    return cross_entropy(linear(x, weight), targets)
+
+
 # Attention and generation
 
 # The types of pages that hold codes and scales.
@@ -129,15 +148,21 @@ def ragged_attention(
     bias: TensorType | None = None,
     *,
     scale: float,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> TensorType:
-    """q[Tq, H, D] over k[T, H, D] and v[T, H, E], for texts that lie one after another.
+    """q[Tq, Hq, D] over k[T, H, D] and v[T, H, E], for texts that lie one after another.
 
     Queries query_starts[b] to query_starts[b + 1] see keys starts[b] to starts[b + 1]. A text's
-    query i and key j have bias[H, 2 * R + 1] at R + j - i added to their score.
+    query i and key j have bias[Hq, 2 * R + 1] at R + j - i added to their capped score. With
+    `causal` j is at most i, and with a `window` they are less than that far apart.
     """
+    _expect_limits(window, softcap)
     for name, x in (("q", q), ("k", k), ("v", v)):
         expect_rank(name, x, 3)
-    expect_shape("k", k, (k.shape[0], *q.shape[1:]))
+    expect_shape("k", k, (*k.shape[:2], q.shape[2]))
+    _expect_groups(q.shape[1], k.shape[1])
     expect_shape("v", v, (*k.shape[:2], v.shape[2]))
     _expect_indices("the starts", starts, rank=1)
     _expect_indices("the queries' starts", query_starts, rank=1)
@@ -147,6 +172,51 @@ def ragged_attention(
         expect_rank("the bias", bias, 2)
         expect_shape("the bias", bias, (q.shape[1], bias.shape[1] // 2 * 2 + 1))
     return TensorType((*q.shape[:2], v.shape[2]), q.dtype)
+
+
+def _expect_limits(window: int | None, softcap: float | None) -> None:
+    if window is not None and not (isinstance(window, int) and 0 < window < 1 << 31):
+        raise ArgumentError(f"the window cannot be {window}. Give a count of positions, or None.")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ArgumentError(f"the softcap cannot be {softcap}. Give a positive number, or None.")
+
+
+def _expect_groups(query_heads: Dim, heads: Dim) -> None:
+    if query_heads != heads and (heads == 0 or exact_div(query_heads, heads) is None):
+        raise ShapeError(f"{query_heads} query heads must be a multiple of the {heads} key heads.")
+
+
+def with_statistics(attend: Callable[..., TensorType]) -> Callable[..., list[TensorType]]:
+    """A second result has each query's highest score, and the softmax weight which that gets."""
+
+    @wraps(attend)
+    def rule(*operands: TensorType, **attributes: Any) -> list[TensorType]:
+        result = attend(*operands, **attributes)
+        return [result, TensorType((*result.shape[:-1], 2), plain_dtype(result.dtype).compute)]
+
+    return rule
+
+
+def attention_backward(attend: Callable[..., TensorType]) -> Callable[..., list[TensorType]]:
+    """Gives a gradient for each of the forward operands that holds floats."""
+
+    def rule(
+        gradient: TensorType,
+        result: TensorType,
+        statistics: TensorType,
+        *operands: TensorType,
+        **attributes: Any,
+    ) -> list[TensorType]:
+        y, rows = with_statistics(attend)(*operands, **attributes)
+        expect_shape("the gradient", gradient, y.shape)
+        expect_shape("the result", result, y.shape)
+        expect_shape("the statistics", statistics, rows.shape)
+        expect_dtype("the statistics", statistics, plain_dtype(rows.dtype))
+        return [x for x in operands if plain_dtype(x.dtype).is_float]
+
+    own, forward = (signature(each).parameters.values() for each in (rule, attend))
+    rule.__signature__ = Signature([*own][:3] + [*forward])  # type: ignore[attr-defined]
+    return rule
 
 
 def write_pages(
@@ -181,10 +251,7 @@ def paged_attention(
 
     Tokens starts[b] to starts[b + 1] belong to the request whose pages are page_table[b].
     """
-    if window is not None and not (isinstance(window, int) and 0 < window < 1 << 31):
-        raise ArgumentError(f"the window cannot be {window}. Give a count of positions, or None.")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ArgumentError(f"the softcap cannot be {softcap}. Give a positive number, or None.")
+    _expect_limits(window, softcap)
     expect_rank("q", q, 3)
     expect_rank("the keys", keys, 4)
     tokens, query_heads, _ = q.shape
@@ -197,8 +264,7 @@ def paged_attention(
     else:
         expect_floats("the values", values)
         expect_shape("the values", values, (pages, heads, page_size, width))
-    if exact_div(query_heads, heads) is None:
-        raise ShapeError(f"{query_heads} query heads must be a multiple of the {heads} key heads.")
+    _expect_groups(query_heads, heads)
     _expect_indices("the positions", positions, rank=1)
     _expect_indices("the starts", starts, rank=1)
     _expect_indices("the page table", page_table, rank=2)

@@ -37,6 +37,7 @@ from tilework.nn.module import (
     parameter,
 )
 from tilework.nn.norms import batch_norm, layer_norm, rms_norm
+from tilework.nn.output_layer import linear_cross_entropy
 from tilework.nn.pooling import (
     adaptive_avg_pool1d,
     adaptive_avg_pool2d,
@@ -81,6 +82,7 @@ __all__ = [
     "interpolate",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "loaded",
     "log_softmax",
     "max_pool1d",

@@ -26,7 +26,7 @@ class Precision(enum.Enum):
     ACCURACY = "accuracy"
     # Activations may be rounded to suit the weights that they meet.
     SPEED = "speed"
-    # As SPEED, and constant weights are narrowed to this too.
+    # As SPEED, and constant weights are narrowed to this too. Under BF16, so is any other factor.
     BF16 = "bf16"
     INT8 = "int8"
 

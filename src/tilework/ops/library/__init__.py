@@ -5,12 +5,15 @@ from dataclasses import replace
 from tilework.ops.implementation import Implementation, Kernel
 from tilework.ops.library import (
     attention,
+    attention_backward,
     channels_last,
     convolution,
     elementwise,
     groups,
     indexing,
     layers,
+    linear_backward,
+    losses,
     matmul,
     norms,
     paged_attention,
@@ -47,6 +50,8 @@ def register(registry: OperationRegistry) -> None:
         sorting,
         norms,
         layers,
+        linear_backward,
+        losses,
         groups,
         segments,
         windows,
@@ -69,7 +74,9 @@ def register(registry: OperationRegistry) -> None:
         | updates.FACTORIES
         | elementwise.FACTORIES
         | attention.FACTORIES
+        | attention_backward.FACTORIES
         | matmul.FACTORIES
+        | linear_backward.FACTORIES
         | groups.FACTORIES
         | channels_last.FACTORIES
         | paged_attention.FACTORIES
@@ -78,7 +85,7 @@ def register(registry: OperationRegistry) -> None:
     for entry in registry.entries():
         if entry.name in ("linear", "gated_linear", "matmul", "attention", "attention_parts"):
             registry.register(entry.name, _on_matrix_unit(entry.factory), variant=MATRIX_VARIANT)
-    for pattern in (*matmul.GATED_LINEARS, *patterns.PATTERNS):
+    for pattern in (*matmul.GATED_LINEARS, *patterns.PATTERNS, losses.PATTERN, linear_backward.PATTERN):
         registry.register_fused(pattern)
 
 

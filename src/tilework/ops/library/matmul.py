@@ -1,15 +1,16 @@
 """Matrix products, for float and quantized weights alike."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 from tilework import tile
 from tilework.dtypes import INT8_BLOCKS, INT8_SHIFTED, DType, Quantized
-from tilework.ir import Dim, Node, exact_div, is_nonnegative, plain_dtype
+from tilework.ir import Dim, Node, TensorType, exact_div, is_nonnegative, plain_dtype
 from tilework.lower import activation_formats
 from tilework.lower.instructions import byte_types
 from tilework.ops.fused import FusedOpMeta
-from tilework.ops.implementation import Decomposition, Kernel
+from tilework.ops.implementation import Decomposition, Element, Kernel
 from tilework.ops.library.elementwise import gelu
 from tilework.ops.pattern import Pattern
 from tilework.ops.registry import Factory, Precision
@@ -24,6 +25,8 @@ _SHORT_MATRIX = 256
 # A product of two vectors this long is worth sharing among threads.
 _LONG_VECTOR = 1 << 17
 _NARROWABLE = DType.FP32, DType.FP16, DType.BF16
+# A shallower product gains nothing from narrow factors, and may be one of positions and angles.
+_LEAST_ROUNDED_DEPTH = 8
 
 
 def product(x: Ref, weight: Ref, m: Tile, n: Tile, narrow: bool = False) -> Tile:
@@ -153,6 +156,30 @@ def _recoded(x: Tile, dtype: DType) -> Tile:
     return x if x.dtype is dtype else tile.bitcast(tile.bitcast(x, DType.UINT8) ^ 0x80, dtype)
 
 
+def rounds_factors(target: TileTarget, precision: Precision) -> bool:
+    """Whether products of any two floats take them as BF16."""
+    types = (
+        {x.lhs for x in target.dot_instructions},
+        {x.operand for x in target.matrix_instructions},
+    )
+    return precision is Precision.BF16 and any(DType.BF16 in each for each in types)
+
+
+def rounded_factor(x: Node) -> Node:
+    return x.astype(DType.BF16) if x.dtype in _NARROWABLE else x
+
+
+def _round_factors(x: Node, weight: Node) -> Sequence[Node]:
+    """The right factor is staged anyway, so master weights need no narrow copy."""
+    is_deep = not is_nonnegative(_LEAST_ROUNDED_DEPTH - 1 - x.shape[-1])
+    if not (is_deep and x.dtype in _NARROWABLE and plain_dtype(weight.dtype) in _NARROWABLE):
+        return x, weight
+    if weight.dtype is not DType.BF16:
+        narrow = TensorType(weight.shape, DType.BF16)
+        (weight,) = x.builder.custom("rounded_in_passing", [weight], [narrow])
+    return rounded_factor(x), weight
+
+
 def _narrow_input(
     target: TileTarget, precision: Precision, x: Node, weight: Node
 ) -> Sequence[Node]:
@@ -183,6 +210,17 @@ def product_kernel(source: tile.Source, context: ExecutionContext, precision: Pr
     return Kernel(source, writes_rows=True, weights={1: 0}, prepare=prepare)
 
 
+def _linear(context: ExecutionContext, precision: Precision) -> Kernel:
+    target = context.device.target
+
+    def prepare(x: Node, weight: Node) -> Sequence[Node]:
+        x, weight = _narrow_input(target, precision, x, weight)
+        return (x, weight) if isinstance(weight.dtype, Quantized) else _round_factors(x, weight)
+
+    kernel = product_kernel(linear, context, precision)
+    return replace(kernel, prepare=prepare) if rounds_factors(target, precision) else kernel
+
+
 def _fixed_linear(context: ExecutionContext, precision: Precision) -> Decomposition:
     def build(x: Node, weight: Node, *, dtype: DType) -> Node:
         weight = narrow_weight(weight, weight.shape[1], context.device.target, precision)
@@ -206,7 +244,13 @@ def _sum_long_vectors(a: Node, b: Node, *, dtype: DType) -> Sequence[Node]:
 def _matmul(context: ExecutionContext, precision: Precision) -> Kernel:
     target = context.device.target
     options = {"target": target} if target.dot_instructions else {}
-    return Kernel(matmul, writes_rows=True, prepare=_sum_long_vectors, options=options)
+
+    def prepare(a: Node, b: Node, *, dtype: DType) -> Sequence[Node]:
+        a, b = _sum_long_vectors(a, b, dtype=dtype)
+        is_rounded = rounds_factors(target, precision) and dtype in _NARROWABLE
+        return _round_factors(a, b) if is_rounded else (a, b)
+
+    return Kernel(matmul, writes_rows=True, prepare=prepare, options=options)
 
 
 GATED_LINEARS = [
@@ -220,8 +264,10 @@ GATED_LINEARS = [
 ]
 
 FACTORIES: dict[str, Factory] = {
-    "linear": partial(product_kernel, linear),
+    "linear": _linear,
     "fixed_linear": _fixed_linear,
     "gated_linear": lambda *_: Kernel(gated_linear, writes_rows=True, weights={1: 0, 2: 0}),
     "matmul": _matmul,
+    # A cast that is made wherever its result is read, and never stored.
+    "rounded_in_passing": lambda *_: Element(lambda at, result, x: x[at], is_free=True),
 }
