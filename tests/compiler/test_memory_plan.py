@@ -112,3 +112,24 @@ def test_a_steady_state_run_allocates_nothing(monkeypatch):
     monkeypatch.setattr(long.device.device_memory, "allocate", None)
     step(step(long))
     step(short)
+
+
+def peak_bytes(compilation):
+    return sum(max(sizes) for sizes in compilation.memory.temporaries)
+
+
+def test_state_takes_each_large_update_before_the_next_is_made(plan):
+    def step(x, *states):
+        updates = [(x * (i + 2)) @ x for i in range(len(states) // 2)]
+        pairs = zip(updates, states[::2], states[1::2], strict=True)
+        return [y for update, a, b in pairs for y in (a + update, b + update * update)]
+
+    square = (256, 256)
+    compilation = plan(step, *[square] * 17, donate={i + 1: i for i in range(16)})
+    assert peak_bytes(compilation) <= 3 * 4 * 256 * 256
+
+
+def test_a_sum_of_many_products_stores_none_of_them(plan):
+    compilation = plan(lambda x, *weights: sum((x @ w for w in weights), x), *[SQUARE] * 9)
+    assert [group.anchor is not None for group in compilation.groups] == [True] * 8
+    assert peak_bytes(compilation) <= 2 * 256

@@ -86,3 +86,13 @@ def test_reshaping_keeps_the_row_major_order(shapes):
             buffers = tile.Buffer(target, DType.UINT8, True), tile.Buffer(source, DType.UINT8)
             tile.interpret(reshape.trace(*buffers), [out, x], {"n": 5})
             assert_array_equal(out, x)
+
+
+def test_a_size_with_a_negative_term_has_exact_bounds():
+    @tile.kernel
+    def scaled(out):
+        for (i,) in tile.grid(1):
+            out[i] = tile.astype(N, ir.INDEX) * tile.astype(-2, ir.INDEX)
+
+    kernel = scaled.trace(tile.Buffer((1,), ir.INDEX, writable=True))
+    assert Bounds(kernel).of(*stored_values(kernel)) == (-2 * N, -2 * N)

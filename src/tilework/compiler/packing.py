@@ -32,6 +32,9 @@ def choose_packings(
                 weight, x = inputs[position], inputs[factor]
                 wish = choose_packing(context.target, x.dtype, weight.dtype, weight.shape)
                 wishes[weight.id].add(wish)
+            # A gradient multiplies along a weight's other axis, and loses more than packing gains.
+            if step.op.name == "matmul" and isinstance(inputs[1].dtype, DType):
+                wishes[inputs[1].id].add(None)
     return {
         id: packing
         for id, (packing, *others) in wishes.items()
