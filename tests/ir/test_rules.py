@@ -97,7 +97,7 @@ def test_result_types_match_torch(name, operands, attributes, reference):
     results = apply(name, operands, attributes)
     assert results == [(x.shape, DType.parse(str(x.dtype))) for x in expected]
 
-    if f"{name}_backward" in OPERATIONS:
+    if f"{name}_backward" in OPERATIONS and OPERATIONS[f"{name}_backward"].gradients:
         gradients = apply(f"{name}_backward", [results[0], *operands], attributes)
         assert [x.shape for x in gradients] == [x.shape for x in tensors if x.is_floating_point()]
 

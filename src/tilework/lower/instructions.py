@@ -173,7 +173,7 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
         )
         vectors, is_in_place = next(((count, True) for count in fitting), (vectors, False))
     is_ready = lhs.dtype is instruction.lhs and has_whole_words(dot, instruction, tiling, bounds)
-    is_transposed = grain(lhs) is dot.axes[0]
+    is_transposed = grain(lhs) is dot.axes[0] or _lies_along(lhs, dot.axes[0])
     is_far_apart = is_transposed and not _has_close_rows(lhs, _WIDEST_TRANSPOSED)
     is_direct = (
         is_ready
@@ -188,6 +188,13 @@ def plan_dot(dot: ir.Dot, target: TileTarget, tiling: Tiling, bounds: Bounds) ->
         rhs if is_in_place and isinstance(rhs, ir.Load) else None,
         keeps_lhs=is_ready and not (isinstance(lhs, ir.Load) or is_transposed),
     )
+
+
+def _lies_along(factor: ir.Value, axis: ir.Axis) -> bool:
+    """Whether it is a formula on the result of a dot whose columns run along `axis`."""
+    if isinstance(factor, ir.Apply):
+        return len(factor.axes) == 2 and any(_lies_along(x, axis) for x in {*factor.operands})
+    return isinstance(factor, ir.Dot) and factor.axes[1] is axis
 
 
 def _packed_for(dot: ir.Dot, target: TileTarget, bounds: Bounds) -> DotInstruction | None:

@@ -4,7 +4,7 @@ import math
 
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError
-from tilework.ir import plain_dtype
+from tilework.ir import Dim, exact_div, plain_dtype
 from tilework.tensor.tensor import Tensor, apply
 
 
@@ -73,9 +73,24 @@ def attention(
     A boolean mask[..., L, S] is true where a query sees a key, and a float one is added to the
     scores. With `causal`, query i sees keys 0 to i. A query that sees no key gives zeros, but
     an added number hides a key only if it is -inf.
+
+    Leading axes broadcast. If k[..., H, S, D] has fewer heads than q, each serves a run of them.
     """
-    operands = (q, k, v) if mask is None else (q, k, v, mask)
-    return apply("attention", *operands, scale=_scale(q, scale), causal=causal)
+    operands, heads = (q, k, v) if mask is None else (q, k, v, mask), _heads(k)
+    group = exact_div(_heads(q), heads) if heads not in (0, 1) and heads == _heads(v) else None
+    if group in (None, 0, 1) or _heads(operands[-1]) not in (1, _heads(v if mask is None else q)):
+        return apply("attention", *operands, scale=_scale(q, scale), causal=causal)
+
+    def grouped(x: Tensor) -> Tensor:
+        sizes = (heads, group) if _heads(x) == _heads(q) else (_heads(x), 1)
+        return x.reshape((*x.shape[:-3], *sizes, *x.shape[-2:])) if x.ndim > 2 else x
+
+    y = apply("attention", *map(grouped, operands), scale=_scale(q, scale), causal=causal)
+    return y.reshape((*y.shape[:-4], _heads(q), *y.shape[-2:]))
+
+
+def _heads(x: Tensor) -> Dim:
+    return x.shape[-3] if x.ndim > 2 else 1
 
 
 def ragged_attention(
@@ -87,16 +102,22 @@ def ragged_attention(
     *,
     query_starts: Tensor | None = None,
     scale: float | None = None,
+    causal: bool = False,
+    window: int | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
-    """q[T, H, D] over k[T, H, D] and v[T, H, E], for texts that lie end to end with no padding.
+    """q[T, Hq, D] over k[T, H, D] and v[T, H, E], for texts that lie end to end with no padding.
 
     Tokens starts[b] to starts[b + 1] see one another, and `starts` rises from 0 to T. Queries that
     are not one for each token have their own `query_starts`. A text's query i and key j have
-    bias[H, 2 * R + 1] at R + j - i added to their score.
+    bias[Hq, 2 * R + 1] at R + j - i added to their score. With `causal` j is at most i, and with a
+    `window` they are less than that far apart. Grouped heads and `softcap`, which comes before the
+    bias, are as in `paged_attention`.
     """
     spans = starts if query_starts is None else query_starts, starts
     operands = (q, k, v, *spans) if bias is None else (q, k, v, *spans, bias)
-    return apply("ragged_attention", *operands, scale=_scale(q, scale))
+    limits = {"causal": causal, "window": window, "softcap": softcap and float(softcap)}
+    return apply("ragged_attention", *operands, scale=_scale(q, scale), **limits)
 
 
 def write_pages(pages: Tensor, rows: Tensor, slots: Tensor, *, transposed: bool = False) -> Tensor:

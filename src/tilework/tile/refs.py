@@ -72,6 +72,10 @@ class Ref:
         leading = tuple(astype(0, ir.INDEX) if size == 1 else i for i, size in own)
         return _MappedRef(self, self.shape[-2:], lambda at: (*leading, *at))
 
+    def select(self, index: Tile) -> "Ref":
+        """The part at this index of the first dimension."""
+        return _MappedRef(self, self.shape[1:], lambda at: (index, *at))
+
     def checked(self) -> "Ref":
         """This, for indices that nothing vouches for. A view would pass some strays on as valid."""
         return _CheckedRef(self)

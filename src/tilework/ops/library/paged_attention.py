@@ -8,7 +8,8 @@ from tilework import tile
 from tilework.dtypes import DType
 from tilework.ir import Node, TensorType, evaluate, plain_dtype
 from tilework.ops.implementation import Decomposition, Implementation, Kernel
-from tilework.ops.library.attention import Summary, WeightedMean, below, hide, narrowed
+from tilework.ops.library.attention import Summary, WeightedMean, below
+from tilework.ops.library.heads import capped, hide, narrowed
 from tilework.ops.library.pages import CodedPages, holds_codes, rough_exp, round_to_codes
 from tilework.ops.registry import Precision
 from tilework.runtime import ExecutionContext
@@ -86,10 +87,7 @@ class _Queries:
 
     def _scores(self, page: Tile, block: Tile, j: Tile) -> Tile:
         scores = tile.dot(self._query, self._keys[page, self._head, self._e, j], self._e)
-        return hide(self._capped(scores), self._sees(block, j))
-
-    def _capped(self, scores: Tile) -> Tile:
-        return self._softcap * tile.tanh(scores / self._softcap) if self._softcap else scores
+        return hide(capped(scores, self._softcap), self._sees(block, j))
 
     def _sees(self, block: Tile, j: Tile) -> Tile:
         last = self._position - tile.astype(block * self._page_size, DType.INT32)
@@ -112,7 +110,7 @@ class _CodedQueries(_Queries):
         keys, values, j = self._coded_keys, self._coded_values, tile.axis(self._page_size)
         at = self._table[self._span, block], self._head, j
         products = tile.dot(self._query, keys.codes(*at, self._e), self._e)
-        scores = self._capped(products * tile.exp(keys.log_scale(*at)) * self._scale)
+        scores = capped(products * tile.exp(keys.log_scale(*at)) * self._scale, self._softcap)
         # Each weight takes in its value's scale, before the largest is made the largest code.
         log_scale = _kept(values.log_scale(*at), j)
         scores = _kept(hide(scores + log_scale, self._sees(block, j)), self._row, j)

@@ -17,7 +17,7 @@ from tilework.ir import (
 )
 from tilework.ops.fused import INFERENCE_VARIANT, FusedOpMeta, Match
 from tilework.ops.implementation import Decomposition, Implementation
-from tilework.ops.library.attention import MaskStep
+from tilework.ops.library.heads import MaskStep
 from tilework.ops.library.norms import LONGEST_ROW
 from tilework.ops.pattern import Either, Form, Number, Part, Pattern, Product, Through
 
