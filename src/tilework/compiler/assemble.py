@@ -53,7 +53,9 @@ class _Assembly:
 
     def run(self) -> None:
         result = self._group.result
-        out = memory_ref(self._out, self._shape(result), result.dtype)
+        out = memory_ref(
+            self._out, self._shape(result), result.dtype, self._packings.get(result.id)
+        )
         if self._group.anchor is None:
             self._elementwise(out)
             return

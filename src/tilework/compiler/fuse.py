@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from tilework.compiler.context import Context
 from tilework.compiler.order import Task, order_tasks
+from tilework.compiler.repeats import cheap_to_repeat
 from tilework.dtypes import Quantized
 from tilework.errors import CompileError
 from tilework.ir import Graph, OperationIr, TensorIr, exact_div, make_operation, plain_dtype
@@ -27,6 +28,8 @@ class Step:
 
     op: OperationIr
     implementation: Element | Kernel
+    # Whether each group that reads its result once should compute that for itself.
+    is_cheap: bool = False
 
     @property
     def result(self) -> TensorIr:
@@ -80,7 +83,8 @@ class _Use(NamedTuple):
 
 def fuse(graph: Graph, context: Context) -> list[Group]:
     """Groups in an order in which they can run."""
-    steps = [_step(op, context) for op in graph.operations]
+    cheap = cheap_to_repeat(graph, context)
+    steps = [_step(op, context, op.results[0].id in cheap) for op in graph.operations]
     outputs, successors = {x.id for x in graph.outputs}, _successors(graph, steps)
     kept, most_inputs = outputs | _running_totals(graph, steps), context.target.blocking.most_inputs
     groups = _gather(steps, kept, successors)
@@ -93,11 +97,11 @@ def fuse(graph: Graph, context: Context) -> list[Group]:
     return [part for group in groups for part in _split_nibbles(group, ids, context)]
 
 
-def _step(op: OperationIr, context: Context) -> Step:
+def _step(op: OperationIr, context: Context, is_cheap: bool = False) -> Step:
     implementation = context.implementation(op)
     if len(op.results) != 1 or not isinstance(implementation, Element | Kernel):
         raise CompileError(f"{op.name} must be an `Element` or a `Kernel` with one result.")
-    return Step(op, implementation)
+    return Step(op, implementation, is_cheap)
 
 
 def _successors(graph: Graph, steps: list[Step]) -> dict[int, int]:
@@ -194,7 +198,7 @@ def _can_inline(step: Step, uses: set[_Use]) -> bool:
         return True
     # A scalar is computed once in each task, however often it is read.
     is_repeated = step.result.shape != () and any(use.repeats for use in uses)
-    return not is_repeated and len({(use.group, use.route) for use in uses}) == 1
+    return not is_repeated and (step.is_cheap or len({(use.group, use.route) for use in uses}) == 1)
 
 
 def _through(step: Step, position: int, use: _Use) -> _Use:

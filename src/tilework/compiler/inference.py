@@ -3,7 +3,12 @@
 from collections.abc import Sequence
 
 from tilework.compiler.context import Context
-from tilework.compiler.folding import fix_products, fold_into_convolutions, split_setup
+from tilework.compiler.folding import (
+    constant_ids,
+    fix_products,
+    fold_into_convolutions,
+    split_setup,
+)
 from tilework.compiler.layout import carry_channels_last
 from tilework.compiler.simplify import Operands, decompose, rewrite, simplify
 from tilework.dtypes import Quantized
@@ -17,7 +22,7 @@ _OPENED = "batch_norm", "conv_transpose1d", "conv_transpose2d", "conv_transpose3
 def specialize(graph: Graph, argument_count: int, context: Context) -> tuple[Graph, Graph]:
     """The graph that runs once on the weights, and the simplified one that runs on each call."""
     graph = fold_into_convolutions(decompose(graph, context, _OPENED), argument_count)
-    graph = carry_channels_last(graph, argument_count)
+    graph = carry_channels_last(graph, constant_ids(graph, argument_count))
     graph = _merge_permutations(simplify(fix_products(graph, argument_count), context))
     if context.precision is not Precision.ACCURACY:
         graph = _store_narrowed_only(graph, context)

@@ -8,6 +8,7 @@ from tilework.compiler.assemble import assemble
 from tilework.compiler.context import Context
 from tilework.compiler.cost import count_cost
 from tilework.compiler.fuse import Group, fuse
+from tilework.compiler.image_training import arrange_images
 from tilework.compiler.memory_plan import plan_memory
 from tilework.compiler.overlap import map_overlapping
 from tilework.compiler.packing import choose_packings, packed_bytes
@@ -15,6 +16,7 @@ from tilework.compiler.simplify import lift_literals, lift_scalars, separate_out
 from tilework.compiler.updates import copy_before_updates
 from tilework.ir import Dim, Graph, plain_dtype, symbols
 from tilework.lower import Function, schedule
+from tilework.ops.library.channels_last import PACK
 from tilework.runtime import Binary, BufferSpec, Launch, Program
 from tilework.runtime.program import passed_as
 from tilework.tile import Kernel, Tiling, format_kernel
@@ -45,12 +47,15 @@ class Compilation:
     ) -> None:
         """A graph that `is_simple` has been simplified, and its scalars are compiled in."""
         self.context = context
-        simplified = graph if is_simple else simplify(lift_scalars(graph), context)
+        simplified = graph
+        if not is_simple:
+            simplified = simplify(arrange_images(lift_scalars(graph), context), context)
         simplified, self._literals = lift_literals(simplified, context)
         self.graph = separate_outputs(copy_before_updates(simplified, context))
         self.groups = fuse(self.graph, context)
         self.memory = plan_memory(self.graph, self.groups, len(graph.inputs))
         packable = {self.graph.inputs[i].id for i in constants - _handed_back(simplified)}
+        packable |= {x.result.id for x in self.groups if x.steps[-1].op.name == PACK}
         self.packings = choose_packings(self.groups, packable, context)
         self._scalars = {x.id: plain_dtype(x.dtype) for x in self.graph.inputs[len(graph.inputs) :]}
         passed = {id: passed_as(dtype) for id, dtype in self._scalars.items()}

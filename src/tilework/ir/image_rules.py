@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 from tilework.errors import ArgumentError, ShapeError
 from tilework.ir.dims import Dim, Shape, exact_div, is_nonnegative
-from tilework.ir.rules import expect_choice, expect_rank, expect_shape, with_indices
+from tilework.ir.rules import expect_choice, expect_rank, expect_shape, plain_dtype, with_indices
 from tilework.ir.values import TensorType
 
 # One number for each spatial axis.
@@ -213,6 +213,12 @@ def grid_sample(
     expect_rank("the grid", grid, 4)
     expect_shape("the grid", grid, (x.shape[0], *grid.shape[1:3], 2))
     return TensorType((*x.shape[:2], *grid.shape[1:3]), x.dtype)
+
+
+def moments(x: TensorType) -> list[TensorType]:
+    """The mean of each channel, and the mean square of its distance from that."""
+    expect_rank("x", x, 2, or_more=True)
+    return [TensorType(x.shape[1:2], plain_dtype(x.dtype).compute)] * 2
 
 
 def _window_count(size: Dim, reach: Dim, step: int, widths: tuple[int, int]) -> Dim:

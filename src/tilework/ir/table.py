@@ -102,6 +102,10 @@ def _elementwise(
 
 def _module(rule: Callable[..., Any], name: str, gradients: slice = ALL, **traits: Any) -> None:
     _rows(Family.MODULE, rule, name, **traits)
+    _backward(name, gradients)
+
+
+def _backward(name: str, gradients: slice = ALL) -> None:
     backward = f"{name}_backward"
     OPERATIONS[backward] = msgspec.structs.replace(
         OPERATIONS[name], name=backward, shared=NONE, gradients=gradients
@@ -125,6 +129,8 @@ _rows(Family.BASE, rules.take_along_axis, "take_along_axis")
 _rows(Family.BASE, rules.put_along_axis, "put_along_axis", shared=slice(0, None, 2))
 _rows(Family.BASE, rules.create, "empty ones zeros", creates=True)
 _rows(Family.BASE, rules.truth_reduction, "all any")
+_rows(Family.BASE, rules.barrier, "barrier")
+_elementwise(Family.BASE, rules.unary, "stop_gradient", NONE, takes_quantized=True)
 _elementwise(Family.BASE, rules.cast, "cast")
 _elementwise(Family.BASE, rules.bitcast, "bitcast")
 _elementwise(Family.BASE, rules.comparison, "equal not_equal")
@@ -173,6 +179,7 @@ _rows(Family.FLOAT, rules.random, "random", creates=True)
 _rows(Family.FLOAT, rules.quantize, "quantize")
 _rows(Family.FLOAT, rules.dequantize, "dequantize", takes_quantized=True)
 _rows(Family.FLOAT, image_rules.grid_sample, "grid_sample", shared=ALL, rank=4)
+_backward("grid_sample")
 
 _module(module_rules.linear, "linear", takes_quantized=True)
 _module(module_rules.embedding, "embedding", slice(1), takes_quantized=True)
@@ -186,6 +193,7 @@ _module(module_rules.cross_entropy, "cross_entropy", slice(1))
 _module(
     module_rules.linear_cross_entropy, "linear_cross_entropy", slice(1, None), takes_quantized=True
 )
+_rows(Family.MODULE, image_rules.moments, "moments")
 _module(image_rules.interpolate, "interpolate")
 _module(image_rules.deform_conv, "deform_conv2d", shared=ALL, rank=4)
 for _n in (1, 2, 3):
@@ -201,6 +209,7 @@ _rows(Family.INT, group_rules.group_rows, "group_rows")
 _rows(Family.MODULE, group_rules.reduce_segments, "sum_segments max_segments")
 _rows(Family.MODULE, group_rules.choose_groups, "choose_groups")
 _rows(Family.MODULE, group_rules.grouped_linear, "grouped_linear", takes_quantized=True)
+_rows(Family.MODULE, group_rules.grouped_outer, "grouped_outer")
 _rows(Family.MODULE, module_rules.write_pages, "write_pages", shared=slice(1, 2))
 for _rule in (module_rules.attention, module_rules.ragged_attention):
     _name, _both = _rule.__name__, module_rules.with_statistics(_rule)

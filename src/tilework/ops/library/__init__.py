@@ -6,9 +6,12 @@ from tilework.ops.implementation import Implementation, Kernel
 from tilework.ops.library import (
     attention,
     attention_backward,
+    batch_norm,
     channels_last,
     convolution,
+    convolution_backward,
     elementwise,
+    grouped_outer,
     groups,
     indexing,
     layers,
@@ -20,10 +23,13 @@ from tilework.ops.library import (
     pages,
     patterns,
     pooling,
+    pooling_backward,
     quantization,
     random,
     reductions,
     resampling,
+    resampling_backward,
+    row_gradients,
     sampling,
     scans,
     segments,
@@ -49,16 +55,22 @@ def register(registry: OperationRegistry) -> None:
         scans,
         sorting,
         norms,
+        row_gradients,
         layers,
         linear_backward,
         losses,
         groups,
+        grouped_outer,
         segments,
         windows,
         convolution,
         channels_last,
+        convolution_backward,
         pooling,
+        pooling_backward,
         resampling,
+        resampling_backward,
+        batch_norm,
         attention,
         pages,
         paged_attention,
@@ -79,6 +91,7 @@ def register(registry: OperationRegistry) -> None:
         | linear_backward.FACTORIES
         | groups.FACTORIES
         | channels_last.FACTORIES
+        | convolution_backward.FACTORIES
         | paged_attention.FACTORIES
     ).items():
         registry.register(name, factory)

@@ -1,4 +1,4 @@
-"""Convolutions of images [batch, *space, channels] by constant weights.
+"""Convolutions of images [batch, *space, channels].
 
 A result's channels are a row of a matrix product, whose left factor is read where it lies in the
 image and whose right factor is packed. So they take the types and the epilogues that `linear` does.
@@ -15,26 +15,31 @@ from typing import Any
 from tilework import tile
 from tilework.dtypes import DType
 from tilework.ir import (
+    Dim,
     Node,
     OperationIr,
+    Shape,
     TensorType,
     ceil_div,
     element_count,
     exact_div,
     plain_dtype,
+    symbols,
 )
 from tilework.ir.image_rules import Padding, Steps, span
-from tilework.ops.implementation import Decomposition, Implementation, Kernel
+from tilework.ops.implementation import Decomposition, Element, Implementation, Kernel
 from tilework.ops.library import winograd
-from tilework.ops.library.convolution import FEW_OUTPUTS
-from tilework.ops.library.matmul import narrow_weight, product_kernel
-from tilework.ops.library.windows import arranged, digits, padded, surrounded, under_tap
+from tilework.ops.library.convolution import FEW_OUTPUTS, Run, phase_filter, phase_runs
+from tilework.ops.library.matmul import narrow_weight, product_kernel, rounds_factors
+from tilework.ops.library.windows import arranged, digits, padded, row_major, surrounded, under_tap
 from tilework.ops.registry import Factory, Precision
 from tilework.runtime import ExecutionContext
 from tilework.tile import Position, Ref, Tile, TileTarget, widen
 
 # Every target's panels of weights divide this.
 _WIDEST_PANEL = 64
+# A copy of a weight that changes, which the compiler lays out in panels as it does a constant.
+PACK = "pack"
 _COLOURS = 4
 # A dot that is shorter than this spends more on its sums than on its products.
 _SHORT_RUN = 16
@@ -46,12 +51,31 @@ _TYPES = DType.FP32, DType.FP16, DType.BF16
 def is_served(op: OperationIr) -> bool:
     """Narrow groups would leave most lanes idle, and are left to the channels-first kernels."""
     (x, weight), groups = op.inputs(), op.attribute("groups")
-    outputs: Any = weight.shape[0]
+    if any(map(symbols, weight.shape)):
+        return False
+    outputs: Any = op.results[0].shape[1]
     window: Any = weight.shape[2:]
     is_depthwise = 1 < groups == outputs == x.shape[1] and math.prod(window) <= _MOST_TERMS
     width = outputs // groups
     is_wide = width > FEW_OUTPUTS if groups == 1 else width in (16, 32) or not width % _WIDEST_PANEL
     return (is_wide or is_depthwise) and x.dtype in _TYPES and 0 not in (*x.shape, *weight.shape)
+
+
+def to_last(rank: int) -> tuple[int, ...]:
+    return 0, *range(2, rank), 1
+
+
+def distance(image: Shape, place: Sequence[Any], steps: Steps) -> Any:
+    """How many points of an image lie that many steps along each of its last axes."""
+    ends = enumerate(zip(place, steps, strict=True), start=len(image) - len(place))
+    terms = [i * (step * element_count(image[axis:-1])) for axis, (i, step) in ends]
+    return sum(terms[1:], start=terms[0])
+
+
+def neighbour_count(width: Dim, taps: int) -> int:
+    """How many neighbours along a line a kernel writes out."""
+    most = min(_MOST_NEIGHBOURS, _MOST_TERMS // taps)
+    return next((n for n in range(most, 1, -1) if exact_div(width, n) is not None), 1)
 
 
 @tile.kernel
@@ -64,12 +88,7 @@ def window_linear(
     outputs, run = sizes[0] // groups, sizes[1] // taps
     points, flat = element_count(x.shape[:-1]), x.reshape((element_count(x.shape),))
     last_start = tile.astype(points - ceil_div(run, channels), tile.INDEX)
-
-    def point(place: Sequence[Tile], steps: Steps) -> Tile:
-        """How many points of `x` lie that many steps along each of its last axes."""
-        ends = enumerate(zip(place, steps, strict=True), start=len(x.shape) - len(place))
-        terms = [i * (step * element_count(x.shape[axis:-1])) for axis, (i, step) in ends]
-        return sum(terms[1:], start=terms[0])
+    point = partial(distance, x.shape)
 
     def term(start: Tile, tap: Tile | int, k: Tile, group: Tile, column: Tile) -> Tile:
         factor = flat[tile.clamp(start, last_start + 1) * channels + group * run + k]
@@ -100,8 +119,7 @@ def depthwise(out: Ref, x: Ref, weight: Ref, *, stride: Steps, dilation: Steps) 
     """
     window: Any = weight.shape[:-1]
     *others, width, channels = out.shape
-    most = min(_MOST_NEIGHBOURS, _MOST_TERMS // math.prod(window))
-    count = next((n for n in range(most, 1, -1) if exact_div(width, n) is not None), 1)
+    count = neighbour_count(width, math.prod(window))
 
     def sums(image: Tile, place: Position, c: Tile) -> Iterator[Tile]:
         first = under_tap(place, [0] * len(place), (*stride[:-1], stride[-1] * count), dilation)
@@ -130,8 +148,11 @@ def _convolve(
     dilation: Steps,
     groups: int,
     is_permuted: bool,
+    is_constant: bool,
 ) -> Node:
     """`x` `is_permuted` if it is only a view of an image whose channels come first."""
+    if not (is_constant or rounds_factors(target, precision)):
+        precision = Precision.ACCURACY
     sizes: Any = weight.shape
     (outputs, channels, *window), dtype = sizes, plain_dtype(x.dtype)
     ends = zip(x.shape[1:-1], map(span, window, dilation), stride, padding, strict=True)
@@ -145,11 +166,13 @@ def _convolve(
         # A large window would test each element's place many times over.
         x = surrounded(x, (*padding, (0, 0)), is_view=max(window) <= 3)
         weight = _channels_last(weight, 0).reshape(*window, outputs)
+        weight = weight if is_constant else arranged(weight)
         return x.builder.custom("depthwise", [x, weight], [result], settings)[0]
 
-    multiply = partial(_multiply, target, precision)
+    multiply = partial(_multiply, target, precision, is_constant)
     is_dense = groups == 1 and {*stride, *dilation} == {1} and outputs % _WIDEST_PANEL == 0
-    if is_dense and (size := winograd.best_size(result, weight.shape, target, precision)):
+    size = winograd.best_size(result, weight.shape, target, precision, is_constant)
+    if is_dense and size:
         return winograd.convolve(x, weight, padding, result, size, multiply)
 
     # Neighbouring taps are one run, which a dot takes at once.
@@ -168,7 +191,8 @@ def _convolve(
     if stacks:
         x, settings["stride"] = _stack_lines(source, window[0], stride[0], padding), (1, stride[1])
     else:
-        x = surrounded(x, (*padding, (0, 0)))
+        is_rounded = precision is Precision.BF16 and dtype is DType.FP32
+        x = surrounded(x, (*padding, (0, 0)), dtype=DType.BF16 if is_rounded else None)
     return multiply(x, weight.reshape(outputs, -1), result, window=taps, groups=groups, **settings)
 
 
@@ -186,6 +210,7 @@ def _channels_last(weight: Node, axis: int) -> Node:
 def _multiply(
     target: TileTarget,
     precision: Precision,
+    is_constant: bool,
     x: Node,
     weight: Node,
     result: TensorType,
@@ -195,25 +220,86 @@ def _multiply(
     # A run starts at some point's first channel, which must then start a block too.
     run = math.gcd(sizes[0] // math.prod(settings["window"]), sizes[1])
     weight = narrow_weight(weight, run, target, precision)
-    if sizes[0] == sizes[1] and {*settings["window"], *settings["stride"]} == {1}:
+    if not is_constant:
+        weight = surrounded(weight, [(0, -weight.shape[0] % _WIDEST_PANEL), (0, 0)])
+        (weight,) = x.builder.custom(PACK, [weight], [weight.type])
+    elif sizes[0] == sizes[1] and {*settings["window"], *settings["stride"]} == {1}:
         return x.apply("linear", x, weight, dtype=result.dtype)
     return x.builder.custom("window_linear", [x, weight], [result], settings)[0]
 
 
-def _fixed_conv(context: ExecutionContext, precision: Precision) -> Decomposition:
-    target = context.device.target
+def _convolve_transposed(
+    x: Node,
+    weight: Node,
+    *,
+    result: Shape,
+    stride: Steps,
+    padding: Padding,
+    dilation: Steps,
+    groups: int,
+    **settings: Any,
+) -> Node:
+    """Each run of phases is a plain convolution, which is laid over the others."""
+    window: Any = weight.shape[2:]
+    y, ones = x.apply("zeros", shape=result, dtype=x.dtype), (1,) * len(window)
+    for runs in product(*map(partial(phase_runs, is_merged=groups == 1), window, stride, dilation)):
+        if not all(run.taps for run in runs):
+            continue
+        sizes, widths = [], []
+        axes = runs, x.shape[1:-1], result[1:-1], stride, padding
+        for run, own, size, step, (cut, _) in zip(*axes, strict=True):
+            skipped = _skipped(run, step, cut)
+            sizes.append(ceil_div(size + max(cut - run.start - skipped * step, 0), step))
+            before = run.behind - skipped
+            widths.append((before, sizes[-1] + run.gap * (run.taps - 1) - own - before))
+        filter = phase_filter(weight, runs, groups)
+        gaps = tuple(run.gap for run in runs)
+        settings |= {"stride": ones, "padding": (*widths,), "dilation": gaps, "groups": groups}
+        made = TensorType((result[0], *sizes, filter.shape[0]), x.dtype)
+        (part,) = x.builder.custom("conv_last", [x, filter], [made], settings)
+        if stride == ones:
+            return part
+        places = {"runs": runs, "stride": stride, "padding": padding}
+        (y,) = x.builder.custom("overlay", [y, part], [y.type], places)
+    return y
 
-    def build(x: Node, weight: Node, **settings: Any) -> Node:
-        return _convolve(target, precision, x, weight, **settings)
 
-    return Decomposition(build)
+def _skipped(run: Run, step: int, cut: int) -> int:
+    """How many results of these phases lie wholly in the padding that is cut."""
+    return (cut - run.start - run.phases) // step + 1
+
+
+def _overlay(
+    at: Position,
+    result: TensorType,
+    under: Ref,
+    part: Ref,
+    *,
+    runs: Sequence[Any],
+    stride: Steps,
+    padding: Padding,
+) -> Tile:
+    runs, place, phases, is_own = [Run(*each) for each in runs], [], [], True
+    for i, size, run, step, (cut, _) in zip(at[1:], part.shape[1:], runs, stride, padding):  # noqa: B905
+        place.append(tile.clamp((i + cut) // step - _skipped(run, step, cut), size))
+        phases.append(tile.clamp(phase := (i + cut) % step - run.start, run.phases))
+        is_own = (phases[-1] == phase) & is_own
+    first = row_major(phases, tuple(run.phases for run in runs), tile.INDEX) * result.shape[-1]
+    return tile.where(is_own, part[(at[0], *place, first + at[-1])], under[at])
+
+
+def _conv_last(context: ExecutionContext, precision: Precision) -> Decomposition:
+    return Decomposition(partial(_convolve, context.device.target, precision))
 
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
     **winograd.IMPLEMENTATIONS,
     "depthwise": Kernel(depthwise, writes_rows=True),
+    "conv_transpose_last": Decomposition(_convolve_transposed),
+    "overlay": Element(_overlay),
+    PACK: Element(lambda at, result, x: x[at]),
 }
 FACTORIES: dict[str, Factory] = {
-    "fixed_conv": _fixed_conv,
+    "conv_last": _conv_last,
     "window_linear": partial(product_kernel, window_linear),
 }

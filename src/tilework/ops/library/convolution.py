@@ -108,60 +108,71 @@ def _conv(
     return cropped(y.reshape(*shape[:2], *plane), shape[2:])
 
 
-class _Run(NamedTuple):
+class Run(NamedTuple):
     """Neighbouring phases of a transposed convolution's result that are made in the same way."""
 
+    # The first of them, and their number.
+    start: int
     phases: int
     # The first tap of the first phase. Each further phase starts one tap later.
     first: int
     # How many taps each phase has. With none, it is zero.
     taps: int
-    # How many strides the first tap lies from the start of the window.
-    shift: int
+    # How far apart a phase's taps are: in the window, and in the image.
+    apart: int
+    gap: int
+    # How many elements of the image a phase reaches back.
+    behind: int
 
 
-def _runs(taps: int, stride: int, dilation: int) -> list[_Run]:
-    def describe(phase: int) -> tuple[int, int, int]:
+def phase_runs(taps: int, stride: int, dilation: int, is_merged: bool = True) -> list[Run]:
+    apart = stride // math.gcd(stride, dilation)
+    gap = dilation * apart // stride
+
+    def describe(phase: int) -> tuple[int, ...]:
         own = [t for t in range(taps) if t * dilation % stride == phase]
-        return (own[0] - phase, len(own), own[0] * dilation // stride) if own else (0, 0, 0)
+        key = (own[0] - phase, len(own), own[-1] * dilation // stride) if own else (0, 0, 0)
+        return *key, 0 if is_merged else phase
 
     return [
-        _Run(len(phases), phases[0] + lead, count, shift)
-        for (lead, count, shift), group in groupby(range(stride), describe)
+        Run(phases[0], len(phases), phases[0] + lead, count, apart, gap, behind)
+        for (lead, count, behind, _), group in groupby(range(stride), describe)
         for phases in [list(group)]
     ]
 
 
+def phase_filter(weight: Node, runs: Sequence[Run], groups: int) -> Node:
+    """The filter whose outputs are [groups, *phases, outputs], from a transposed convolution's."""
+    weight = weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
+    for axis, run in enumerate(runs, start=3):
+        # Each phase takes every `apart`th tap, last first.
+        taps = slice(run.first, run.first + run.apart * (run.taps - 1) + run.phases)
+        weight = weight[(slice(None),) * axis + (taps,)]
+        weight = weight.apply("unfold", weight, axis=axis, size=run.phases, step=run.apart)
+    window = range(3, 3 + len(runs))
+    weight = weight.apply("flip", weight, axes=tuple(window))
+    weight = arranged(weight.permute_dims([0, *range(window.stop, weight.ndim), 2, 1, *window]))
+    return weight.reshape(-1, *weight.shape[-1 - len(runs) :])
+
+
 def _phases_of_transpose(
-    x: Node, weight: Node, runs: Sequence[_Run], sizes: Shape, stride: Steps, dilation: Steps
+    x: Node, weight: Node, runs: Sequence[Run], sizes: Shape, groups: int
 ) -> Node:
-    """[batch, groups, *phases, outputs, *sizes], from weight[groups, outputs, channels, ...]."""
-    groups: Any = weight.shape[0]
+    """[batch, groups, *phases, outputs, *sizes]"""
     shape = x.shape[0], groups, *(run.phases for run in runs), weight.shape[1], *sizes
     if not all(run.taps for run in runs):
         return x.apply("zeros", shape=shape, dtype=x.dtype)
-    padding: list[Any] = []
-    gaps = []
-    for axis, (run, size, step, gap) in enumerate(zip(runs, sizes, stride, dilation, strict=True)):
-        apart = step // math.gcd(step, gap)
-        gaps.append(gap * apart // step)
-        padding.append(
-            (run.shift + gaps[-1] * (run.taps - 1), size - x.shape[2 + axis] - run.shift)
-        )
-        # Each phase takes every `apart`th tap, last first.
-        taps = slice(run.first, run.first + apart * (run.taps - 1) + run.phases)
-        weight = weight[(slice(None),) * (3 + axis) + (taps,)]
-        weight = weight.apply("unfold", weight, axis=3 + axis, size=run.phases, step=apart)
-    window = range(3, 3 + len(runs))
-    weight = weight.apply("flip", weight, axes=tuple(window))
-    weight = arranged(weight.permute_dims([0, *range(window.stop, weight.ndim), 1, 2, *window]))
+    padding = tuple(
+        (run.behind, size - own - run.behind + run.gap * (run.taps - 1))
+        for run, size, own in zip(runs, sizes, x.shape[2:], strict=True)
+    )
     y = x.apply(
         f"conv{len(runs)}d",
         x,
-        weight.reshape(-1, *weight.shape[-1 - len(runs) :]),
+        phase_filter(weight, runs, groups),
         stride=(1,) * len(runs),
-        padding=tuple(padding),
-        dilation=tuple(gaps),
+        padding=padding,
+        dilation=tuple(run.gap for run in runs),
         groups=groups,
     )
     return y.reshape(shape)
@@ -179,14 +190,13 @@ def _conv_transpose(x: Node, weight: Node, **settings: Any) -> Node:
         x.shape[2:], map(span, window, dilation), stride, settings["output_padding"], strict=True
     )
     sizes = tuple(size - 1 + ceil_div(reach + extra, step) for size, reach, step, extra in ends)
-    weight = weight.reshape(groups, weight.shape[0] // groups, *weight.shape[1:])
-    weight = weight.apply("swap_dims", weight, axes=(1, 2))
 
-    def phases(*chosen: _Run) -> Node:
+    def phases(*chosen: Run) -> Node:
         axis = len(chosen)
         if axis == rank:
-            return _phases_of_transpose(x, weight, chosen, sizes, stride, dilation)
-        parts = [phases(*chosen, run) for run in _runs(window[axis], stride[axis], dilation[axis])]
+            return _phases_of_transpose(x, weight, chosen, sizes, groups)
+        runs = phase_runs(window[axis], stride[axis], dilation[axis])
+        parts = [phases(*chosen, run) for run in runs]
         return x.apply("concat", *parts, axis=2 + axis) if len(parts) > 1 else parts[0]
 
     interleaved = (axis + side for axis in range(2, 2 + rank) for side in (rank + 1, 0))

@@ -1,8 +1,7 @@
-"""Log-probabilities, batch normalization and the cross product."""
+"""Log-probabilities and the cross product."""
 
 from tilework import tile
-from tilework.ir import Node, plain_dtype
-from tilework.ops.implementation import Decomposition, Implementation, Kernel
+from tilework.ops.implementation import Implementation, Kernel
 from tilework.tile import Ref, Tile, widen
 
 
@@ -31,13 +30,6 @@ def cross_entropy(out: Ref, logits: Ref, targets: Ref) -> None:
         out[at] = -_log_probability(score, widen(logits[(*at, n)]), n)
 
 
-def _batch_norm(x: Node, *vectors: Node, eps: float) -> Node:
-    dtype, shape = plain_dtype(x.dtype), (x.shape[1], *[1] * (x.ndim - 2))
-    weight, bias, mean, variance = (each.astype(dtype.compute).reshape(shape) for each in vectors)
-    scale = weight / x.apply("sqrt", variance + eps)
-    return ((x.astype(dtype.compute) - mean) * scale + bias).astype(dtype)
-
-
 @tile.kernel
 def cross(out: Ref, a: Ref, b: Ref, *, axis: int) -> None:
     for others in tile.grid(*out.shape[:axis], *out.shape[axis + 1 :]):
@@ -50,6 +42,5 @@ def cross(out: Ref, a: Ref, b: Ref, *, axis: int) -> None:
 IMPLEMENTATIONS: dict[str, Implementation] = {
     "log_softmax": Kernel(log_softmax),
     "cross_entropy": Kernel(cross_entropy),
-    "batch_norm": Decomposition(_batch_norm),
     "cross": Kernel(cross),
 }

@@ -1,18 +1,34 @@
 """Average and max pooling, of any rank."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 from tilework import tile
 from tilework.dtypes import DType
-from tilework.ir import Dim, Node, Shape, TensorType, element_count, exact_div, plain_dtype
+from tilework.ir import (
+    Dim,
+    Node,
+    OperationIr,
+    Shape,
+    TensorType,
+    element_count,
+    exact_div,
+    plain_dtype,
+)
 from tilework.ir import image_rules as rules
 from tilework.ir.image_rules import Padding, Steps
 from tilework.ir.rules import replace_axis
-from tilework.ops.implementation import Decomposition, Implementation, Kernel
-from tilework.ops.library.windows import Tap, fold_window, padded, surrounded, under_tap
+from tilework.ops.implementation import (
+    Decomposition,
+    Element,
+    Implementation,
+    Kernel,
+    PerOperation,
+    call,
+)
+from tilework.ops.library.windows import Tap, fold_window, padded, row_major, surrounded, under_tap
 from tilework.tile import Position, Ref, Tile, where, widen
 from tilework.tile.ir import INDEX
 
@@ -24,7 +40,13 @@ def _pool(name: str, x: Ref, at: Position, window: Steps, stride: Steps, dilatio
     return fold_window(name, term, at, window, plain_dtype(x.dtype).compute, stride[-1])
 
 
-def _covered(x: Node, value: float, result: TensorType, settings: dict[str, Any]) -> Node:
+def widened(x: Node, widths: Sequence[tuple[Dim, Dim]], value: float) -> Node:
+    """`x` padded, in a copy only if its lines are."""
+    is_free = widths[-1] == (0, 0) and 0 not in x.shape
+    return surrounded(x, widths, value, is_view=True) if is_free else padded(x, widths, value)
+
+
+def covered(x: Node, value: float, result: TensorType, settings: dict[str, Any]) -> Node:
     """`x` padded so far that every window lies inside."""
     spans, widths = map(rules.span, settings["window"], settings["dilation"]), []
     axes = x.shape[2:], result.shape[2:], spans, settings["stride"], settings["padding"]
@@ -32,8 +54,7 @@ def _covered(x: Node, value: float, result: TensorType, settings: dict[str, Any]
         needed = (count - 1) * step + reach - before - size
         most = after + (step - 1) * settings["ceil_mode"]
         widths.append((before, max(needed, 0) if isinstance(needed, int) else most))
-    is_free = widths[-1] == (0, 0) and 0 not in x.shape
-    return surrounded(x, widths, value, is_view=True) if is_free else padded(x, widths, value)
+    return widened(x, widths, value)
 
 
 @tile.kernel
@@ -42,32 +63,58 @@ def window_max(out: Ref, x: Ref, *, window: Steps, stride: Steps, dilation: Step
         out[at] = _pool("maximum", x, at, window, stride, dilation)
 
 
-@tile.kernel
-def window_argmax(
-    out: Ref,
+def _winner(
     x: Ref,
-    largest: Ref,
+    at: Position,
+    largest: Tile,
+    number: Callable[[Tap, Position], Tile],
+    dtype: DType,
     *,
     window: Steps,
     stride: Steps,
     padding: Padding,
     dilation: Steps,
     sizes: Shape,
-) -> None:
+) -> Tile:
     """As in PyTorch, a window's last NaN wins, or else its first maximum. Padding never does."""
 
-    def rank(at: Position, tap: Tap) -> Tile:
+    def rank(tap: Tap) -> Tile:
         places = under_tap(at[2:], tap, stride, dilation)
         element = widen(x[at[:2] + places])
-        number, wins = tile.astype(0, INDEX), element == widen(largest[at])
+        own, wins = number(tap, places), element == largest
         for place, size, (before, _) in zip(places, sizes, padding, strict=True):
-            number = number * size + (place - before)
-            wins &= (place >= before) & (place < size + before)
-        return where(element != element, -1 - number, where(wins, number, element_count(sizes)))
+            if before:
+                wins &= (place >= before) & (place < size + before)
+        last = tile.astype(element_count(sizes) if dtype is INDEX else dtype.max, dtype)
+        return where(element != element, -1 - own, where(wins, own, last))
+
+    best = fold_window("minimum", rank, at, window, dtype, stride[-1])
+    return where(best < 0, -1 - best, best)
+
+
+@tile.kernel
+def window_argmax(out: Ref, x: Ref, largest: Ref, **settings: Any) -> None:
+    """The winner's number within its channel."""
+
+    def number(tap: Tap, places: Position) -> Tile:
+        inside = (i - before for i, (before, _) in zip(places, settings["padding"], strict=True))
+        return row_major(inside, settings["sizes"], INDEX)
 
     for at in tile.grid(*out.shape):
-        best = fold_window("minimum", partial(rank, at), at, window, INDEX, stride[-1])
-        out[at] = where(best < 0, -1 - best, best)
+        out[at] = call(_winner, settings, x, at, widen(largest[at]), number, INDEX)
+
+
+@tile.kernel
+def window_choice(out: Ref, x: Ref, **settings: Any) -> None:
+    """The winner's number within its window."""
+    window, stride, dilation = (settings[name] for name in ("window", "stride", "dilation"))
+
+    def number(tap: Tap, places: Position) -> Tile:
+        return row_major(tap, window, DType.INT32)
+
+    for at in tile.grid(*out.shape):
+        largest = _pool("maximum", x, at, window, stride, dilation)
+        out[at] = call(_winner, settings, x, at, largest, number, DType.INT32)
 
 
 def _max_pool(x: Node, **settings: Any) -> Node:
@@ -76,36 +123,44 @@ def _max_pool(x: Node, **settings: Any) -> Node:
 
 def _max_pool_with_indices(x: Node, **settings: Any) -> Sequence[Node]:
     values, indices = rules.max_pool_with_indices(x.type, **settings)
-    whole = _covered(x, -math.inf, values, settings)
+    whole = covered(x, -math.inf, values, settings)
     (largest,) = x.builder.custom("window_max", [whole], [values], settings)
     settings["sizes"] = x.shape[2:]
     return largest, *x.builder.custom("window_argmax", [whole, largest], [indices], settings)
 
 
-@tile.kernel
-def window_mean(
-    out: Ref,
-    x: Ref,
+def _window_count(
+    at: Position,
+    result: TensorType,
     *,
     window: Steps,
     stride: Steps,
     dilation: Steps,
     counted: tuple[tuple[int, Dim], ...] | None,
     divisor: int,
-) -> None:
-    """Each sum over `divisor`, or over how many taps lie in the ranges that are `counted`."""
+) -> Tile:
+    """`divisor`, or how many taps lie in the ranges that are `counted`."""
+    dtype = plain_dtype(result.dtype).compute
+    count = tile.astype(1 if counted else divisor, dtype)
+    for axis, ends in enumerate(counted or ()):
+        start, gap = at[2 + axis] * stride[axis], dilation[axis]
+        low, high = (tile.clamp(-((start - end) // gap), window[axis] + 1) for end in ends)
+        count *= tile.astype(tile.astype(high - low, DType.INT32), dtype)
+    return count
+
+
+@tile.kernel
+def window_mean(out: Ref, x: Ref, **settings: Any) -> None:
+    window, stride, dilation = (settings[name] for name in ("window", "stride", "dilation"))
     for at in tile.grid(*out.shape):
-        total = _pool("add", x, at, window, stride, dilation)
-        count = tile.astype(1 if counted else divisor, total.dtype)
-        for axis, ends in enumerate(counted or ()):
-            start, gap = at[2 + axis] * stride[axis], dilation[axis]
-            low, high = (tile.clamp(-((start - end) // gap), window[axis] + 1) for end in ends)
-            count *= tile.astype(tile.astype(high - low, DType.INT32), total.dtype)
-        out[at] = total / count
+        count = call(_window_count, settings, at, TensorType(out.shape, out.dtype))
+        out[at] = _pool("add", x, at, window, stride, dilation) / count
 
 
-def _avg_pool(x: Node, *, count_padding: bool, divisor: int | None, **settings: Any) -> Node:
-    result = rules.avg_pool(x.type, **settings)
+def mean_settings(
+    x: Node, *, count_padding: bool, divisor: int | None, **settings: Any
+) -> dict[str, Any]:
+    """An average pool's attributes, as `_window_count` takes them."""
     padding, ceil_mode = settings["padding"], settings["ceil_mode"]
     counted = tuple(
         (0, before + size + after) if count_padding else (before, before + size)
@@ -121,36 +176,69 @@ def _avg_pool(x: Node, *, count_padding: bool, divisor: int | None, **settings: 
         )
     settings["counted"] = counted if varies else None
     settings["divisor"] = divisor or math.prod(settings["window"])
-    whole = _covered(x, 0.0, result, settings)
+    return settings
+
+
+def _avg_pool(x: Node, **settings: Any) -> Node:
+    result, settings = rules.avg_pool(x.type, **settings), mean_settings(x, **settings)
+    whole = covered(x, 0.0, result, settings)
     return x.builder.custom("window_mean", [whole], [result], settings)[0]
+
+
+def bin_range(number: Tile, length: Dim, bins: Dim) -> tuple[Tile, Tile]:
+    """The start and the length of one of equal parts of an axis, widened to whole elements."""
+    start = number * length // bins
+    return start, ((number + 1) * length + (bins - 1)) // bins - start
+
+
+def bin_sum(
+    term: Callable[[Position], Tile], at: Position, axis: int, length: Dim, bins: Dim, dtype: DType
+) -> Tile:
+    start, count = bin_range(at[axis], length, bins)
+    total = tile.var(at, tile.astype(0, dtype))
+    for t in tile.loop(tile.astype(length, INDEX) // bins + 2, size=1):
+        element = term((*at[:axis], tile.clamp(start + t, length), *at[axis + 1 :]))
+        total += where(t < count, widen(element), 0.0)
+    return total.value
 
 
 @tile.kernel
 def bin_mean(out: Ref, x: Ref, *, axis: int) -> None:
-    """The mean of each of equal parts of an axis, widened to whole elements."""
-    length, bins = x.shape[axis], out.shape[axis]
+    length, bins, dtype = x.shape[axis], out.shape[axis], plain_dtype(x.dtype).compute
     for at in tile.grid(*out.shape):
-        start = at[axis] * length // bins
-        count = ((at[axis] + 1) * length + (bins - 1)) // bins - start
-        total = tile.var(at, tile.astype(0, plain_dtype(x.dtype).compute))
-        for t in tile.loop(tile.astype(length, INDEX) // bins + 2, size=1):
-            element = x[(*at[:axis], tile.clamp(start + t, length), *at[axis + 1 :])]
-            total += where(t < count, widen(element), 0.0)
-        out[at] = total.value / tile.astype(count, total.value.dtype)
+        count = tile.astype(bin_range(at[axis], length, bins)[1], dtype)
+        out[at] = bin_sum(x.__getitem__, at, axis, length, bins, dtype) / count
+
+
+def even_bins(x: Node, size: Shape) -> dict[str, Any] | None:
+    """The attributes of the average pool that gives this size, if there is one."""
+    window = tuple(map(exact_div, x.shape[2:], size))
+    if not all(isinstance(taps, int) for taps in window):
+        return None
+    settings = {"padding": ((0, 0),) * len(size), "dilation": (1,) * len(size)}
+    return {"window": window, "stride": window, **settings}
 
 
 def _adaptive_avg_pool(x: Node, *, size: Shape) -> Node:
     if set(size) == {1}:
         return x.apply("mean", x, axes=tuple(range(2, x.ndim)), keepdims=True)
-    window = tuple(map(exact_div, x.shape[2:], size))
-    if all(isinstance(taps, int) for taps in window):
-        settings = {"padding": ((0, 0),) * len(size), "dilation": (1,) * len(size)}
-        return x.apply(f"avg_pool{len(size)}d", x, window=window, stride=window, **settings)
+    if settings := even_bins(x, size):
+        return x.apply(f"avg_pool{len(size)}d", x, **settings)
     y, dtype = x, plain_dtype(x.dtype)
     for axis, bins in enumerate(size, start=2):
         means = TensorType(replace_axis(y.shape, axis, bins), dtype.compute)
         (y,) = x.builder.custom("bin_mean", [y], [means], {"axis": axis})
     return y.astype(dtype)
+
+
+def _reading_once(source: tile.Source) -> PerOperation:
+    """Where windows do not overlap, what gives their elements can run inside the kernel."""
+
+    def choose(op: OperationIr) -> Kernel:
+        overlaps = any(map(operator.gt, op.attribute("window"), op.attribute("stride")))
+        return Kernel(source, streams=() if overlaps else (0,))
+
+    return PerOperation(choose)
 
 
 _POOLS: dict[str, Callable[..., Node | Sequence[Node]]] = {
@@ -161,5 +249,7 @@ _POOLS: dict[str, Callable[..., Node | Sequence[Node]]] = {
 }
 IMPLEMENTATIONS: dict[str, Implementation] = {
     **{name.format(rank): Decomposition(_POOLS[name]) for name in _POOLS for rank in (1, 2, 3)},
-    **{each.name: Kernel(each) for each in (window_max, window_argmax, window_mean, bin_mean)},
+    **{each.name: _reading_once(each) for each in (window_max, window_choice, window_mean)},
+    **{each.name: Kernel(each) for each in (window_argmax, bin_mean)},
+    "window_counts": Element(_window_count),
 }

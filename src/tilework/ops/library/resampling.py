@@ -1,9 +1,9 @@
 """Reading an image between its elements."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
 from tilework import tile
 from tilework.dtypes import DType
@@ -22,8 +22,10 @@ from tilework.ir.rules import replace_axis
 from tilework.ops.implementation import Decomposition, Element, Implementation, Kernel
 from tilework.tile import Position, Ref, Tile, where, widen
 
+T = TypeVar("T", Tile, Node)
+
 # PyTorch's and OpenCV's: the slope of the cubic filter at a distance of 1.
-_CUBIC_SLOPE = -0.75
+CUBIC_SLOPE = -0.75
 # Further out than any image reaches, and yet safe to step from in 32 bits.
 _FAR = 2.0**30
 # These repeat each element when they enlarge by a power of two, which FP32 divides by exactly.
@@ -40,20 +42,23 @@ def _index(x: Tile) -> Tile:
     return tile.astype(tile.minimum(tile.maximum(x, -_FAR), _FAR), DType.INT32)
 
 
-def _neighbours(place: Tile, mode: str, slope: float = _CUBIC_SLOPE) -> list[tuple[Tile, Tile]]:
+def cubic_near(d: T, slope: float) -> T:
+    """The cubic filter at a distance of up to 1."""
+    return ((slope + 2) * d - (slope + 3)) * d * d + 1
+
+
+def cubic_far(d: T, slope: float) -> T:
+    return slope * (d - 1) * (d - 2) * (d - 2)
+
+
+def _neighbours(place: Tile, mode: str, slope: float = CUBIC_SLOPE) -> list[tuple[Tile, Tile]]:
     """The indices around a fractional place, and the weight of each."""
     if mode == "nearest":
         return [(_index(tile.round(place)), tile.astype(1, place.dtype))]
     below, t = _index(_floor(place)), place - _floor(place)
     if mode == "linear":
         return [(below, 1 - t), (below + 1, t)]
-
-    def near(d: Tile) -> Tile:
-        return ((slope + 2) * d - (slope + 3)) * d * d + 1
-
-    def far(d: Tile) -> Tile:
-        return slope * (d - 1) * (d - 2) * (d - 2)
-
+    near, far = partial(cubic_near, slope=slope), partial(cubic_far, slope=slope)
     weights = far(1 + t), near(t), near(1 - t), far(2 - t)
     return [(below + step, weight) for step, weight in enumerate(weights, start=-1)]
 
@@ -94,20 +99,24 @@ def _source_places(
     return i * step if coordinates == "asymmetric" else (i + 0.5) * step - 0.5
 
 
+def sources(place: Tile, mode: str, rounding: str, slope: float) -> list[tuple[Tile, Tile]]:
+    """The indices that interpolation reads for a place, before clamping, and their weights."""
+    if mode == "nearest":
+        sign = 1 if rounding in ("floor", "half_up") else -1
+        place = sign * _floor(sign * place + (0.5 if rounding.startswith("half") else 0.0))
+    elif mode == "linear":
+        place = tile.maximum(place, 0.0)
+    return _neighbours(place, mode, slope)
+
+
 @tile.kernel
 def resample(
     out: Ref, x: Ref, places: Ref, *, axis: int, mode: str, rounding: str, cubic_slope: float
 ) -> None:
     """Read one axis at `places`. Beyond its ends lie its end elements."""
     for at in tile.grid(*out.shape):
-        place = places[at[axis]]
-        if mode == "nearest":
-            sign = 1 if rounding in ("floor", "half_up") else -1
-            place = sign * _floor(sign * place + (0.5 if rounding.startswith("half") else 0.0))
-        elif mode == "linear":
-            place = tile.maximum(place, 0.0)
         terms = []
-        for index, weight in _neighbours(place, mode, cubic_slope):
+        for index, weight in sources(places[at[axis]], mode, rounding, cubic_slope):
             kept = tile.var((at[axis],), index).value, tile.var((at[axis],), weight).value
             element = x[(*at[:axis], tile.clamp(kept[0], x.shape[axis]), *at[axis + 1 :])]
             terms.append(element if mode == "nearest" else widen(element) * kept[1])
@@ -118,31 +127,39 @@ def _repeat_each(at: Position, result: TensorType, x: Ref, *, axis: int, times: 
     return x[(*at[:axis], at[axis] // times, *at[axis + 1 :])]
 
 
-def _interpolate(
-    x: Node, *, size: Shape, scale: tuple[float, ...] | None, coordinates: str, **settings: Any
-) -> Node:
-    """One axis at a time. The last needs gathers, so its turn is when the tensor is smallest."""
-    dtype, axes = plain_dtype(x.dtype), range(2, x.ndim)
+def resized_axes(
+    x: Node, *, size: Shape, scale: tuple[float, ...] | None, coordinates: str, mode: str
+) -> Iterator[tuple[int, int | None, Node]]:
+    """Each axis that changes, by what whole factor if any, and where its results are read.
+
+    The last needs gathers, so its turn is when the tensor is smallest.
+    """
+    axes = range(2, x.ndim)
     grows = is_nonnegative(element_count(size[:-1]) - element_count(x.shape[2:-1]))
     # PyTorch finds nearest elements in FP32, whatever the type.
-    exact, between = (DType.FP32, dtype) if settings["mode"] == "nearest" else (dtype.compute,) * 2
-    repeats = (settings["mode"], coordinates, settings["rounding"]) in _REPEATING
+    exact = DType.FP32 if mode == "nearest" else plain_dtype(x.dtype).compute
     for axis in reversed(axes) if grows else axes:
         length, count, factor = x.shape[axis], size[axis - 2], scale and scale[axis - 2]
-        times = exact_div(count, length)
-        if times == 1 and factor in (None, 1):
-            continue
-        if repeats and times in (2, 4) and factor in (None, times):
-            result = TensorType(replace_axis(x.shape, axis, count), x.dtype)
-            (x,) = x.builder.custom("repeat_each", [x], [result], {"axis": axis, "times": times})
-        else:
+        ratio = exact_div(count, length)
+        times = ratio if isinstance(ratio, int) and factor in (None, ratio) else None
+        if times != 1:
             mapping = {"length": length, "coordinates": coordinates, "scale": factor}
-            (places,) = x.builder.custom(
-                "source_places", [], [TensorType((count,), exact)], mapping
-            )
-            result = TensorType(replace_axis(x.shape, axis, count), between)
-            (x,) = x.builder.custom("resample", [x, places], [result], {**settings, "axis": axis})
-    return x.astype(dtype)
+            table = TensorType((count,), exact)
+            yield axis, times, x.builder.custom("source_places", [], [table], mapping)[0]
+
+
+def _interpolate(x: Node, *, mode: str, rounding: str, cubic_slope: float, **mapping: Any) -> Node:
+    y, dtype = x, plain_dtype(x.dtype)
+    between = dtype if mode == "nearest" else dtype.compute
+    repeats = (mode, mapping["coordinates"], rounding) in _REPEATING
+    settings = {"mode": mode, "rounding": rounding, "cubic_slope": cubic_slope}
+    for axis, times, places in resized_axes(x, mode=mode, **mapping):
+        result = TensorType(replace_axis(y.shape, axis, places.shape[0]), between)
+        if repeats and times in (2, 4):
+            (y,) = x.builder.custom("repeat_each", [y], [result], {"axis": axis, "times": times})
+        else:
+            (y,) = x.builder.custom("resample", [y, places], [result], {**settings, "axis": axis})
+    return y.astype(dtype)
 
 
 def _folded(place: Tile, size: Dim, padding: str, align_corners: bool) -> Tile:

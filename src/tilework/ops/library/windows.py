@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial, reduce
 from itertools import product
 from typing import Any, TypeAlias
@@ -11,7 +11,7 @@ from tilework import tile
 from tilework.dtypes import DType
 from tilework.ir import Dim, Node, Shape, TensorType, element_count
 from tilework.ir.image_rules import Steps
-from tilework.ops.implementation import Element, Implementation
+from tilework.ops.implementation import Element, Implementation, Kernel
 from tilework.tile import Position, Ref, Tile
 from tilework.tile.ir import identity
 
@@ -34,18 +34,22 @@ def padded(x: Node, padding: Sequence[tuple[Dim, Dim]], value: float = 0.0) -> N
 
 
 def surrounded(
-    x: Node, padding: Sequence[tuple[Dim, Dim]], value: float = 0.0, is_view: bool = False
+    x: Node,
+    padding: Sequence[tuple[Dim, Dim]],
+    value: float = 0.0,
+    is_view: bool = False,
+    dtype: DType | None = None,
 ) -> Node:
-    """`padded` as a formula, which is quick if the last axis is left alone."""
+    """`padded` as a formula, which is quick if the last axis is left alone. A width may cut."""
     widths = [*[(0, 0)] * (x.ndim - len(padding)), *padding]
     shape = tuple(a + size + b for size, (a, b) in zip(x.shape, widths, strict=True))
-    if shape == x.shape:
-        return x
+    if all(pair == (0, 0) for pair in widths):
+        return x.astype(dtype) if dtype else x
     name, settings = (
         "surround_view" if is_view else "surround",
         {"widths": (*widths,), "fill": value},
     )
-    return x.builder.custom(name, [x], [TensorType(shape, x.dtype)], settings)[0]
+    return x.builder.custom(name, [x], [TensorType(shape, dtype or x.dtype)], settings)[0]
 
 
 def _surround(at: Position, result: TensorType, x: Ref, *, widths: Any, fill: float) -> Tile:
@@ -55,6 +59,13 @@ def _surround(at: Position, result: TensorType, x: Ref, *, widths: Any, fill: fl
             places[axis] = tile.clamp(at[axis] - before, size)
             tests.append(places[axis] == at[axis] - before)
     return tile.where(reduce(operator.and_, tests), x[tuple(places)], fill)
+
+
+@tile.kernel
+def surround_copy(out: Ref, x: Ref, *, widths: Any, fill: float) -> None:
+    """`surround` as a launch, inside which the formula of `x` can run."""
+    for at in tile.grid(*out.shape):
+        out[at] = _surround(at, TensorType(out.shape, out.dtype), x, widths=widths, fill=fill)
 
 
 def arranged(x: Node) -> Node:
@@ -74,6 +85,14 @@ def cropped(x: Node, sizes: Shape, starts: Shape | None = None) -> Node:
 def digits(number: Tile, sizes: Shape) -> list[Tile]:
     """The position of the element with this row-major number."""
     return [number // element_count(sizes[i + 1 :]) % size for i, size in enumerate(sizes)]
+
+
+def row_major(position: Iterable[Tile | int], sizes: Shape, dtype: DType) -> Tile:
+    """The number of the element at this position."""
+    number = tile.astype(0, dtype)
+    for i, size in zip(position, sizes, strict=True):
+        number = number * tile.astype(size, dtype) + tile.astype(i, dtype)
+    return number
 
 
 def under_tap(at: Sequence[Tile], tap: Tap, stride: Steps, dilation: Steps) -> Position:
@@ -108,5 +127,6 @@ def fold_window(
 IMPLEMENTATIONS: dict[str, Implementation] = {
     "arrange": Element(lambda at, result, x: x[at]),
     "surround": Element(_surround),
+    "surround_copy": Kernel(surround_copy, streams=(0,)),
     "surround_view": Element(_surround, is_free=True),
 }

@@ -23,6 +23,8 @@ Line = Callable[[Sequence[Tile]], list[Tile]]
 # In the time of one multiply-add: a weight's coming from memory, and an element's being transformed
 # on its way to or from a product.
 _WEIGHT_COST, _TRANSFORM_COST = 20, 24
+# A weight that changes is transformed and packed in each run.
+_PREPARING_COST = 150
 # What the size of an image that is not yet known is taken for.
 _MANY_POINTS = 4096
 
@@ -92,12 +94,16 @@ def winograd_results(out: Ref, x: Ref, *, size: int) -> None:
                 out[n, row * size + i, column * size + j, c] = value
 
 
-def best_size(result: TensorType, weight: Shape, target: TileTarget, precision: Precision) -> int:
+def best_size(
+    result: TensorType, weight: Shape, target: TileTarget, precision: Precision, is_constant: bool
+) -> int:
     """The side of the square that is expected to be fastest, or 0 for a direct convolution."""
     if weight[2:] != (3, 3) or result.dtype is not DType.FP32 or not target.dot_instructions:
         return 0
     # Larger squares, or bytes, would lose too many digits.
     sizes = {Precision.INT8: [0], Precision.BF16: [0, 2]}.get(precision, [0, 2, 4])
+    if not is_constant and precision is Precision.BF16:
+        return 0
     rate = 2 if precision is Precision.BF16 else 1
     shape: Any = weight[:2]
     outputs, channels = shape
@@ -109,7 +115,8 @@ def best_size(result: TensorType, weight: Shape, target: TileTarget, precision: 
         count = squares if isinstance(squares, int) else _MANY_POINTS / side**2
         multiplying = outputs * channels * max(count, _WEIGHT_COST) / rate
         transforming = count * (outputs + channels) * _TRANSFORM_COST if size else 0
-        return float((side + 2) ** 2 * (multiplying + transforming))
+        preparing = 0 if is_constant else outputs * channels * _PREPARING_COST
+        return float((side + 2) ** 2 * (multiplying + transforming + preparing))
 
     return min(sizes, key=cost)
 
