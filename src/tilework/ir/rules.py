@@ -235,6 +235,11 @@ def swap_dims(x: TensorType, *, axes: Axes) -> TensorType:
     return permute_dims(x, axes=tuple(swapped.get(axis, axis) for axis in range(len(x.shape))))
 
 
+def barrier(x: TensorType, signal: TensorType) -> TensorType:
+    """`x`, which the compiler takes for a new tensor that cannot be read before `signal` is made."""
+    return x
+
+
 def flip(x: TensorType, *, axes: Axes) -> TensorType:
     return x
 

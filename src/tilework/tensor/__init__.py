@@ -11,6 +11,7 @@ from tilework.tensor.compiling.custom import custom_op as custom_op
 from tilework.tensor.compiling.jitted import jit as jit
 from tilework.tensor.exchange import *
 from tilework.tensor.files import *
+from tilework.tensor.gradients import *
 from tilework.tensor.lazy import stream as stream
 from tilework.tensor.namespace import random as random
 from tilework.tensor.namespace.creation import *
@@ -24,6 +25,7 @@ from tilework.tensor.namespace.manipulation import tile
 from tilework.tensor.namespace.padding import *
 from tilework.tensor.namespace.products import *
 from tilework.tensor.namespace.quantization import *
+from tilework.tensor.namespace.random import manual_seed as manual_seed
 from tilework.tensor.namespace.reductions import *
 from tilework.tensor.namespace.sorting import *
 from tilework.tensor.namespace.subscripts import *

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilework.dtypes import Array, ElementType, Quantized, from_storage, storage_bytes
-from tilework.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from tilework.errors import ArgumentError, DTypeError, ShapeError, TraceError, UnsupportedError
 from tilework.ir import (
     Attributes,
     Dim,
@@ -20,6 +20,7 @@ from tilework.ir import (
     TensorType,
     Traced,
     as_scalar,
+    plain_dtype,
     saturates,
     tensor_type,
 )
@@ -139,6 +140,11 @@ class Tensor(Methods):
             )
         if self.device is None or self.device is (target := get_device(device)):
             return self.copy()
+        if self.value.tape is not None and plain_dtype(self.dtype).is_float:
+            raise UnsupportedError(
+                "A gradient cannot pass from one device to another. Move the tensor before the "
+                "call, or copy just its values with `asarray(x.numpy(), device=...)`."
+            )
         return Tensor(_copy_value(self.value, target))
 
     def surrender(self) -> Buffer:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tilework import tile
 from tilework.ir import Dim, Shape, TensorType, plain_dtype
-from tilework.ops.implementation import Element, Implementation, Kernel, Reads
+from tilework.ops.implementation import Decomposition, Element, Implementation, Kernel, Reads
 from tilework.tile import Position, Ref, Tile, where
 from tilework.tile.ir import INDEX
 
@@ -88,6 +88,8 @@ def _view(compute: Callable[..., Tile]) -> Element:
 IMPLEMENTATIONS: dict[str, Implementation] = {
     "reshape": Element(_reshape, Reads.SAME_ORDER, is_free=True),
     "broadcast_to": Element(lambda at, result, x: x.broadcast(at), Reads.SAME_PLACE, is_free=True),
+    "barrier": _view(lambda at, result, x, signal: x[at]),
+    "stop_gradient": Decomposition(lambda x: x),
     "arange": _view(lambda at, result: at[0]),
     "size": Element(_size, Reads.SAME_PLACE, is_free=True),
     "permute_dims": _view(_permute_dims),

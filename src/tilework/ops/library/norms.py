@@ -15,7 +15,7 @@ from tilework.tile import Ref, Tile, widen
 LONGEST_ROW, _LONGEST_COLUMN = 1 << 17, 128
 
 
-def _mean(x: Tile, over: Tile, row: Ref) -> Tile:
+def mean(x: Tile, over: Tile, row: Ref) -> Tile:
     return tile.sum(x, over) / tile.astype(row.shape[-1], x.dtype)
 
 
@@ -25,7 +25,7 @@ def rms_norm(out: Ref, x: Ref, weight: Ref | None = None, *, eps: float) -> None
     for (m,) in tile.grid(x.shape[0]):
         n = tile.axis(x.shape[1])
         row = widen(x[m, n])
-        y = row * (1.0 / tile.sqrt(_mean(row * row, n, x) + eps))
+        y = row * (1.0 / tile.sqrt(mean(row * row, n, x) + eps))
         out[m, n] = y if weight is None else y * widen(weight[n])
 
 
@@ -36,8 +36,8 @@ def layer_norm(out: Ref, x: Ref, *affine: Ref, eps: float) -> None:
     for (m,) in tile.grid(x.shape[0]):
         n = tile.axis(x.shape[1])
         row = widen(x[m, n])
-        centred = row - _mean(row, n, x)
-        y = centred * (1.0 / tile.sqrt(_mean(centred * centred, n, x) + eps))
+        centred = row - mean(row, n, x)
+        y = centred * (1.0 / tile.sqrt(mean(centred * centred, n, x) + eps))
         out[m, n] = y * widen(affine[0][n]) + widen(affine[1][n]) if affine else y
 
 
@@ -63,12 +63,15 @@ def _softmax_in_passes(x: Node, *, axis: int) -> Node:
     return (weights() * scale).astype(plain_dtype(x.dtype))
 
 
-def _choose_softmax(op: OperationIr) -> Kernel | Decomposition:
+def is_too_long(op: OperationIr) -> bool:
     """One kernel serves as long as a tile of whole rows stays in the cache."""
     _, length, inner = around(op.results[0].shape, op.attribute("axis"))
     longest = LONGEST_ROW if inner == 1 else _LONGEST_COLUMN
-    is_long = isinstance(length, int) and length > longest
-    return Decomposition(_softmax_in_passes) if is_long else Kernel(softmax)
+    return isinstance(length, int) and length > longest
+
+
+def _choose_softmax(op: OperationIr) -> Kernel | Decomposition:
+    return Decomposition(_softmax_in_passes) if is_too_long(op) else Kernel(softmax)
 
 
 IMPLEMENTATIONS: dict[str, Implementation] = {

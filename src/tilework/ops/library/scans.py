@@ -75,7 +75,19 @@ def _flat_nonzero(blocking: Blocking, mask: Node, *, shape: Shape) -> Node:
     return mask.builder.custom("list_true", operands, [TensorType(shape, INDEX)], {"size": size})[0]
 
 
+@tile.kernel
+def recurrence(out: Ref, factors: Ref, terms: Ref, *, axis: int) -> None:
+    """out[k] = terms[k] + factors[k] * out[k - 1] along `axis`, as a running product's gradient is."""
+    out, factors, terms = (x.reshape(around(out.shape, axis)) for x in (out, factors, terms))
+    for outer, inner in tile.grid(out.shape[0], out.shape[2]):
+        carry = tile.var((outer, inner), tile.astype(0, plain_dtype(out.dtype)))
+        for k in tile.loop(out.shape[1], size=1):
+            carry.value = terms[outer, k, inner] + factors[outer, k, inner] * carry.value
+            out[outer, k, inner] = carry.value
+
+
 IMPLEMENTATIONS: dict[str, Implementation] = {
+    "recurrence": Kernel(recurrence, streams=(0, 1)),
     "scan": Kernel(scan, streams=(0,)),
     "list_true": Kernel(list_true, takes_epilogue=False),
 }

@@ -2,16 +2,26 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from tilework import tile
-from tilework.errors import ArgumentError, DTypeError, TraceError
-from tilework.ir import Attributes, Custom, Scalar, TensorIr, TensorStatus, TensorType
+from tilework.errors import ArgumentError, DTypeError, ShapeError, TraceError
+from tilework.ir import Attributes, Custom, Node, Scalar, TensorIr, TensorStatus, TensorType, replay
+from tilework.tensor import trees
 from tilework.tensor.compiling.captures import Captures, Guard
 from tilework.tensor.lazy import stream
+from tilework.tensor.lazy.stream import Value
 from tilework.tensor.tensor import Tensor, TensorSpec, apply, expect_tensor
+from tilework.tensor.tracing import Trace
+
+if TYPE_CHECKING:
+    from tilework.autodiff import Entry, Use
 
 ResultRule: TypeAlias = Callable[..., TensorSpec]
+GradientRule = TypeVar("GradientRule", bound=Callable[..., Any])
+
+# By the name of each operation that has been defined, its user's rule if it has one.
+_gradients: dict[str, Callable[..., Any] | None] = {}
 
 
 def custom_op(
@@ -49,6 +59,15 @@ class CustomOp:
         self._source = source
         self._definition = custom.Definition(self.name, self._trace, is_kernel, result)
         custom.define(self._definition)
+        _gradients[self.name] = None
+
+    def gradient(self, rule: GradientRule) -> GradientRule:
+        """A decorator. `rule(gradient, result, *operands, **attributes)` works on tensors.
+
+        From the result's gradient it gives each operand's, or `None` for one that has none.
+        """
+        _gradients[self.name] = rule
+        return rule
 
     @functools.cached_property
     def _guard(self) -> Guard:
@@ -80,6 +99,45 @@ class CustomOp:
         result = TensorIr(len(uses), *self._definition.check(types, frozen), TensorStatus.NOT_INIT)
         operation = Custom(self.name, tuple(uses), (result,), frozen)
         return Tensor(stream.record_copy(operation, given, None)[0])
+
+
+def gradient_rules(captured: list[Value]) -> "dict[str, Entry]":
+    """The users' rules, on nodes. What they capture becomes inputs, and is added to `captured`."""
+    from tilework.autodiff import Refusal
+
+    def on_nodes(rule: Callable[..., Any]) -> "Entry":
+        return functools.partial(_apply_rule, rule, captured)
+
+    refusal = Refusal("Give it a rule with its `gradient` decorator")
+    return {name: on_nodes(rule) if rule else refusal for name, rule in _gradients.items()}
+
+
+def _apply_rule(
+    rule: Callable[..., Any], captured: list[Value], use: "Use", *given: Node | Scalar
+) -> list[Node | None]:
+    """`given` is the result's gradient, and then the operands."""
+    parts = [given[0], use.result, *given[1:]]
+    arguments = [x.value if isinstance(x, Scalar) else x.type for x in parts]
+    specs, call = trees.flatten((*arguments, dict(use.op.attributes)), TensorType)
+    trace = Trace(rule, specs, call)
+    graph, values = trace.to_graph({})
+    captured += values
+    builder, nodes = use.result.builder, [x for x in parts if isinstance(x, Node)]
+    made = replay(graph, nodes + [builder.input(*x.type) for x in values], builder.copy)
+    gradients = trees.unflatten(trace.structure, iter(made))
+    gradients = [*gradients] if isinstance(gradients, tuple | list) else [gradients]
+
+    def fits(gradient: object, x: Node | Scalar) -> bool:
+        if gradient is None or isinstance(x, Scalar):
+            return True
+        return isinstance(gradient, Node) and gradient.shape in (x.shape, use.result.shape)
+
+    if len(gradients) != len(given) - 1 or not all(map(fits, gradients, given[1:])):
+        found = ", ".join(str(getattr(x, "type", x)) for x in gradients)
+        raise ShapeError(
+            f"The rule of `{use.op}` gave ({found}). Give a gradient of each operand's shape."
+        )
+    return gradients
 
 
 def _promote(operands: Sequence[Any]) -> tuple[Tensor, ...]:

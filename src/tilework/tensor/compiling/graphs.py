@@ -14,9 +14,9 @@ from tilework.tensor.tensor import Tensor, expect_tensor
 
 
 def call_graph(graph: Graph, arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Inside a trace its operations are recorded. Otherwise it runs, as one Program."""
+    """Inside a trace or a gradient its operations are recorded. Otherwise it runs, as one Program."""
     types = tuple([expect_tensor(x).type for x in arguments])
-    if stream.tracing.get():
+    if stream.is_building():
         return _record(graph, arguments)
     device, inputs = buffers_of(arguments)
     compiled = _Resident.of(graph, device).compiled()
@@ -27,9 +27,10 @@ def call_graph(graph: Graph, arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
 def _record(graph: Graph, arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
     def copy(op: OperationIr, operands: Sequence[Tensor | Scalar]) -> tuple[Tensor, ...]:
         values = [x if isinstance(x, Scalar) else x.value for x in operands]
-        return tuple(map(Tensor, stream.record_copy(op, values, None)))
+        return tuple(map(Tensor, stream.record_copy(op, values, device)))
 
     home = stream.common_device([x.value for x in arguments]) if arguments else None
+    device = None if stream.tracing.get() else home
     constants = _Resident.of(graph, home).constants if graph.constants else []
     return tuple(x.copy() for x in replay(graph, [*arguments, *map(Tensor, constants)], copy))
 

@@ -1,6 +1,7 @@
 """Computing pending values."""
 
 from collections.abc import Sequence
+from contextvars import ContextVar
 
 from tilework.dtypes import Array
 from tilework.errors import TileworkError, TraceError
@@ -18,9 +19,12 @@ _lock = ForkSafeLock()
 _VAST_BYTES = 1 << 28
 _CONSTANTS = ("zeros", "ones", "full", "empty", "arange")
 
+# If it is set, it collects the values whose data Python has looked at, or computed with.
+reads = ContextVar[set[Value] | None]("reads", default=None)
+
 
 def buffer_of(value: Value) -> Buffer:
-    if value.buffer is None:
+    if value.buffer is None or reads.get() is not None:
         flush([value])
     assert value.buffer is not None
     return value.buffer
@@ -33,6 +37,8 @@ def read(value: Value) -> Array:
 
 def flush(values: Sequence[Value]) -> None:
     """Give each value a buffer, with at most one Program for each device."""
+    if (log := reads.get()) is not None:
+        log.update(x for value in values for x in gather([value], value.device).leaves)
     wanted: dict[Device, list[Value]] = {}
     for value in values:
         if value.buffer is not None:

@@ -12,6 +12,7 @@ from tilework.ir import OperationIr, Scalar, TensorType
 from tilework.runtime import Buffer, Device
 from tilework.tensor.lazy.flushing import buffer_of, flush, read
 from tilework.tensor.lazy.forms import Form, Recipe, form_of
+from tilework.tensor.lazy.tape import Entry, Tape, taping
 from tilework.tensor.lazy.values import (
     Pending,
     Recording,
@@ -24,8 +25,8 @@ from tilework.tensor.lazy.values import (
 from tilework.tensor.lazy.views import viewed
 
 __all__ = [
-    "Recording", "Value", "buffer_of", "common_device", "flush", "follow", "gather", "leaf", "read",
-    "record", "record_copy", "tracing",
+    "Recording", "Value", "buffer_of", "common_device", "drain", "flush", "follow", "gather",
+    "is_building", "leaf", "next_id", "read", "record", "record_copy", "tracing",
 ]  # fmt: skip
 
 # With `MOST_PENDING` values pending a stream is drained, and remembers the operations that led up
@@ -93,6 +94,21 @@ class _Local(threading.local):
 _local = _Local()
 
 
+def is_building() -> bool:
+    """Whether operations are being recorded for a trace or a gradient, so that none runs unasked."""
+    return tracing.get() or taping.get() is not None
+
+
+def drain() -> None:
+    """Compute what this thread has recorded and can still ask for."""
+    _local.stream.drain()
+
+
+def next_id() -> int:
+    """Greater than the id of each value so far, and less than that of any to come."""
+    return next(_ids)
+
+
 def leaf(
     type: TensorType, device: Device | None, buffer: Buffer | None = None, owned: bool = False
 ) -> Value:
@@ -107,7 +123,7 @@ def record(
 ) -> list[Value]:
     """The results of one operation. `device` places one without inputs."""
     stream = _local.stream
-    pending = stream.pending
+    pending, tape = stream.pending, None
     if inputs:
         device = inputs[0].device
     for x in inputs:
@@ -116,17 +132,19 @@ def record(
         # A chain that passed from thread to thread would be counted by none of them.
         if x.pending is not pending and x.pending is not None:
             _settle([x])
+        if x.tape is not None:
+            tape = x.tape
     if device is None:
-        return _results(Step(next(_ids), form, inputs, scalars), None, None)
+        return _results(Step(next(_ids), form, inputs, scalars), None, None, tape)
 
     if (
         len(pending) >= LEAST_PENDING or form.is_write or pending.allocated >= MOST_PINNED_BYTES
-    ) and stream.is_due(form):
+    ) and (not is_building() and stream.is_due(form)):
         stream.drain()
-    if len(inputs) > _WIDEST_CONCAT and form.is_join:
+    if len(inputs) > _WIDEST_CONCAT and form.is_join and not (tape or is_building()):
         return [_join(inputs, form.results[0], device)]
     stream.trail = (stream.trail * 2 + form.mark) & _TRAIL_MASK
-    results = _results(Step(next(_ids), form, inputs, scalars), device, pending)
+    results = _results(Step(next(_ids), form, inputs, scalars), device, pending, tape)
     for value in results:
         pending.add(reference := weakref.ref(value, stream.forget))
         if form.is_write:
@@ -155,14 +173,19 @@ def record_copy(
     return record(form_of(operation), inputs, scalars, device)
 
 
-def _results(step: Step, device: Device | None, pending: Pending | None) -> list[Value]:
+def _results(
+    step: Step, device: Device | None, pending: Pending | None, tape: Tape | None
+) -> list[Value]:
     types = step.form.results
     if len(types) == 1:
-        return [Value(step.id, types[0], device, None, step, pending)]
-    results = [
-        Value(id, type, device, None, step, pending) for id, type in enumerate(types, step.id)
-    ]
-    step.results = [weakref.ref(value) for value in results]
+        results = [Value(step.id, types[0], device, None, step, pending)]
+    else:
+        results = [
+            Value(id, type, device, None, step, pending) for id, type in enumerate(types, step.id)
+        ]
+        step.results = [weakref.ref(value) for value in results]
+    if tape is not None:
+        tape.add(Entry.of(step, results))
     return results
 
 

@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 
@@ -16,6 +16,9 @@ from tilework.errors import DeviceError, TileworkError
 from tilework.ir import Graph, GraphBuilder, Scalar, TensorType
 from tilework.runtime import Buffer, Device
 from tilework.tensor.lazy.forms import Form
+
+if TYPE_CHECKING:
+    from tilework.tensor.lazy.tape import Tape
 
 
 class Pending(set["weakref.ref[Value]"]):
@@ -62,6 +65,8 @@ class Value(msgspec.Struct, eq=False, weakref=True):
     # Each Tensor that stands for it refers to this, so Python does the counting. A `__del__`
     # would be slower, and would swallow any Ctrl-C that fell inside it.
     token: object = msgspec.field(default_factory=object)
+    # Set while a gradient is being taken of something that it follows from.
+    tape: "Tape | None" = None
 
     @property
     def handles(self) -> int:

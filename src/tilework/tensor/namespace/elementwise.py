@@ -186,6 +186,9 @@ def clip(x: Tensor, /, min: Operand | None = None, max: Operand | None = None) -
         # A bound that no element can reach need not fit in the type.
         min = builtins.max(min, dtype.min) if isinstance(min, int) else min
         max = builtins.min(max, dtype.max) if isinstance(max, int) else max
+    elif dtype.is_float and (min is not None or max is not None):
+        # Unlike a tie of `maximum`, an element that lies on a bound keeps all of its gradient.
+        return apply("clip", x, -inf if min is None else min, inf if max is None else max)
     raised = x.copy() if min is None else maximum(x, min)
     return raised if max is None else minimum(raised, max)
 

@@ -1,0 +1,127 @@
+"""The arguments that a gradient is taken with respect to: tensors, containers and modules."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilework.dtypes import DType
+from tilework.errors import ArgumentError, DTypeError
+from tilework.tensor import trees
+from tilework.tensor.lazy.stream import Value
+from tilework.tensor.lazy.tape import Tape
+from tilework.tensor.namespace.creation import asarray
+from tilework.tensor.tensor import Tensor, apply
+
+# What stands for a tensor where a gradient is wanted.
+LEAVES = Tensor, float, np.floating, np.ndarray
+
+
+class _ModuleType(type):
+    def __instancecheck__(cls, x: object) -> bool:
+        return hasattr(type(x), "trainable_parameters")
+
+
+class _Module(metaclass=_ModuleType):
+    """Whatever has the method `trainable_parameters`, which gives tensors by name."""
+
+
+class Arrangement(NamedTuple):
+    """Where each gradient goes."""
+
+    structure: trees.Structure
+    # For each leaf, its number among the subjects, or for a module those of its parameters.
+    places: list[int | dict[str, int]]
+
+    def of(self, gradients: Sequence[Tensor]) -> tuple[Any, ...]:
+        leaves = (
+            gradients[x]
+            if isinstance(x, int)
+            else {name: gradients[i].copy() for name, i in x.items()}
+            for x in self.places
+        )
+        return tuple(trees.unflatten(self.structure, leaves))
+
+
+class Subjects:
+    def __init__(self, arguments: Sequence[Any], positions: Sequence[int]) -> None:
+        self._arguments, self._positions = arguments, _checked(positions, len(arguments))
+        chosen = [arguments[position] for position in self._positions]
+        self._leaves, structure = trees.flatten(chosen, (*LEAVES, _Module))
+        device = next((x.device for x in trees.flatten(arguments, Tensor)[0]), None)
+
+        self._tensors: list[Tensor] = []
+        # A parameter that is tied, even to another module's, is one subject.
+        self._parameters: dict[Tensor, int] = {}
+        places: list[int | dict[str, int]] = []
+        for leaf in self._leaves:
+            if isinstance(leaf, LEAVES):
+                places.append(
+                    self._add(leaf if isinstance(leaf, Tensor) else asarray(leaf, device=device))
+                )
+                continue
+            named = leaf.trainable_parameters()
+            for x in named.values():
+                if x not in self._parameters:
+                    self._parameters[x] = self._add(x)
+            places.append({name: self._parameters[x] for name, x in named.items()})
+        for x, span in zip(chosen, trees.spans(structure), strict=True):
+            if not span and not isinstance(x, tuple | list | dict | None):
+                raise DTypeError(
+                    f"There is no gradient with respect to a {type(x).__name__}. "
+                    "Choose a tensor of floats, a container of them or a module with `argnums`."
+                )
+        self.arrangement = Arrangement(structure, places)
+        self.values = [x.value for x in self._tensors]
+
+    def _add(self, x: Tensor) -> int:
+        if not (isinstance(x.dtype, DType) and x.dtype.is_float):
+            raise DTypeError(
+                f"There is no gradient with respect to {x.type}. Convert it to floats, or pass it "
+                "as an argument that `argnums` leaves out."
+            )
+        self._tensors.append(x)
+        return len(self._tensors) - 1
+
+    @contextmanager
+    def marked(self, tape: Tape) -> Iterator[tuple[list[Any], list[Value]]]:
+        """All the arguments, with a new value on the tape for each subject, and those values.
+
+        A module is passed as itself, so its parameters stand for their marks meanwhile.
+        """
+        marks = [apply("reshape", x, shape=x.shape).value for x in self._tensors]
+        for mark in marks:
+            tape.mark(mark)
+        stand_ins = [Tensor(mark) for mark in marks]
+        for x, place in self._parameters.items():
+            x.restore(marks[place])
+            stand_ins[place] = x
+        structure, places = self.arrangement
+        leaves = (
+            stand_ins[place] if isinstance(place, int) else leaf
+            for leaf, place in zip(self._leaves, places, strict=True)
+        )
+        chosen = dict(zip(self._positions, trees.unflatten(structure, leaves), strict=True))
+        try:
+            yield [chosen.get(i, x) for i, x in enumerate(self._arguments)], marks
+        finally:
+            for x, stand_in, mark, value in zip(
+                self._tensors, stand_ins, marks, self.values, strict=True
+            ):
+                if stand_in.value is not mark:
+                    # The function has written to it.
+                    x.restore(stand_in.value)
+                elif x is stand_in:
+                    x.restore(value)
+
+
+def _checked(positions: Sequence[int], count: int) -> list[int]:
+    if outside := [position for position in positions if not -count <= position < count]:
+        raise ArgumentError(
+            f"`argnums` names argument {outside[0]} of {count}. Pass that argument by position."
+        )
+    resolved = [position % count for position in positions]
+    if len(set(resolved)) < len(resolved):
+        raise ArgumentError(f"`argnums` repeats an argument in {positions}. List each once.")
+    return resolved
