@@ -15,8 +15,10 @@ if TYPE_CHECKING:
     from tilework import nn as nn
     from tilework import onnx as onnx
     from tilework import ops as ops
+    from tilework import optim as optim
     from tilework import runtime as runtime
     from tilework import tile as tile
+    from tilework import train as train
     from tilework.tensor import *  # type: ignore[no-redef]  # noqa: F403
 else:
     # NumPy's and PyTorch's names for what the Array API calls something else.

@@ -20,7 +20,7 @@ def forward(
     positions, rows = inputs["positions"], inputs["rows"]
     placement = Placement(positions, inputs["slots"], inputs["starts"], inputs["page_table"])
     caches = [LayerCache(k, v, placement) for k, v in zip(pages[::2], pages[1::2], strict=True)]
-    output = nn.loaded(model.named_parameters()[model.output_key])
+    output = model.named_parameters()[model.output_key]
     logits = model.capped(project(model(inputs["tokens"], positions, caches, rows), output))
 
     entries = (inputs[f"entry_{name}"] for name in ("starts", "tokens", "counts", "biases"))

@@ -76,7 +76,7 @@ class Embeddings(nn.Module):
         x = self.word_embeddings(tokens)
         if self.token_type_embeddings:
             # Only the second text of a pair has another type.
-            x = x + nn.loaded(self.token_type_embeddings.weight)[0]
+            x = x + self.token_type_embeddings.weight[0]
         return self.LayerNorm(x + self.position_embeddings(positions))
 
 

@@ -23,14 +23,14 @@ def _conv(
     """
     steps, gaps = integers("stride", stride, rank), integers("dilation", dilation, rank)
     if isinstance(padding, str):
-        padding = _named_padding(padding, expect_tensor(weight), steps, gaps)
+        padding = named_padding(padding, expect_tensor(weight), steps, gaps)
     image, pairs = batched(x, rank), widths(padding, rank)
     name = f"conv{rank}d"
     y = apply(name, image, weight, stride=steps, padding=pairs, dilation=gaps, groups=groups)
     return batched_like(_biased(y, bias), x)
 
 
-def _named_padding(name: str, weight: Tensor, stride: Steps, dilation: Steps) -> Padding:
+def named_padding(name: str, weight: Tensor, stride: Steps, dilation: Steps) -> Padding:
     if name not in ("valid", "same"):
         raise ArgumentError(f'padding cannot be {name!r}. Use "valid", "same" or integers.')
     if name == "valid" or weight.ndim != len(stride) + 2:

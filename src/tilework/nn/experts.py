@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import tilework.tensor as tw
 from tilework.ir import evaluate
-from tilework.nn.module import Module, loaded, parameter
+from tilework.nn.module import Module, parameter
 from tilework.tensor import Tensor
 from tilework.tensor.tensor import apply
 
@@ -22,7 +22,7 @@ class GroupedLinear(Module):
 
     def __call__(self, x: Tensor, starts: Tensor) -> Tensor:
         """Rows starts[g] to starts[g + 1] of `x` meet matrix g."""
-        return apply("grouped_linear", x, loaded(self.weight), starts)
+        return apply("grouped_linear", x, self.weight, starts)
 
 
 class Experts(Module):

@@ -2,9 +2,9 @@
 
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, ShapeError
-from tilework.ir import plain_dtype
+from tilework.ir import element_count, exact_div, plain_dtype
 from tilework.ir.rules import expect_rank, expect_shape
-from tilework.tensor.tensor import Tensor, apply, expect_tensor
+from tilework.tensor.tensor import Tensor, apply, apply_many, expect_tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:
@@ -49,13 +49,32 @@ def batch_norm(
     return y
 
 
+def group_norm(
+    x: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize each example of x[batch, channels, ...] over each group of its channels."""
+    expect_rank("x", expect_tensor(x).type, 2, or_more=True)
+    if num_groups < 1 or (members := exact_div(x.shape[1], num_groups)) is None:
+        raise ShapeError(f"{x.type} does not have {num_groups} equal groups. Give a divisor.")
+    dtype, size = plain_dtype(x.dtype), members * element_count(x.shape[2:])
+    rows = x.astype(dtype.compute).reshape(x.shape[0], num_groups, size)
+    scale, shift = (
+        _or_filled(given, fill, x, 1).reshape(x.shape[1], *[1] * (x.ndim - 2))
+        for given, fill in ((weight, "ones"), (bias, "zeros"))
+    )
+    return (layer_norm(rows, eps=eps).reshape(x.shape) * scale + shift).astype(dtype)
+
+
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and the variance of each channel."""
     if x.size == x.shape[1] != 0:
         raise ShapeError(f"{x.type} has one value in each channel. Train on a larger batch.")
-    wide, axes = x.astype(plain_dtype(x.dtype).compute), (0, *range(2, x.ndim))
-    mean = apply("mean", wide, axes=axes, keepdims=True)
-    return mean.reshape(x.shape[1]), apply("mean", (wide - mean) ** 2, axes=axes)
+    mean, variance = apply_many("moments", x)
+    return mean, variance
 
 
 def _or_filled(given: Tensor | None, fill: str, x: Tensor, axis: int) -> Tensor:

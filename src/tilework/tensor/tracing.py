@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from operator import is_
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import msgspec
@@ -10,6 +11,7 @@ from tilework.errors import ArgumentError, DTypeError, TraceError
 from tilework.ir import Graph, TensorType, tensor_type
 from tilework.tensor import trees
 from tilework.tensor.compiling.captures import ATOMS, Captures
+from tilework.tensor.compiling.state import Journal
 from tilework.tensor.lazy import stream
 from tilework.tensor.lazy.stream import Value
 from tilework.tensor.tensor import Tensor, TensorSpec
@@ -29,10 +31,13 @@ def trace(
     for x in trees.statics(call):
         if hasattr(x, "__array_interface__") and not isinstance(x, ATOMS):
             raise DTypeError(f"Expected a Tensor, not a {type(x).__name__}. Use `asarray`.")
-    with Captures([function]).undoing_traced_writes() as undone:
+    with Journal(Captures([function]).tensors) as journal:
         traced = Trace(function, [x.type if isinstance(x, Tensor) else x for x in leaves], call)
-    if undone:
-        raise TraceError("A graph cannot write to a tensor that it captures. Return the new value.")
+    if journal.written:
+        raise TraceError(
+            "A graph cannot write to a tensor that it captures, or draw from a generator outside "
+            "it. Return the new value, or pass in `rng.next_seed()`."
+        )
     if any(x is not None for x in trees.statics(traced.structure)) or not traced.outputs:
         raise TraceError("A traced function must return a Tensor, or containers of them.")
     graph, captured = traced.to_graph(traced.donations(dict(donate)))
@@ -42,14 +47,21 @@ def trace(
 
 
 class Trace:
-    """One run of a function on placeholders. `call` describes `(*arguments, keywords)`."""
+    """One run of a function on placeholders. `call` describes `(*arguments, keywords)`.
+
+    At the positions in `bound`, the function gets those tensors themselves.
+    """
 
     def __init__(
-        self, function: Callable[..., Any], specs: Sequence[TensorSpec], call: trees.Structure
+        self,
+        function: Callable[..., Any],
+        specs: Sequence[TensorSpec],
+        call: trees.Structure,
+        bound: Mapping[int, Tensor] = MappingProxyType({}),
     ) -> None:
-        self._call = call
-        self._placeholders = [stream.leaf(tensor_type(*spec), None) for spec in specs]
-        tensors = [Tensor(value) for value in self._placeholders]
+        self._call, self.types = call, [tensor_type(*spec) for spec in specs]
+        self._placeholders = [stream.leaf(type, None) for type in self.types]
+        tensors = [bound.get(i, Tensor(value)) for i, value in enumerate(self._placeholders)]
         *arguments, keywords = given = trees.unflatten(call, iter(tensors))
         token = stream.tracing.set(True)
         try:
@@ -74,7 +86,7 @@ class Trace:
         self.written = {
             position: x.value
             for position, (x, first) in enumerate(zip(tensors, self._placeholders, strict=True))
-            if x.value is not first
+            if x.value is not first and position not in bound
         }
 
     def donations(self, donate: Mapping[int, int]) -> dict[int, int]:
@@ -93,16 +105,19 @@ class Trace:
         return pairs
 
     def to_graph(
-        self, donations: Mapping[int, int], more_outputs: Sequence[Value] = ()
+        self,
+        donations: Mapping[int, int],
+        more_inputs: Sequence[Value] = (),
+        more_outputs: Sequence[Value] = (),
     ) -> tuple[Graph, list[Value]]:
-        """The graph, and the values that it captures, which are its inputs after the arguments."""
+        """The graph, and the other values that it captures, which are its last inputs."""
         outputs = [*self.outputs, *more_outputs]
         recording = stream.gather(outputs, device=None)
-        arguments = set(self._placeholders)
+        arguments = {*self._placeholders, *more_inputs}
         captured = [value for value in recording.leaves if value not in arguments]
         if any(value.device is None for value in captured):
             raise TraceError("The function uses a tensor of another trace. Pass it as an argument.")
-        inputs = [*self._placeholders, *captured]
+        inputs = [*self._placeholders, *more_inputs, *captured]
         return recording.to_graph(inputs, outputs, donations.items()), captured
 
 

@@ -102,9 +102,11 @@ def test_a_compiled_draw_takes_a_seed_and_never_repeats_silently():
     rng, x = tw.random.default_rng(0), tw.zeros(8)
     noisy = tw.jit(lambda x, seed: x + tw.random.normal(size=x.shape, seed=seed))
     assert noisy(x, rng.next_seed()).tolist() != noisy(x, rng.next_seed()).tolist()
+    with pytest.raises(tw.TraceError, match="next_seed"):
+        tw.jit(lambda x: x + tw.random.default_rng().random(8))(x)
     for repeating in (lambda x: x + rng.random(8), lambda x: x + tw.random.random(8)):
         with pytest.raises(tw.TraceError, match="next_seed"):
-            tw.jit(repeating)(x)
+            tw.trace(repeating, x)
 
 
 def test_permutations_and_choices_take_from_their_population():

@@ -12,8 +12,8 @@ import weakref
 import zlib
 from array import array
 from collections import ChainMap, UserDict, UserList, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from operator import call, eq, getitem, is_
 from types import (
@@ -77,6 +77,14 @@ class Guard:
         except _GONE:
             return False
 
+    def may_hold_again(self) -> bool:
+        """Whether only switches have changed, such as that between training and evaluation."""
+        with suppress(*_GONE):
+            places = zip(map(call, self._places), self._objects, strict=True)
+            is_alike = all(now is held or isinstance(held, bool) for now, held in places)
+            return is_alike and [*map(call, self._measures)] == self._amounts
+        return False
+
 
 NEVER = Guard([], [_Place(bool, True)])
 
@@ -102,8 +110,8 @@ class Captures:
                 self._visit(self._stack.pop())
             self._follow_attributes()
 
-    def guard(self, *measures: Callable[[], object]) -> Guard:
-        """To be asked for after the function has run. It also watches `measures`.
+    def guard(self, constants: Iterable[Tensor], *measures: Callable[[], object]) -> Guard:
+        """To be asked for after the function has run. It also watches `constants` and `measures`.
 
         What the function only keeps a tally in, such as a count or a log of its calls, is left out.
         Anything else that it has changed stays in, so that the guard fails and it runs again.
@@ -113,6 +121,7 @@ class Captures:
             for x in self._places
             if x.is_unchanged() or not isinstance(x.held, ATOMS) or x.name in self._reads
         ]
+        places += [_Place(partial(getattr, x, "_value"), x._value) for x in constants]
         kept = [x for x in self._measures if x.name in self._reads or x.is_unchanged(eq)]
         return Guard(places, kept + [_Place(read, read()) for read in measures])
 
@@ -120,18 +129,6 @@ class Captures:
         """Watches only the numbers and strings that some code reads."""
         used = [x for x in self._places if isinstance(x.held, ATOMS) and x.name in self._reads]
         return Guard([], [x for x in used if x.held == x.held])
-
-    @contextmanager
-    def undoing_traced_writes(self) -> Iterator[list[Tensor]]:
-        """Afterwards each tensor that was left without data has its old value, and is listed."""
-        undone: list[Tensor] = []
-        try:
-            yield undone
-        finally:
-            for x, value in self.tensors.items():
-                if value and x._value and x._value is not value and x.device is None:
-                    x.restore(value)
-                    undone.append(x)
 
     def _watch(self, read: Callable[[], object], name: object = None) -> None:
         with suppress(*_GONE):
@@ -151,7 +148,6 @@ class Captures:
         match x:
             case Tensor():
                 self.tensors[x] = x._value
-                self._places.append(_Place(partial(getattr, x, "_value"), x._value))
             case FunctionType():
                 self._visit_function(x)
             case MethodType():

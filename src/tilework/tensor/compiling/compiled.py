@@ -111,10 +111,20 @@ class Signature(msgspec.Struct, frozen=True, dict=True):
 
 
 class Compiled:
-    """The graph's last inputs are `constants`. Several threads may run it at once."""
+    """The graph's inputs are arguments, `variable_count` more, and `constants`.
+
+    Its last `update_count` outputs are state, which stays in the buffers that it came in. Several
+    threads may run it at once.
+    """
 
     def __init__(
-        self, graph: Graph, constants: Sequence[Value], device: Device, options: Options
+        self,
+        graph: Graph,
+        constants: Sequence[Value],
+        device: Device,
+        options: Options,
+        variable_count: int = 0,
+        update_count: int = 0,
     ) -> None:
         self.graph, self.device = graph, device
         count = len(graph.inputs) - len(constants)
@@ -127,29 +137,31 @@ class Compiled:
         ]
         self._buffers = [constant.buffer for constant in self._constants]
         self._scalars = graph.scalars
-        signature = Signature.of(graph, count)
+        self._result_count = len(graph.outputs) - update_count
+        self._donated = {source for source, to in graph.donations if to < self._result_count}
+        signature = Signature.of(graph, count - variable_count)
         self.fit = signature.fit
         is_symbolic = any(not isinstance(n, int) for x in signature.inputs for n in x.shape)
         self._fixed = None if is_symbolic else self.fit(signature.inputs)
 
     def run(self, arguments: Sequence[Tensor], inputs: list[Buffer]) -> list[Tensor]:
-        """`inputs` are the arguments' buffers. The caller has checked their fixed sizes."""
+        """`inputs` are the arguments' and variables' buffers, whose fixed sizes are checked."""
         sizes, types = self._fixed or self.fit(tuple([x.type for x in arguments]))
         inputs += self._buffers
         device = self.device
-        if self.graph.donations:
+        if self._donated:
             buffers = self._run_in_place(arguments, inputs, sizes)
         else:
             buffers = run_program(self.program, device, inputs, self._scalars, sizes, self._idle)
         outputs: list[Tensor] = []
-        for buffer in buffers:
+        for buffer in buffers[: self._result_count]:
             outputs.append(Tensor(leaf(types[len(outputs)], device, buffer, True)))
         return outputs
 
     def _run_in_place(
         self, arguments: Sequence[Tensor], inputs: list[Buffer], sizes: dict[str, int]
     ) -> list[Buffer]:
-        donated, ended = dict(self.graph.donations), []
+        donated, ended = self._donated, []
         # A tensor that is passed twice and donated once must be copied, as it is while this holds.
         held = [x.value for position, x in enumerate(arguments) if position not in donated]
         try:

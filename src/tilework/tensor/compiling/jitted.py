@@ -1,27 +1,26 @@
 """`jit`: a function that is traced and compiled once, for as long as nothing that it uses changes.
 
-Whatever does change, be it a number or a captured tensor, the function is traced again, so Python
-decides everything that depends on it. Programs are cached on graphs, which hold neither scalars'
-values nor data, so such a trace compiles nothing unless it has taken another course.
+If a number or a captured constant does change, the function is traced again, so Python decides
+everything that depends on it. Programs are cached on graphs, which hold neither scalars' values nor
+data, so such a trace compiles nothing unless it has taken another course.
 """
 
 import functools
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
-from tilework.errors import DTypeError, TraceError
+from tilework.errors import ArgumentError, DTypeError
 from tilework.ir import normalize_axis, symbol
-from tilework.runtime import Device, default_device, get_device
+from tilework.runtime import get_device
 from tilework.tensor import trees
-from tilework.tensor.compiling.captures import NEVER, Captures, Guard
 from tilework.tensor.compiling.compiled import Compiled, Options, buffers_of
-from tilework.tensor.lazy import stream
-from tilework.tensor.lazy.stream import Value, tracing
+from tilework.tensor.compiling.entries import Entry, Tracer
+from tilework.tensor.lazy.stream import tracing
+from tilework.tensor.lazy.tape import taping
 from tilework.tensor.tensor import Tensor, TensorSpec
-from tilework.tensor.tracing import Donations, Trace, argument_span
+from tilework.tensor.tracing import Donations, argument_span
 
 if TYPE_CHECKING:
     from tilework.ops import Precision
@@ -30,6 +29,8 @@ Result = TypeVar("Result")
 Symbolic = Mapping[int, Mapping[int, str]]
 
 _MOST_TRACES = 64
+# For one kind of arguments, the traces that differ in switches such as `Module.training`.
+_MOST_MODES = 4
 
 
 @overload
@@ -38,7 +39,7 @@ def jit(
     *,
     symbolic: Symbolic | None = None,
     donate: Donations = (),
-    precision: "Precision | None" = None,
+    precision: "Precision | str | None" = None,
     variant: str | None = None,
 ) -> "Jitted[Result]": ...
 @overload
@@ -46,7 +47,7 @@ def jit(
     *,
     symbolic: Symbolic | None = None,
     donate: Donations = (),
-    precision: "Precision | None" = None,
+    precision: "Precision | str | None" = None,
     variant: str | None = None,
 ) -> "Callable[[Callable[..., Result]], Jitted[Result]]": ...
 def jit(
@@ -54,20 +55,24 @@ def jit(
     *,
     symbolic: Symbolic | None = None,
     donate: Donations = (),
-    precision: "Precision | None" = None,
+    precision: "Precision | str | None" = None,
     variant: str | None = None,
 ) -> Any:
     """Compile a function of tensors, which may come in nested containers and by keyword.
 
     `symbolic={0: {1: "n"}}` makes axis 1 of argument 0 a symbol, whose every value shares one
     Program. `donate={0: 1}` updates argument 0 in place to make output 1, and ends the argument.
-    Each operation gets its implementation of `variant`, or else its default one.
+    Each operation gets its implementation of `variant`, or else its default one. With
+    `precision="bf16"`, products round their factors to BF16.
+
+    A tensor that the function writes to is state, which each call updates in place.
     """
+    policy = _precision(precision)
 
     def decorate(function: Callable[..., Result]) -> Jitted[Result]:
         if not callable(function):
             raise DTypeError(f"`jit` takes a function, not {function!r}. Give options by keyword.")
-        return Jitted(function, symbolic or {}, dict(donate), Options(precision, variant))
+        return Jitted(function, symbolic or {}, dict(donate), Options(policy, variant))
 
     return decorate if function is None else decorate(function)
 
@@ -88,11 +93,12 @@ class Jitted(Generic[Result]):
             position: {axis: symbol(name) for axis, name in axes.items()}
             for position, axes in symbolic.items()
         }
-        self._entries: dict[object, _Entry] = {}
+        self._tracer = Tracer(donate, options)
+        self._entries: dict[object, list[Entry]] = {}
 
     @property
     def compiled(self) -> dict[object, Compiled]:
-        return {key: entry.compiled for key, entry in self._entries.copy().items()}
+        return {key: entries[0].compiled for key, entries in self._entries.copy().items()}
 
     def __get__(self, instance: object, owner: type | None = None) -> Callable[..., Result]:
         return self if instance is None else MethodType(self._method, instance)
@@ -114,7 +120,7 @@ class Jitted(Generic[Result]):
         return _rebuild, (self._function, symbolic, self._donate, *options)
 
     def __call__(self, /, *arguments: Any, **keywords: Any) -> Result:
-        if tracing.get():
+        if tracing.get() or taping.get():
             return self._call(*arguments, **keywords)
         tensors: Sequence[Tensor] = arguments
         structure, key = None, []
@@ -128,15 +134,20 @@ class Jitted(Generic[Result]):
         if self._symbolic:
             key = self._with_symbols(key, structure or _plain_call(len(tensors)))
         device, inputs = buffers_of(tensors)
-        device = device or get_device()
+        place = device or get_device()
 
         try:
-            entry = self._entries.get((device, structure, *key))
+            entries = self._entries.get((place, structure, *key), ())
         except TypeError:
             raise _unhashable(structure) from None
-        if entry is None or not entry.guard.holds():
-            entry = self._trace(key, structure or _plain_call(len(tensors)), device)
-            self._remember((device, structure, *key), entry, *arguments[:1])
+        for entry in entries:
+            if entry.guard.holds() and (not entry.bound or entry.takes(tensors)):
+                break
+        else:
+            call = structure or _plain_call(len(tensors))
+            roots = [self._function, *map(_Receiver.unwrap, trees.statics(call))]
+            entry = self._tracer.trace(self._call, roots, tensors, key, call, device)
+            self._remember((place, structure, *key), entry, *arguments[:1])
         result: Any = (
             entry.compiled.run(tensors, inputs)[0] if entry.is_plain else entry.run(tensors, inputs)
         )
@@ -154,88 +165,17 @@ class Jitted(Generic[Result]):
                 types[index] = TensorSpec(tuple(shape), types[index].dtype)
         return types
 
-    def _trace(self, types: list[TensorSpec], call: trees.Structure, device: Device) -> "_Entry":
-        from tilework.ops.registry import registry_fingerprint
-
-        roots = [self._function, *map(_Receiver.unwrap, trees.statics(call))]
-        before = Captures(roots)
-        known = {value for value in before.tensors.values() if value and value.device}
-        stream.flush(list(known))
-        with before.undoing_traced_writes():
-            with default_device(device):
-                trace = Trace(self._call, types, call)
-            after = Captures(roots).tensors
-            # Tensors that outlive the trace get their values when the Program has run.
-            kept = {
-                x: value
-                for x, value in after.items()
-                if value and value.device is None and before.tensors.get(x) is not value
-            }
-        donations = trace.donations(self._donate)
-        written = {i: value for i, value in trace.written.items() if i not in donations}
-        graph, constants = trace.to_graph(donations, [*written.values(), *kept.values()])
-        has_moved = _identities(after) != _identities(before.tensors)
-        # A tensor that the search has missed could change without the guard's noticing.
-        is_hidden = any(x.handles and x not in known for x in _sources(constants))
-        guard = NEVER if has_moved or is_hidden else before.guard(registry_fingerprint)
-        return _Entry(
-            Compiled(graph, constants, device, self._options),
-            guard,
-            trace.structure,
-            [*written],
-            [*kept],
-            frozenset(map(id, before.tensors)),
-            {id(x) for x, value in before.tensors.items() if after.get(x, value) is not value},
-            is_plain=trace.structure is None and not written and not has_moved,
-        )
-
-    def _remember(self, key: object, entry: "_Entry", first: object = None) -> None:
+    def _remember(self, key: object, entry: Entry, first: object = None) -> None:
         if isinstance(first, _Receiver):
             first.when_freed(lambda: self._entries.pop(key, None))
         entries = self._entries.copy()
-        entries.pop(key, None)
-        if entries and not next(reversed(entries.values())).guard.holds():
+        others = [x for x in entries.pop(key, ()) if x.guard.may_hold_again()]
+        if entries and not next(reversed(entries.values()))[0].guard.may_hold_again():
             # Stale traces would keep old weights alive.
-            entries = {key: x for key, x in entries.items() if x.guard.holds()}
+            entries = {key: x for key, x in entries.items() if x[0].guard.may_hold_again()}
         if len(entries) >= _MOST_TRACES:
             del entries[next(iter(entries))]
-        self._entries = entries | {key: entry}
-
-
-@dataclass(frozen=True, slots=True)
-class _Entry:
-    """The Program's outputs are the results, then the `written` arguments, then the `kept`."""
-
-    compiled: Compiled
-    guard: Guard
-    structure: trees.Structure
-    written: list[int]
-    kept: list[Tensor]
-    # The ids of the tensors that the function can reach, and of those that it writes to.
-    reachable: frozenset[int]
-    overwritten: set[int]
-    # Whether it gives one tensor and changes nothing.
-    is_plain: bool
-
-    def run(self, tensors: Sequence[Tensor], inputs: list[Any]) -> Any:
-        if self.written or self.overwritten:
-            self._check_aliases([*map(id, tensors)])
-        outputs = iter(self.compiled.run(tensors, inputs))
-        result = trees.unflatten(self.structure, outputs)
-        for position in self.written:
-            tensors[position].rebind(next(outputs))
-        for x in self.kept:
-            x.rebind(next(outputs))
-        return result
-
-    def _check_aliases(self, ids: list[int]) -> None:
-        written = [ids[position] for position in self.written]
-        is_shared = any(ids.count(x) > 1 or x in self.reachable for x in written)
-        if is_shared or not self.overwritten.isdisjoint(ids):
-            raise TraceError(
-                "The function writes to a tensor that it gets twice, as arguments or by capture, "
-                "and a trace cannot tell that they are one. Pass `x.copy()`, or pass it once."
-            )
+        self._entries = entries | {key: [entry, *others][:_MOST_MODES]}
 
 
 class _Receiver:
@@ -272,13 +212,15 @@ def _plain_call(count: int) -> trees.Structure:
     return trees.Branch(tuple, (), (*[None] * count, trees.Branch(dict, (), ())))
 
 
-def _identities(tensors: Mapping[Tensor, Value | None]) -> dict[int, int]:
-    return {id(x): id(value) for x, value in tensors.items()}
+def _precision(given: "Precision | str | None") -> "Precision | None":
+    if given is None:
+        return None
+    from tilework.ops import Precision
 
-
-def _sources(constants: Sequence[Value]) -> list[Value]:
-    recordings = [stream.gather([value], value.device) for value in constants]
-    return [value for each in recordings for value in (*each.leaves, *each.computed)]
+    names = {"fp32": Precision.ACCURACY} | {each.value: each for each in Precision}
+    if not isinstance(given, Precision) and str(given) not in names:
+        raise ArgumentError(f"precision cannot be {given!r}. Use one of {[*names]}.")
+    return names[given] if isinstance(given, str) else given
 
 
 def _unhashable(structure: trees.Structure) -> DTypeError:

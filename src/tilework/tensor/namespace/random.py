@@ -2,6 +2,7 @@
 
 import secrets
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -10,6 +11,8 @@ import numpy as np
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, DTypeError, ShapeError, TraceError
 from tilework.ir import Dim, as_dtype, as_shape, broadcast_shapes, element_count, normalize_axis
+from tilework.runtime import default_device, get_device
+from tilework.tensor.compiling.state import journal
 from tilework.tensor.lazy import stream
 from tilework.tensor.namespace.arguments import dtype_of, integer
 from tilework.tensor.namespace.creation import Sizes, arange, asarray, beside
@@ -24,6 +27,7 @@ __all__ = [
     "default_rng",
     "exponential",
     "integers",
+    "manual_seed",
     "normal",
     "permutation",
     "random",
@@ -42,30 +46,50 @@ _MOST_PACKED = 1 << 21
 class Generator:
     """A seed and a count of draws. Both are bound at run time, so a new draw compiles nothing.
 
-    Draws are made on `device`, or beside a seed that is a tensor.
+    Draws are made on `device`, or beside a seed that is a tensor. To a jitted function that
+    captures it, it is state: each call draws the numbers that it would without `jit`.
     """
 
     def __init__(self, seed: Seed = None, *, device: DeviceLike = None) -> None:
-        self._is_traced = stream.tracing.get()
-        if seed is None and self._is_traced:
-            raise _would_repeat("a draw without a seed")
-        self._seed: int | Tensor
-        if isinstance(seed, Tensor):
-            self._seed = asarray(seed, device=device).copy()
+        # The trace that made it, which draws from it in the same way at every call.
+        self._maker = (trace := journal.get()) and weakref.ref(trace)
+        if seed is None and stream.tracing.get():
+            raise TraceError(
+                "In a traced function, a new generator without a seed would give the same numbers "
+                "on every call. Make it outside, or pass in `rng.next_seed()` as its seed."
+            )
+        self._key = asarray(seed, device=device).copy() if isinstance(seed, Tensor) else None
+        self._device = device
+        # The seed and the count, which move to a tensor once a jitted function has drawn.
+        self._position = 0 if isinstance(seed, Tensor) else _seed_bits(seed), 0
+        self._state: Tensor | None = None
+
+    def _move_to(self, position: tuple[int, int]) -> None:
+        if self._state is None:
+            self._position = position
         else:
-            number = secrets.randbits(64) if seed is None else integer(seed, "seed")
-            if not INT64.min <= number <= DType.UINT64.max:
-                raise ArgumentError(f"The seed {number} has more than 64 bits. Use a smaller one.")
-            self._seed = _signed(number)
-        self._device, self._draws = device, 0
+            self._state.rebind(_stored(position, self._state.device))
+
+    def _advance(self) -> tuple[Operand, Operand]:
+        """The seed, and the number of a new draw."""
+        trace = journal.get()
+        if trace is None or (self._maker and self._maker() is trace):
+            with _COUNTING:
+                seed, draw = self._position if self._state is None else self._state.tolist()
+                self._move_to((seed, draw + 1))
+            return seed, draw
+        if self._state is None:
+            self._state = _stored(self._position, None)
+        for x in self._state, self._key:
+            if x is not None:
+                trace.adopt(x)
+        self._state += arange(2)
+        return self._state[0], self._state[1] - 1
 
     def _draw(self, name: str, size: Sizes | None, *operands: Operand, **attributes: Any) -> Tensor:
-        if stream.tracing.get() and not self._is_traced:
-            raise _would_repeat("a generator that was made outside")
-        with _COUNTING:
-            draw, self._draws = self._draws, self._draws + 1
         attributes |= {"shape": _shape(size), "device": self._device}
-        return apply(name, self._seed, draw, *operands, **attributes)
+        seed, draw = self._advance()
+        return apply(name, seed if self._key is None else self._key, draw, *operands, **attributes)
 
     def _bits(self, size: Sizes | None) -> Tensor:
         return self._draw("random_integers", size, 0, -1, dtype=INT64)
@@ -179,14 +203,23 @@ def default_rng(seed: "Seed | Generator" = None, *, device: DeviceLike = None) -
     return seed if isinstance(seed, Generator) else Generator(seed, device=device)
 
 
+def manual_seed(seed: int) -> None:
+    """Seed all that has no seed of its own: initialization, dropout and this module's functions."""
+    with _COUNTING:
+        _GLOBAL._move_to((_seed_bits(integer(seed, "seed")), 0))
+
+
 def _first_draw(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def function(
         *arguments: Any, seed: Seed | Generator = None, device: DeviceLike = None, **options: Any
     ) -> Tensor:
-        return method(default_rng(seed, device=device), *arguments, **options)
+        if seed is not None:
+            return method(default_rng(seed, device=device), *arguments, **options)
+        with default_device(get_device(device)):
+            return method(_GLOBAL, *arguments, **options)
 
     function.__name__ = function.__qualname__ = method.__name__
-    function.__doc__ = f"`default_rng(seed, device=device).{method.__name__}(...)`."
+    function.__doc__ = f"`Generator.{method.__name__}`, of `seed` or else of the global generator."
     return function
 
 
@@ -200,11 +233,15 @@ permutation = _first_draw(Generator.permutation)
 choice = _first_draw(Generator.choice)
 
 
-def _would_repeat(what: str) -> TraceError:
-    return TraceError(
-        f"In a traced function, {what} would give the same numbers on every call. "
-        "Pass it `rng.next_seed()` as an argument, and call `default_rng` on that inside."
-    )
+def _seed_bits(seed: int | None) -> int:
+    number = secrets.randbits(64) if seed is None else integer(seed, "seed")
+    if not INT64.min <= number <= DType.UINT64.max:
+        raise ArgumentError(f"The seed {number} has more than 64 bits. Use a smaller one.")
+    return _signed(number)
+
+
+def _stored(position: tuple[int, int], device: DeviceLike) -> Tensor:
+    return Tensor.from_storage(np.array(position, np.int64), (2,), INT64, device)
 
 
 def _signed(number: int) -> int:
@@ -248,3 +285,6 @@ def _population(x: int | Tensor, axis: int) -> Dim:
 
 def _pick(x: int | Tensor, indices: Tensor, axis: int) -> Tensor:
     return apply("take", beside(indices, x), indices, axis=axis) if np.shape(x) else indices
+
+
+_GLOBAL = Generator()

@@ -1,0 +1,65 @@
+"""Dropout, and the activations that are formulas over the IR's own."""
+
+import tilework.tensor as tw
+from tilework.errors import ArgumentError
+from tilework.ir import Shape, plain_dtype
+from tilework.tensor import Tensor
+from tilework.tensor.tensor import expect_tensor
+
+
+def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    return tw.where(expect_tensor(x) > 0, x, x * negative_slope)
+
+
+def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    # The branch that is not taken must stay finite, or its gradient would be zero times infinity.
+    is_positive = expect_tensor(x) > 0
+    return tw.where(is_positive, x, alpha * tw.expm1(tw.where(is_positive, 0, x)))
+
+
+def hardtanh(x: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    """Unlike `clip`, it has no gradient at its bounds."""
+    return tw.where(expect_tensor(x) <= min_val, min_val, tw.where(x >= max_val, max_val, x))
+
+
+def relu6(x: Tensor) -> Tensor:
+    return hardtanh(x, 0.0, 6.0)
+
+
+def hardsigmoid(x: Tensor) -> Tensor:
+    return relu6(x + 3) / 6
+
+
+def hardswish(x: Tensor) -> Tensor:
+    return x * hardsigmoid(x)
+
+
+def softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    return tw.where(x * beta > threshold, x, tw.logaddexp(x * beta, 0.0) / beta)
+
+
+def logsigmoid(x: Tensor) -> Tensor:
+    return -tw.logaddexp(-x, 0.0)
+
+
+def mish(x: Tensor) -> Tensor:
+    return x * tw.tanh(softplus(x))
+
+
+def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """Each element becomes 0 with chance `p`, and the rest grow to make up for it."""
+    return _drop(x, expect_tensor(x).shape, p, training)
+
+
+def dropout2d(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    """As `dropout`, for whole channels of x[batch, channels, *space]."""
+    return _drop(x, (*expect_tensor(x).shape[:2], *[1] * (x.ndim - 2)), p, training)
+
+
+def _drop(x: Tensor, shape: Shape, p: float, training: bool) -> Tensor:
+    if not 0 <= p <= 1:
+        raise ArgumentError(f"The chance of dropout cannot be {p}. Keep it from 0 to 1.")
+    if not training or p == 0:
+        return x.copy()
+    dtype, stays = plain_dtype(x.dtype), tw.random.random(shape, device=x.device) >= p
+    return tw.where(stays, x.astype(dtype.compute) * (1 / (1 - p) if p < 1 else 0), 0).astype(dtype)

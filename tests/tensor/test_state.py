@@ -1,0 +1,222 @@
+import gc
+import os
+import subprocess
+import sys
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import tilework as tw
+from tilework import nn
+from tilework.compiler import compilation_count
+
+
+def address(x):
+    return x.value.buffer.address
+
+
+def test_a_captured_tensor_that_is_written_is_updated_in_place_with_one_trace(device):
+    total, count = tw.asarray([1.0, 2.0], device=device), tw.asarray(0, device=device)
+    traces = []
+
+    @tw.jit
+    def add(x):
+        nonlocal total, count
+        traces.append(1)
+        count += 1
+        total *= 2
+        total[0] += x * count.astype(tw.float32)
+        return total + 1
+
+    buffer, x = total.value.buffer, tw.asarray(10.0, device=device)
+    assert [add(x).tolist() for _ in range(3)] == [[13, 5], [45, 9], [119, 17]]
+    assert total.value.buffer is buffer and count.item() == 3 and len(traces) == 1
+
+
+def test_state_keeps_value_semantics_and_takes_writes_between_calls():
+    w, traces = tw.asarray([0.0, 0.0]), []
+    twin = w.copy()
+
+    @tw.jit
+    def bump():
+        traces.append(1)
+        w[...] = w + 1 + twin
+
+    held = []
+    for hold in (tw.asarray, lambda w: w * 1, lambda w: w.reshape(2, 1), np.from_dlpack):
+        bump()
+        held.append(hold(w))
+    bump()
+    assert [x.flatten().tolist()[0] for x in held] == [1, 2, 3, 4]
+    w[1] = 50
+    bump()
+    assert (w.tolist(), twin.tolist(), len(traces)) == ([6, 51], [0, 0], 1)
+
+
+def test_a_long_or_wide_computation_on_state_alone_stays_in_the_program():
+    w = tw.asarray([1])
+
+    @tw.jit
+    def grow():
+        for _ in range(200):
+            w[...] = w + 1
+        return tw.concat([w] * 20).sum()
+
+    assert [grow().item() for _ in range(2)] == [201 * 20, 401 * 20]
+
+
+def test_state_that_python_reads_is_never_stale():
+    count = tw.asarray(0)
+
+    @tw.jit
+    def scaled(x):
+        count[...] = count + 1
+        return x * int(count)
+
+    reader, x = tw.jit(lambda x: x * int(count)), tw.asarray(1)
+    assert [(scaled(x).item(), reader(x).item()) for _ in range(3)] == [(1, 1), (2, 2), (3, 3)]
+
+
+def test_state_may_be_transposed_swapped_and_returned_as_it_was():
+    a, b = tw.asarray([[1, 2], [3, 4]]), tw.asarray([[0, 0], [0, 0]])
+
+    @tw.jit
+    def shuffle():
+        old = a.copy()
+        a[...], b[...] = b.T, a.T
+        return old
+
+    assert [shuffle().tolist() for _ in range(3)] == [
+        [[1, 2], [3, 4]],
+        [[0, 0], [0, 0]],
+        [[1, 2], [3, 4]],
+    ]
+    assert b.tolist() == [[1, 3], [2, 4]]
+
+
+@pytest.mark.parametrize("reads_first", [False, True])
+def test_a_function_that_only_reads_state_is_fresh_and_compiles_once(reads_first):
+    w, x, traces = tw.asarray(np.eye(32, dtype=np.float32)), tw.asarray(np.ones((1, 32), "f")), []
+    step = tw.jit(lambda: w.__imul__(2) is None)
+    evaluate = tw.jit(lambda x: traces.append(1) or nn.linear(x, w)[0, 0])
+    if reads_first:
+        evaluate(x)
+    step(), evaluate(x)
+    before = compilation_count()
+    assert [step() or evaluate(x).item() for _ in range(3)] == [4, 8, 16]
+    assert compilation_count() == before and (reads_first or len(traces) == 1)
+
+
+def test_a_constant_that_keeps_changing_stops_being_traced_for():
+    w, traces = tw.asarray(0), []
+    read = tw.jit(lambda: traces.append(1) or w + tw.arange(1))
+    for value in range(40):
+        w.rebind(tw.asarray(value))
+        assert read().item() == value
+    assert len(traces) < 20
+
+
+@pytest.mark.parametrize("how", ["captured", "argument", "self"])
+def test_a_module_is_state_however_it_arrives_and_modes_keep_their_traces(how):
+    traces = []
+
+    class Counter(nn.Module):
+        def __init__(self):
+            self.total = tw.asarray(0.0)
+
+        def __call__(self, x):
+            traces.append(1)
+            if self.training:
+                self.total += x
+            return self.total * 1
+
+        fast = tw.jit(__call__)
+
+    model, x, takes = Counter(), tw.asarray(1.0), tw.jit(lambda model, x: model(x))
+    run = {"captured": tw.jit(model), "argument": lambda x: takes(model, x), "self": model.fast}[
+        how
+    ]
+    totals = []
+    for mode in (True, True, False, True, False):
+        model.train(mode)
+        totals.append(run(x).item())
+    model.load_state_dict({"total": tw.asarray(10.0)})
+    assert [*totals, run(x).item(), len(traces)] == [1, 2, 2, 3, 3, 10, 2]
+    model.load_parameters({"total": tw.asarray(20.0)})
+    model.train()
+    assert run(x).item() == model.total.item() == 21
+
+
+def test_a_written_argument_is_updated_in_place_and_no_copy_changes():
+    bump, x = tw.jit(lambda x, y: x.__iadd__(y) is None), tw.asarray([1.0])
+    bump(x, x.copy())
+    before = address(x)
+    bump(x, tw.asarray([1.0]))
+    assert x.item() == 3 and address(x) == before
+
+
+def test_threads_take_turns_with_state():
+    total = tw.asarray(np.zeros(10_000, np.float32))
+    add = tw.jit(lambda: total.__iadd__(1) is None)
+    add()
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda _: add(), range(99)))
+    assert_array_equal(total, 100)
+
+
+def test_a_method_frees_its_state_with_its_object():
+    class Model:
+        def __init__(self):
+            self.w = tw.asarray([1.0])
+
+        @tw.jit
+        def step(self):
+            self.w += 1
+
+    model = Model()
+    model.step()
+    weight = weakref.ref(model.w)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
+def test_state_does_not_leave_its_device_unasked(device):
+    if device is tw.runtime.get_device():
+        pytest.skip("It takes two devices.")
+    w = tw.zeros(8, device=device)
+    with pytest.raises(tw.DeviceError, match="state is on"):
+        tw.jit(lambda x: w.__iadd__(x))(tw.ones(8))
+    tw.jit(lambda: w.__iadd__(1))()
+    assert w.device is device and w.tolist() == [1] * 8
+
+
+def test_a_captured_generator_goes_on_where_it_was():
+    rng, plain = tw.random.default_rng(5), tw.random.default_rng(5)
+    draw = tw.jit(lambda: (rng.random(3), rng.random(3)))
+    drawn = [rng.random(3), *draw(), *draw(), rng.random(3)]
+    assert [x.tolist() for x in drawn] == [plain.random(3).tolist() for _ in drawn]
+
+
+def test_a_second_process_finds_the_same_program():
+    script = """
+import types, tilework as tw
+from tilework.compiler import compilation_count
+s = types.SimpleNamespace(**{name: tw.asarray(1.0) for name in "abcdef"})
+@tw.jit
+def step():
+    s.a += s.b; s.b *= s.c; s.c -= s.d; s.d /= s.e; s.e += s.f
+step()
+print(compilation_count())
+"""
+    command, environments = [sys.executable, "-c", script], [{"PYTHONHASHSEED": x} for x in "12"]
+    counts = [int(subprocess.check_output(command, env=os.environ | x)) for x in environments]
+    assert counts == [1, 0]
+
+
+def test_an_unknown_precision_is_refused_at_once():
+    with pytest.raises(tw.ArgumentError, match="bf16"):
+        tw.jit(precision="half")
