@@ -35,9 +35,9 @@ def _rope(use: Use, g: Node, x: Node, cos: Node, sin: Node) -> Gradients:
     return [of_x, *(summed(each, 1).reshape(cos.shape) for each in tables)]
 
 
-def _linear_cross_entropy(use: Use, g: Node, targets: Node, x: Node, *rest: Node) -> Gradients:
+def _linear_cross_entropy(use: Use, g: Node, x: Node, *rest: Node) -> Gradients:
     """Both directions share each chunk's logits, unless they would then wait for every loss."""
-    return backward_form(use, g, targets, after(x, g) if _follows(g, use.result) else x, *rest)
+    return backward_form(use, g, after(x, g) if _follows(g, use.result) else x, *rest)
 
 
 def _follows(later: Node, earlier: Node) -> bool:

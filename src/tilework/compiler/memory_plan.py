@@ -16,6 +16,10 @@ from tilework.ir import (
     is_nonnegative,
 )
 
+# A buffer of this size costs more than a wait does.
+_LARGE_BYTES = 1 << 22
+_MOST_WASTE = 4
+
 
 @dataclass(frozen=True)
 class MemoryPlan:
@@ -79,11 +83,14 @@ class _Planner:
 
         read, target = {slots[x.id] for x in op.inputs() if x.id in slots}, slots.get(result.id)
         waits = not self._written.isdisjoint(read) or target in self._read | self._written
+        nbytes = storage_bytes(result.dtype, result.shape)
+        if target is None and isinstance(nbytes, int) and nbytes >= _LARGE_BYTES:
+            waits |= self._best(self._free + self._vacated, nbytes) in self._vacated
         if waits:
             self._free += self._vacated
             self._read, self._written, self._vacated = set(), set(), []
         if target is None:
-            target = slots[result.id] = self._take(storage_bytes(result.dtype, result.shape))
+            target = slots[result.id] = self._take(nbytes)
         elif self._tenants.get(target) not in (None, *reusable):
             raise _must_copy(group, "the state that it replaces is still needed while it runs")
         self._tenants[target] = result.id
@@ -103,27 +110,35 @@ class _Planner:
                 if slot >= len(self.plan.buffers):
                     self._vacated.append(slot)
 
-    def _take(self, nbytes: Dim) -> int:
-        """The temporary that was vacated last, and so is likeliest to be in the cache."""
+    def _best(self, slots: list[int], nbytes: Dim) -> int | None:
+        """Of the nearest in size, the one that was vacated last, and so may be in the cache."""
         first, temporaries = len(self.plan.buffers), self.plan.temporaries
-        latest_first = self._free[::-1]
-        same = [slot for slot in latest_first if nbytes in temporaries[slot - first]]
-        comparable = (
-            slot
-            for slot in latest_first
-            if any(
-                is_nonnegative(n - nbytes) or is_nonnegative(nbytes - n)
-                for n in temporaries[slot - first]
-            )
-        )
-        slot = same[0] if same else next(comparable, None)
-        if slot is None:
+        misfits = {slot: _misfit(temporaries[slot - first], nbytes) for slot in slots[::-1]}
+        fitting = {slot: misfit for slot, misfit in misfits.items() if misfit is not None}
+        return min(fitting, key=fitting.__getitem__, default=None)
+
+    def _take(self, nbytes: Dim) -> int:
+        first, temporaries = len(self.plan.buffers), self.plan.temporaries
+        if (slot := self._best(self._free, nbytes)) is None:
             temporaries.append([nbytes])
             return first + len(temporaries) - 1
         self._free.remove(slot)
-        if not same:
+        if nbytes not in temporaries[slot - first]:
             temporaries[slot - first].append(nbytes)
         return slot
+
+
+def _misfit(sizes: list[Dim], nbytes: Dim) -> int | None:
+    """How ill a temporary that has held these sizes suits another, if it may serve at all."""
+    fixed = [size for size in sizes if isinstance(size, int)]
+    if fixed and isinstance(nbytes, int):
+        # A small tenant would keep the next large one out.
+        is_wasteful = max(fixed) > max(_MOST_WASTE * nbytes, _LARGE_BYTES)
+        return None if is_wasteful else abs(max(fixed) - nbytes)
+    if nbytes in sizes:
+        return 0
+    is_comparable = any(is_nonnegative(n - nbytes) or is_nonnegative(nbytes - n) for n in sizes)
+    return _LARGE_BYTES if is_comparable else None
 
 
 def _is_alike(a: TensorIr, b: TensorIr) -> bool:

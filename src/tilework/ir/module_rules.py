@@ -79,18 +79,17 @@ def cross_entropy(logits: TensorType, targets: TensorType) -> TensorType:
 
 
 def linear_cross_entropy(
-    targets: TensorType,
     x: TensorType,
     weight: TensorType,
-    bias: TensorType | None = None,
+    bias: TensorType,
+    targets: TensorType,
     *,
     softcap: float | None = None,
 ) -> TensorType:
     """`cross_entropy` of z = linear(x, weight) + bias, or of softcap * tanh(z / softcap)."""
-    expect_floats("x", x)
-    if bias is not None:
-        _expect_vectors(weight.shape[0], bias=bias)
-    return cross_entropy(linear(x, weight), targets)
+    logits = linear(x, weight)
+    _expect_vectors(logits.shape[-1], bias=bias)
+    return cross_entropy(logits, targets)
 
 
 # Attention and generation

@@ -190,9 +190,7 @@ _module(rules.along_axis, "softmax")
 _module(rules.along_axis, "log_softmax")
 _module(module_rules.rope, "rope", slice(1))
 _module(module_rules.cross_entropy, "cross_entropy", slice(1))
-_module(
-    module_rules.linear_cross_entropy, "linear_cross_entropy", slice(1, None), takes_quantized=True
-)
+_module(module_rules.linear_cross_entropy, "linear_cross_entropy", slice(3), takes_quantized=True)
 _rows(Family.MODULE, image_rules.moments, "moments")
 _module(image_rules.interpolate, "interpolate")
 _module(image_rules.deform_conv, "deform_conv2d", shared=ALL, rank=4)

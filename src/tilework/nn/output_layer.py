@@ -27,8 +27,9 @@ def linear_cross_entropy(
         raise ArgumentError(f"softcap cannot be {softcap}. Give a positive number, or None.")
     dtype = plain_dtype(expect_tensor(x).dtype).compute
     counts = target.astype(DType.INT64) != ignore_index
-    operands = [apply("where", counts, target, 0), x.astype(dtype), weight]
-    operands += [] if bias is None else [bias]
+    if bias is None:
+        bias = apply("zeros", shape=expect_tensor(weight).shape[:1], dtype=dtype, device=x.device)
+    operands = x.astype(dtype), weight, bias, apply("where", counts, target, 0)
     losses = apply("where", counts, apply("linear_cross_entropy", *operands, softcap=softcap), 0)
     if reduction == "none":
         return losses

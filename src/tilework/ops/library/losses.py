@@ -39,16 +39,14 @@ def _chunk_count(rows: Dim, classes: Dim) -> int:
 
 
 def _chunks(
-    targets: Node, x: Node, weight: Node, bias: Node | None, softcap: float | None
+    x: Node, weight: Node, bias: Node, targets: Node, softcap: float | None
 ) -> Iterator[_Chunk]:
     total, dtype = targets.size, plain_dtype(x.dtype).compute
     targets, x = targets.reshape(total), x.reshape(total, x.shape[-1])
     count = _chunk_count(total, weight.shape[0])
     for start, stop in pairwise(total * i // count for i in range(count + 1)):
         part = x[start:stop]
-        logits = x.apply("linear", part, weight, dtype=dtype)
-        if bias is not None:
-            logits = logits + bias.astype(dtype)
+        logits = x.apply("linear", part, weight, dtype=dtype) + bias.astype(dtype)
         if softcap is not None:
             logits = x.apply("tanh", logits / softcap) * softcap
         yield _Chunk(slice(start, stop), part, targets[start:stop], logits)
@@ -58,26 +56,18 @@ def _joined(parts: list[Node]) -> Node:
     return parts[0].apply("concat", *parts, axis=0) if parts[1:] else parts[0]
 
 
-def _forward(
-    targets: Node, x: Node, weight: Node, bias: Node | None = None, *, softcap: float | None
-) -> Node:
-    chunks = _chunks(targets, x, weight, bias, softcap)
+def _forward(x: Node, weight: Node, bias: Node, targets: Node, *, softcap: float | None) -> Node:
+    chunks = _chunks(x, weight, bias, targets, softcap)
     losses = [x.apply("cross_entropy", chunk.logits, chunk.targets) for chunk in chunks]
     return _joined(losses).reshape(targets.shape).astype(plain_dtype(x.dtype))
 
 
 def _backward(
-    gradient: Node,
-    targets: Node,
-    x: Node,
-    weight: Node,
-    bias: Node | None = None,
-    *,
-    softcap: float | None,
+    gradient: Node, x: Node, weight: Node, bias: Node, targets: Node, *, softcap: float | None
 ) -> list[Node]:
     gradient = gradient.reshape(targets.size).astype(plain_dtype(x.dtype).compute)
     of_x, of_weight, of_bias = [], [], []
-    for rows, part, wanted, logits in _chunks(targets, x, weight, bias, softcap):
+    for rows, part, wanted, logits in _chunks(x, weight, bias, targets, softcap):
         errors = x.apply("cross_entropy_backward", gradient[rows], logits, wanted)
         if softcap is not None:
             errors = errors * (1 - logits * logits / softcap**2)
@@ -87,8 +77,7 @@ def _backward(
         of_x.append(own)
         of_weight.append(shared)
         of_bias.append(x.apply("sum", errors, axes=(0,)))
-    results = [_joined(of_x).reshape(x.shape), _total(of_weight, weight)]
-    return results if bias is None else [*results, _total(of_bias, bias)]
+    return [_joined(of_x).reshape(x.shape), _total(of_weight, weight), _total(of_bias, bias)]
 
 
 def _total(terms: list[Node], like: Node) -> Node:
@@ -117,9 +106,10 @@ def _describe(match: Match) -> Mapping[str, Any] | None:
 
 
 def _spelled_out(x: Node, weight: Node, *rest: Node, is_transposed: bool) -> Node:
-    *bias, targets = rest
+    *given, targets = rest
     x, weight = x.reshape(*targets.shape, x.shape[-1]), weight.T if is_transposed else weight
-    return x.apply("linear_cross_entropy", targets, x, weight, *bias)
+    (bias,) = given or [x.apply("zeros", shape=weight.shape[:1], dtype=x.dtype)]
+    return x.apply("linear_cross_entropy", x, weight, bias, targets)
 
 
 _PRODUCT = Through(
