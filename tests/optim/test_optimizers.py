@@ -1,3 +1,4 @@
+import copy
 import math
 
 import numpy as np
@@ -190,6 +191,34 @@ def test_a_whole_step_is_one_program_that_updates_in_place_and_follows_pytorch(d
     assert all(x.value.buffer is buffer for x, buffer in zip(state, buffers, strict=True))
     assert_follows(ours.state_dict(), theirs.state_dict(), 1e-4)
     assert own.lr == pytest.approx(schedule.get_last_lr()[0], rel=1e-4)
+
+
+def test_training_without_jit_and_by_accumulation_takes_the_same_steps():
+    def gradients(model, x, y):
+        return tw.grad(lambda model: nn.cross_entropy(model(x), y))(model)
+
+    plain, traces = nn.Linear(5, 3), []
+    halved = copy.deepcopy(plain)
+    first, second, total = (
+        optim.Adam(plain, 0.1),
+        optim.Adam(halved, 0.1),
+        optim.Accumulator(halved),
+    )
+
+    @tw.jit
+    def step(x, y, updates):
+        traces.append(1)
+        total.add(gradients(halved, x, y))
+        if updates:
+            second.step(total.take())
+
+    for seed in range(3):
+        x, y = batch(seed)
+        first.step(gradients(plain, tw.asarray(x), tw.asarray(y)))
+        for half in (0, 1):
+            step(tw.asarray(x[half::2]), tw.asarray(y[half::2]), updates=half == 1)
+    assert_allclose(halved.weight, plain.weight, atol=1e-5)
+    assert len(traces) == 2
 
 
 def test_a_run_resumes_from_files_to_the_same_bits(tmp_path):

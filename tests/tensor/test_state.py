@@ -161,13 +161,13 @@ def test_a_written_argument_is_updated_in_place_and_no_copy_changes():
 def test_threads_take_turns_with_state():
     total = tw.asarray(np.zeros(10_000, np.float32))
     add = tw.jit(lambda: total.__iadd__(1) is None)
-    add()
     with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: add(), range(99)))
+        list(pool.map(lambda _: add(), range(100)))
     assert_array_equal(total, 100)
 
 
-def test_a_method_frees_its_state_with_its_object():
+@pytest.mark.parametrize("is_method", [True, False])
+def test_a_function_does_not_keep_an_object_or_its_state_alive(is_method):
     class Model:
         def __init__(self):
             self.w = tw.asarray([1.0])
@@ -177,7 +177,8 @@ def test_a_method_frees_its_state_with_its_object():
             self.w += 1
 
     model = Model()
-    model.step()
+    model.step() if is_method else Model.step(model)
+    assert model.w.item() == 2
     weight = weakref.ref(model.w)
     del model
     gc.collect()

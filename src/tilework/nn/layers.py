@@ -12,6 +12,7 @@ from tilework.nn import convolution, functions, init, norms
 from tilework.nn.arguments import PerAxis, Widths, integers, widths
 from tilework.nn.module import Module, parameter
 from tilework.tensor import Tensor
+from tilework.tensor.compiling.state import declare
 from tilework.tensor.tensor import expect_tensor
 
 _PADDING_MODES = {
@@ -155,6 +156,7 @@ class _BatchNorm(Module):
         self.running_var = self.register_buffer("running_var", variance)
         count = tw.asarray(0) if track_running_stats else None
         self.num_batches_tracked = self.register_buffer("num_batches_tracked", count)
+        declare(self.buffers())
 
     def __call__(self, x: Tensor) -> Tensor:
         if expect_tensor(x).ndim not in self.ranks:

@@ -89,7 +89,9 @@ class Tracer:
 
     def __init__(self, donate: Mapping[int, int], options: Options) -> None:
         self._donate, self._options = donate, options
-        self._history, self._lock = state.History(), ForkSafeLock()
+        self._history = state.History()
+        # Held while state is updated, and during a trace, in which state has no data.
+        self.lock = ForkSafeLock()
 
     def trace(
         self,
@@ -122,7 +124,8 @@ class Tracer:
         device = get_device(home or (None if largest is None else largest.device))
         changing = [*written, *(x for x in changing if state.can_go(x, device))]
         made = {x: value for x, value in after.items() if value and id(x) not in reachable}
-        entry, sources = self._compile(trace, changing, written, made, device)
+        owners = {before[x]: x for x in changing}
+        entry, sources = self._compile(trace, owners, written, made, device)
 
         self._history.add(x for x, value in before.items() if value in sources)
         # A tensor that the search has missed could change without the guard's noticing.
@@ -151,21 +154,24 @@ class Tracer:
     def _compile(
         self,
         trace: Trace,
-        changing: Sequence[Tensor],
+        owners: Mapping[Value, Tensor],
         written: Mapping[Tensor, Value],
         made: Mapping[Tensor, Value],
         device: Device,
     ) -> tuple[Entry, set[Value]]:
-        """An entry that is never valid yet, and the values that its constants come from."""
+        """An entry that is never valid yet, and the values that its constants come from.
+
+        `owners` are the tensors that change, by the values that they had before the trace.
+        """
         donations = trace.donations(self._donate)
         writes = {i: value for i, value in trace.written.items() if i not in donations}
         written_arguments = [*writes]
-        owners = {x.value: x for x in changing}
         ends = [*trace.outputs, *writes.values(), *written.values()]
         state.lift([*ends, *made.values()], owners)
         # They outlive the trace, and get their values when the Program has run.
         kept = sorted((x for x in made if made[x].device is None), key=lambda x: made[x].id)
         leaves = stream.gather([*ends, *(made[x] for x in kept)], None).leaves
+        firsts = {x: value for value, x in owners.items()}
         variables = [*dict.fromkeys([*written, *(owners[x] for x in leaves if x in owners)])]
         writes.update(enumerate(written.values(), len(trace.types)))
 
@@ -176,10 +182,10 @@ class Tracer:
             outputs = [*(made[x] for x in kept), *(writes[i] for i in (*replaced, *updated))]
             first = len(trace.outputs) + len(outputs) - len(updated)
             pairs = donations | {source: target for target, source in enumerate(updated, first)}
-            graph, constants = trace.to_graph(pairs, [x.value for x in variables], outputs)
+            graph, constants = trace.to_graph(pairs, [firsts[x] for x in variables], outputs)
             sources, counts = _sources(constants), (len(variables), len(updated))
             compiled = Compiled(graph, constants, device, self._options, *counts)
-            parts = trace.structure, variables, kept, replaced, updated, self._lock
+            parts = trace.structure, variables, kept, replaced, updated, self.lock
             return Entry(compiled, *parts, written=written_arguments), sources
 
         try:

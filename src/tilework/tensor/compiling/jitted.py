@@ -129,7 +129,7 @@ class Jitted(Generic[Result]):
                 break
             key.append(x._type)
         if keywords or len(key) < len(arguments):
-            tensors, structure = trees.flatten((*arguments, keywords), Tensor)
+            tensors, structure = trees.flatten((*map(_Receiver.wrap, arguments), keywords), Tensor)
             key = [x._type for x in tensors]
         if self._symbolic:
             key = self._with_symbols(key, structure or _plain_call(len(tensors)))
@@ -146,8 +146,9 @@ class Jitted(Generic[Result]):
         else:
             call = structure or _plain_call(len(tensors))
             roots = [self._function, *map(_Receiver.unwrap, trees.statics(call))]
-            entry = self._tracer.trace(self._call, roots, tensors, key, call, device)
-            self._remember((place, structure, *key), entry, *arguments[:1])
+            with self._tracer.lock:
+                entry = self._tracer.trace(self._call, roots, tensors, key, call, device)
+                self._remember((place, structure, *key), entry, trees.statics(call))
         result: Any = (
             entry.compiled.run(tensors, inputs)[0] if entry.is_plain else entry.run(tensors, inputs)
         )
@@ -165,9 +166,10 @@ class Jitted(Generic[Result]):
                 types[index] = TensorSpec(tuple(shape), types[index].dtype)
         return types
 
-    def _remember(self, key: object, entry: Entry, first: object = None) -> None:
-        if isinstance(first, _Receiver):
-            first.when_freed(lambda: self._entries.pop(key, None))
+    def _remember(self, key: object, entry: Entry, statics: Sequence[object]) -> None:
+        for x in statics:
+            if isinstance(x, _Receiver):
+                x.when_freed(lambda: self._entries.pop(key, None))
         entries = self._entries.copy()
         others = [x for x in entries.pop(key, ()) if x.guard.may_hold_again()]
         if entries and not next(reversed(entries.values()))[0].guard.may_hold_again():
@@ -179,9 +181,9 @@ class Jitted(Generic[Result]):
 
 
 class _Receiver:
-    """The `self` of a method, which counts as captured whatever its class is.
+    """An argument that counts as captured: a method's `self`, or an object such as a module.
 
-    It is held weakly where it can be, or a method's traces would keep every model alive.
+    It is held weakly where it can be, or a function's traces would keep every model alive.
     """
 
     def __init__(self, instance: object) -> None:
@@ -197,6 +199,12 @@ class _Receiver:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Receiver) and other._get() is self._get()
+
+    @staticmethod
+    def wrap(x: object) -> object:
+        kind = type(x)
+        is_object = kind.__hash__ is object.__hash__ and kind.__dictoffset__
+        return _Receiver(x) if is_object and not hasattr(kind, "__dataclass_fields__") else x
 
     @staticmethod
     def unwrap(x: object) -> object:

@@ -64,10 +64,14 @@ class Journal:
         # In the order of the writes, which unlike that of a search is the same in every process.
         self.written: dict[Tensor, Value] = {}
         self.read: set[Value] = set()
+        self._stand_ins: dict[Tensor, Tensor] = {}
 
-    def adopt(self, x: Tensor) -> None:
-        """Watch a tensor that a search does not find."""
-        self.before.setdefault(x, x.value)
+    def adopt(self, x: Tensor) -> Tensor:
+        """What to use for a tensor that no search finds, and that other threads may be using."""
+        if x not in self._stand_ins:
+            self._stand_ins[x] = x.copy()
+            self.before[x] = self._stand_ins[x].value
+        return self._stand_ins[x]
 
     def __enter__(self) -> Self:
         self._tokens = journal.set(self), flushing.reads.set(self.read)
@@ -77,10 +81,11 @@ class Journal:
         journal.reset(self._tokens[0])
         flushing.reads.reset(self._tokens[1])
         del self._tokens
-        changed = [x for x, value in self.before.items() if x._value and x._value is not value]
-        for x in sorted(changed, key=lambda x: x.value.id):
-            self.written[x] = x.value
-            x.restore(self.before[x])
+        used = {x: self._stand_ins.get(x, x) for x in self.before}
+        changed = [x for x in used if used[x]._value not in (None, self.before[x])]
+        for x in sorted(changed, key=lambda x: used[x].value.id):
+            self.written[x] = used[x].value
+            used[x].restore(self.before[x])
 
 
 def tell_apart(tensors: Iterable[Tensor]) -> None:

@@ -80,11 +80,12 @@ class Generator:
             return seed, draw
         if self._state is None:
             self._state = _stored(self._position, None)
-        for x in self._state, self._key:
-            if x is not None:
-                trace.adopt(x)
-        self._state += arange(2)
-        return self._state[0], self._state[1] - 1
+        if self._key is not None:
+            trace.adopt(self._key)
+        state = trace.adopt(self._state)
+        # The seed stays, and the count rises.
+        state += arange(2)
+        return state[0], state[1] - 1
 
     def _draw(self, name: str, size: Sizes | None, *operands: Operand, **attributes: Any) -> Tensor:
         attributes |= {"shape": _shape(size), "device": self._device}
