@@ -44,6 +44,15 @@ def grouped_linear(x: TensorType, weight: TensorType, starts: TensorType) -> Ten
     return TensorType((x.shape[0], width), whole.dtype)
 
 
+def grouped_outer(a: TensorType, b: TensorType, starts: TensorType) -> TensorType:
+    """For each g, a[rows].T @ b[rows] over rows starts[g] to starts[g + 1] of a[M, N], b[M, K]."""
+    expect_rank("a", a, 2)
+    expect_rank("b", b, 2)
+    expect_shape("b", b, (a.shape[0], b.shape[1]))
+    _expect_indices("the starts", starts, rank=1)
+    return TensorType((starts.shape[0] - 1, a.shape[1], b.shape[1]), a.dtype)
+
+
 def reduce_segments(x: TensorType, firsts: TensorType, ends: TensorType) -> TensorType:
     """One row for each x[firsts[b] : ends[b]], of which none is empty."""
     expect_rank("x", x, 2)
