@@ -60,6 +60,21 @@ def test_generate_applies_the_chat_template_unless_raw(run, folder):
     assert run("generate", folder, PROMPT, "--max-tokens", 9, "--raw") == (0, raw + "\n", "")
 
 
+def test_a_chat_template_gets_its_own_variables(run, tmp_path):
+    template = "{{ 'think' if enable_thinking is not false else mood }}"
+    (save_llama(tmp_path) / "chat_template.jinja").write_text(template)
+    flags = ["--template-variable=enable_thinking=false", "--template-variable=mood=be terse"]
+    for given, length in [([], 5), (flags, 8)]:
+        output = run("generate", tmp_path, PROMPT, "--max-tokens=1", "--json", *given)[1]
+        assert json.loads(output)["prompt_tokens"] == length
+    assert "enable_thinking=false" in run("generate", tmp_path, PROMPT, "--template-variable=a")[0]
+
+
+def test_a_chat_with_its_input_closed_gives_one_message(run, folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    assert "Standard input is closed" in run("chat", folder)[0]
+
+
 def test_json_holds_the_completion_and_its_timings(run, folder):
     options = {"max_tokens": 9, "temperature": 1.5, "top_k": 40, "top_p": 0.9, "seed": 3}
     options |= {"min_p": 0.1, "repetition_penalty": 1.2, "presence_penalty": 1, "logprobs": 2}

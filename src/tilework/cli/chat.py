@@ -1,7 +1,7 @@
 """`tilework chat`. Only the replies go to stdout."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from tilework import llm
@@ -25,6 +25,7 @@ def chat(
     draft: shared.Draft = None,
     speculate: shared.Speculate = True,
     system: shared.System = None,
+    template_variable: shared.TemplateVariable = None,
     max_tokens: shared.MaxTokens = 2048,
     temperature: shared.Temperature = None,
     top_k: shared.TopK = None,
@@ -39,15 +40,21 @@ def chat(
     ignore_eos: shared.IgnoreEos = False,
 ) -> None:
     """Talk with a language model. Ctrl-C stops a reply, and Ctrl-D ends the chat."""
+    if sys.stdin is None:
+        raise ArgumentError("Standard input is closed. Open it, or use `tilework generate`.")
     model, options = shared.prepare(locals())
     if model.chat_template is None:
         raise ArgumentError(f"{name} has no chat template. Use `tilework generate` with it.")
     opening, history = shared.opening(system), _Messages()
     limit = model.context - min(max_tokens, model.context // 4)
+
+    def length(turns: _Messages) -> int:
+        return len(model.encode([*opening, *turns], options["template_variables"]))
+
     is_terminal, has_refused = sys.stdin.isatty() and sys.stdout.isatty(), False
     for line in _lines(is_terminal):
         try:
-            turns = _fitted(model, opening, [*history, {"role": "user", "content": line}], limit)
+            turns = _fitted(length, [*history, {"role": "user", "content": line}], limit)
             stream = model.stream([*opening, *turns], **options)
         except ArgumentError as error:
             _note(f"Error: {error}")
@@ -79,10 +86,10 @@ def _lines(is_terminal: bool) -> Iterator[str]:
         print()
 
 
-def _fitted(model: llm.Model, opening: _Messages, turns: _Messages, limit: int) -> _Messages:
+def _fitted(length: Callable[[_Messages], int], turns: _Messages, limit: int) -> _Messages:
     """The latest turns. To forget any makes the rest run again, so it forgets many at once."""
-    if len(model.encode([*opening, *turns])) > limit:
-        while len(turns) > 1 and len(model.encode([*opening, *turns])) > limit * 2 // 3:
+    if length(turns) > limit:
+        while len(turns) > 1 and length(turns) > limit * 2 // 3:
             turns = turns[2:]
     return turns
 

@@ -26,6 +26,7 @@ def generate(
     draft: shared.Draft = None,
     speculate: shared.Speculate = True,
     system: shared.System = None,
+    template_variable: shared.TemplateVariable = None,
     max_tokens: shared.MaxTokens = 512,
     temperature: shared.Temperature = None,
     top_k: shared.TopK = None,

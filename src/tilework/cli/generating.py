@@ -1,6 +1,7 @@
 """The options that `generate` and `chat` share, and what becomes of them."""
 
 import inspect
+import json
 from collections.abc import Mapping
 from typing import Annotated, Any, cast
 
@@ -30,6 +31,9 @@ MaxTokens = Annotated[int, Option(help="The most tokens to generate.")]
 Stop = Annotated[list[str] | None, Option(help="End before this text. Repeatable.")]
 IgnoreEos = Annotated[bool, Option("--ignore-eos", help="Go on past end tokens.")]
 System = Annotated[str | None, Option(help="A system prompt.")]
+TemplateVariable = Annotated[
+    list[str] | None, Option(help="For the chat template, as in enable_thinking=false. Repeatable.")
+]
 
 Temperature = Annotated[float | None, _sampling("0 always takes the likeliest token.")]
 TopK = Annotated[int | None, _sampling("Sample among this many tokens.")]
@@ -46,6 +50,7 @@ def prepare(given: Mapping[str, Any]) -> tuple[llm.Model, GenerationArguments]:
     """The model and the generation options that a command's arguments, by name, ask for."""
     arguments = {name: given.get(name) for name in GenerationArguments.__annotations__}
     arguments["logit_bias"] = dict(map(_parse_bias, given["logit_bias"] or ())) or None
+    arguments["template_variables"] = dict(map(_parse_variable, given["template_variable"] or ()))
     options = cast(GenerationArguments, arguments)
     # A mistake should show before a download, not after it.
     GenerationOptions().updated(options)
@@ -56,6 +61,19 @@ def prepare(given: Mapping[str, Any]) -> tuple[llm.Model, GenerationArguments]:
 
 def opening(system: str | None) -> list[dict[str, str]]:
     return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _parse_variable(text: str) -> tuple[str, Any]:
+    """The value is JSON, or Python's spelling of a truth value, or else a string."""
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise ArgumentError(
+            f"--template-variable is {text!r}. Write it as in enable_thinking=false."
+        )
+    try:
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value
 
 
 def _parse_bias(text: str) -> tuple[int, float]:

@@ -10,6 +10,13 @@ from pathlib import Path, PurePosixPath
 
 from tilework.errors import ArgumentError, NotFoundError
 from tilework.formats import gguf
+from tilework.formats.adapters import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    Adapted,
+    is_adapter,
+    read_adapter_config,
+)
 from tilework.formats.checkpoint import CONFIG, SMALL_FILES, TOKENIZER, Checkpoint
 from tilework.runtime import DiskCache
 
@@ -56,7 +63,31 @@ def open_checkpoint(
 
     A GGUF file in a folder or a repository is named after a colon, in full or by its quantization.
     Before weights are downloaded, `vet` sees the other files, and may refuse them by raising.
+    A LoRA adapter comes with the base model that it names.
     """
+    found = _open(name, revision, vet)
+    if not is_adapter(found.folder) or _is_whole(found):
+        return found
+    config = read_adapter_config(found.folder)
+    try:
+        return Adapted(found.folder, _open(config.base_model_name_or_path, config.revision, vet))
+    except NotFoundError as error:
+        raise NotFoundError(
+            f"Cannot find the base model that {found.folder / ADAPTER_CONFIG} names. {error}"
+        ) from error
+
+
+def portable_name(name: str | os.PathLike[str]) -> str:
+    """A name that means the same model from any working directory."""
+    place, tag = _split(os.fspath(name))
+    if os.path.exists(path := os.path.expanduser(place)):
+        place = os.path.abspath(path)
+    return place if tag is None else f"{place}:{tag}"
+
+
+def _open(
+    name: str | os.PathLike[str], revision: str | None, vet: Callable[[Checkpoint], object]
+) -> Checkpoint:
     if not isinstance(name, str | os.PathLike):
         raise ArgumentError(f"The model is given as {name!r}. Give its name, or its path.")
     if not isinstance(revision, str | None):
@@ -129,7 +160,8 @@ def _cached(hub_cache: bytes, name: str, tag: str | None, revision: str) -> Chec
     reference = repository / "refs" / revision
     commit = reference.read_text().strip() if os.path.isfile(reference) else revision
     folder = repository / "snapshots" / commit
-    if tag is None and os.path.exists(folder / TOKENIZER) and _is_whole(Checkpoint(folder)):
+    is_model = os.path.exists(folder / TOKENIZER) and _is_whole(Checkpoint(folder))
+    if tag is None and (is_model or (is_adapter(folder) and (folder / ADAPTER_WEIGHTS).exists())):
         return Snapshot(folder, name, folder)
     # Without a tag, a GGUF file is meant only if the repository was seen to hold nothing else.
     if (file := DiskCache.instance().get(_choice_key(name, tag, commit))) is not None:
@@ -149,7 +181,7 @@ def _download(
     name: str, tag: str | None, revision: str, vet: Callable[[Checkpoint], object]
 ) -> Checkpoint:
     if tag is None:
-        folder = _fetch(name, revision, SMALL_FILES)
+        folder = _fetch(name, revision, [*SMALL_FILES, ADAPTER_CONFIG])
         checkpoint = Snapshot(folder, name, folder)
         if checkpoint.source(CONFIG).exists():
             vet(checkpoint)
@@ -157,6 +189,10 @@ def _download(
             _fetch(name, folder.name, checkpoint.weight_names())
             if checkpoint.has_weights():
                 return checkpoint
+        if is_adapter(folder):
+            read_adapter_config(folder)
+            _fetch(name, folder.name, [ADAPTER_WEIGHTS])
+            return checkpoint
 
     file = gguf.choose(_list(name, revision), tag, name)
     folder = _fetch(name, revision, gguf.parts_of(file))

@@ -2,20 +2,19 @@
 
 import math
 import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
-from typing import Annotated, Any, BinaryIO
+from typing import Annotated, Any
 
 import msgspec
 
 from tilework.dtypes import DType
 from tilework.errors import FormatError
 from tilework.formats.stored import StoredTensor
-from tilework.formats.text_files import REPAIR, unreadable, unwritable
+from tilework.formats.text_files import REPAIR, replacing, unreadable
 
 METADATA_KEY = "__metadata__"
 _LENGTH_BYTES, _LONGEST_HEADER = 8, 100_000_000
@@ -116,26 +115,6 @@ def write_file(
         header[name] = _Entry(_NAMES[dtype], shape, (start, position))
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % _LENGTH_BYTES)
-    try:
-        with _replacing(path) as file:
-            file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-            file.writelines(map(read, order))
-    except OSError as error:
-        raise unwritable(path, error) from error
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place and the permissions of `path` once it is complete."""
-    path = Path(os.path.realpath(path))
-    if path.exists() and not path.is_file():
-        raise OSError(0, "It is not an ordinary file")
-    partial = path.with_name(f".{os.urandom(8).hex()}.partial")
-    try:
-        with partial.open("xb") as file:
-            if path.exists():
-                shutil.copymode(path, partial)
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+        file.writelines(map(read, order))

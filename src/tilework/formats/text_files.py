@@ -2,9 +2,12 @@
 
 import errno
 import json
-from collections.abc import Mapping
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, TypeVar
 
 import msgspec
 
@@ -13,6 +16,8 @@ from tilework.errors import FileError, FormatError, NotFoundError, UnsupportedEr
 T = TypeVar("T")
 
 REPAIR = "Download or copy the file again."
+# The ending of a file that is still being written.
+PARTIAL = ".partial"
 
 
 def read_text(path: Path) -> str:
@@ -52,6 +57,28 @@ def refuse_settings(
                 f"{where} sets {name} to {settings[name]!r}, which is not supported and would "
                 "change the results. Choose a checkpoint without it."
             )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """A new file that takes the place and the permissions of `path` once it is on the disk."""
+    target = Path(os.path.realpath(path))
+    partial = target.parent / f".{os.urandom(8).hex()}{PARTIAL}"
+    try:
+        if target.exists() and not target.is_file():
+            raise OSError(0, "It is not an ordinary file")
+        try:
+            with partial.open("xb") as file:
+                if target.exists():
+                    shutil.copymode(target, partial)
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            partial.replace(target)
+        finally:
+            partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise unwritable(path, error) from error
 
 
 def unreadable(path: Path, error: OSError) -> NotFoundError:

@@ -54,18 +54,22 @@ class ChatTemplate:
     source: str
     special_tokens: Mapping[str, str]
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The conversation so far, and the opening of the assistant's reply."""
-        messages = [_as_text(message, index) for index, message in enumerate(messages)]
+    def render(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any] | None = None,
+        *,
+        opens_reply: bool = True,
+    ) -> str:
+        """The conversation so far, and the opening of the assistant's reply.
+
+        `variables` are the template's own, such as `enable_thinking` or `tools`.
+        """
+        messages = [as_text(message, index) for index, message in enumerate(messages)]
         template = _compile(self.source)
+        given = {"tools": None, "documents": None, **self.special_tokens, **(variables or {})}
         try:
-            text = template.render(
-                messages=messages,
-                add_generation_prompt=True,
-                tools=None,
-                documents=None,
-                **self.special_tokens,
-            )
+            text = template.render(given, messages=messages, add_generation_prompt=opens_reply)
         except Exception as error:  # A template is a program, and may fail in any way.
             raise ArgumentError(
                 f"The model's chat template refused the messages: {error}. "
@@ -79,7 +83,7 @@ class ChatTemplate:
         return text
 
 
-def _as_text(message: Message, index: int) -> Message:
+def as_text(message: Message, index: int) -> Message:
     """Most templates would print a list of parts as Python writes it."""
     content = message.get("content")
     if isinstance(content, list):

@@ -84,7 +84,7 @@ def convert(
     if calibrated and sequences:
         *firsts, tokens = accumulate(map(len, sequences), initial=0)
         last = None
-        for name, x in matrix_inputs(source.model, source.read, sequences, DType.BF16):
+        for name, x in matrix_inputs(source.model, source.read_base, sequences, DType.BF16):
             if name in calibrated:
                 # Matrices that share their inputs come one after another.
                 if last is not x:

@@ -85,7 +85,9 @@ class Model:
         request.logits = np.empty(0, np.float32)
         return logits
 
-    def encode(self, prompt: Prompt) -> list[int]:
+    def encode(
+        self, prompt: Prompt, template_variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """The token ids that `generate` starts from."""
         if isinstance(prompt, str):
             return self.tokenizer.encode(prompt)
@@ -95,7 +97,8 @@ class Model:
         if self.chat_template is None:
             raise ArgumentError("This model has no chat template. Pass the prompt as plain text.")
         # A template writes the start token itself, if the model wants one.
-        return self.tokenizer.encode(self.chat_template.render(items), add_special_tokens=False)
+        text = self.chat_template.render(items, template_variables)
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationArguments]) -> Completion:
         """Continue raw text or token ids, or answer chat messages. See `GenerationOptions`."""
@@ -139,7 +142,8 @@ class Model:
         return options
 
     def _start(self, prompt: Prompt, options: GenerationOptions, inbox: Inbox) -> Generation:
-        tokens, stops = self._checked(self.encode(prompt), room=1), options.stops()
+        tokens = self._checked(self.encode(prompt, options.template_variables), room=1)
+        stops = options.stops()
         request = Request(
             tokens,
             min(len(tokens) + options.max_tokens, self.context),

@@ -80,6 +80,7 @@ class GenerationArguments(TypedDict, total=False):
     stop: str | Sequence[str] | None
     ignore_eos: bool | None
     cancel: threading.Event | None
+    template_variables: Mapping[str, Any] | None
 
 
 _LARGEST, _LEAST = DType.FP32.max, 2.0**-126
@@ -125,6 +126,8 @@ class GenerationOptions:
     ignore_eos: bool = False
     # Setting it, from any thread, ends the generation.
     cancel: threading.Event | None = None
+    # What the chat template reads besides the messages, such as Qwen 3's `enable_thinking`.
+    template_variables: Mapping[str, Any] = field(default_factory=dict)
 
     def updated(self, arguments: GenerationArguments) -> "GenerationOptions":
         known = GenerationArguments.__annotations__
@@ -158,6 +161,10 @@ class GenerationOptions:
         check_flag("ignore_eos", self.ignore_eos)
         if self.cancel is not None and not isinstance(self.cancel, threading.Event):
             raise ArgumentError(f"cancel is {self.cancel!r}. Pass a threading.Event.")
+        if not isinstance(self.template_variables, Mapping):
+            raise ArgumentError(
+                f"template_variables is {self.template_variables!r}. Map names to values."
+            )
 
     def stops(self) -> tuple[str, ...]:
         if self.stop is None:

@@ -22,6 +22,7 @@ from tilework.llm.manifest import Manifest
 from tilework.llm.modes import WEIGHT_MODES, WeightMode
 from tilework.llm.step import PAGE_TOKENS, PAGES, STEP_INPUTS
 from tilework.models import LanguageModel, read_model
+from tilework.models.lora import DOWN, UP
 from tilework.nn.kv_cache import LayerCache, narrow_dtype
 from tilework.ops.registry import Precision
 from tilework.runtime import Device, default_device
@@ -128,4 +129,4 @@ def weight_types(
 
 
 def _is_matrix(model: LanguageModel, name: str, stored: StoredTensor) -> bool:
-    return len(stored.shape) == 2 and not name.endswith(model.unquantized_keys)
+    return len(stored.shape) == 2 and not name.endswith((*model.unquantized_keys, DOWN, UP))

@@ -12,7 +12,7 @@ import tilework.tensor as tw
 from tilework import nn
 from tilework.errors import FormatError, UnsupportedError
 from tilework.models.sources import Source
-from tilework.nn.kv_cache import LayerCache
+from tilework.nn.kv_cache import Attender
 from tilework.tensor import Tensor
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -45,14 +45,29 @@ class Architecture(nn.Module, ABC):
     config_type: ClassVar[type[Any]]
     # The endings of the keys of the matrices that checkpoints hold as [inputs, outputs].
     transposed_keys: ClassVar[tuple[str, ...]] = ()
+    # What the keys hold of the parts of a checkpoint that are not run, such as a vision tower.
+    foreign_parts: ClassVar[tuple[str, ...]] = ()
+
+    def is_foreign(self, key: str) -> bool:
+        return any(part in key for part in self.foreign_parts)
 
     def spellings(self, key: str) -> Iterator[str]:
         """What a checkpoint may call a tensor."""
         yield key
 
+    def saved_spelling(self, key: str) -> str:
+        """The one of those that transformers' modules go by."""
+        return key
+
     def sources(self, name: str, shape: tuple[int, ...]) -> Iterator[Source]:
-        """The ways in which a checkpoint may hold a parameter. The first is as one tensor."""
+        """The ways in which a checkpoint may hold a parameter.
+
+        The first is as one tensor, and the last is as transformers saves it.
+        """
         yield Source([name], shape, is_transposed=name.endswith(self.transposed_keys))
+
+    def saved_as(self, name: str, shape: tuple[int, ...]) -> Source:
+        return [*self.sources(name, shape)][-1]
 
 
 class LanguageModel(Architecture):
@@ -66,6 +81,8 @@ class LanguageModel(Architecture):
     geometry: Geometry
     lm_head: nn.Linear | None
     logit_cap: float | None = None
+    # Whether a gradient runs each layer again, rather than keep the layer's activations.
+    recomputes = False
 
     @abstractmethod
     def __init__(self, config: Any, *, extended: bool = False) -> None:
@@ -73,7 +90,7 @@ class LanguageModel(Architecture):
 
     @abstractmethod
     def __call__(
-        self, tokens: Tensor, positions: Tensor, caches: Sequence[LayerCache], rows: Tensor
+        self, tokens: Tensor, positions: Tensor, caches: Sequence[Attender], rows: Tensor
     ) -> Tensor:
         """The last hidden states [R, width] of tokens[rows], which the output layer takes."""
 
@@ -85,6 +102,9 @@ class LanguageModel(Architecture):
         """A checkpoint that was saved without a head lacks the first part."""
         yield key
         yield key.partition(".")[2]
+
+    def run(self, layer: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        return (tw.recompute(layer) if self.recomputes else layer)(*arguments)
 
     def capped(self, logits: Tensor) -> Tensor:
         """The model's logits, from the result of its output layer."""

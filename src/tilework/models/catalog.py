@@ -5,10 +5,12 @@ from typing import Any
 
 from tilework.dtypes import DType
 from tilework.errors import FormatError, UnsupportedError
+from tilework.formats.adapters import Adaptation
 from tilework.formats.checkpoint import Checkpoint
 from tilework.formats.stored import StoredTensor
 from tilework.formats.text_files import refuse_settings
 from tilework.ir import evaluate
+from tilework.models import lora
 from tilework.models.base import Architecture, LanguageModel
 from tilework.models.bert import Bert
 from tilework.models.distilbert import DistilBert
@@ -126,6 +128,8 @@ def read_model(
         embedding = _look_up(model, tensors, model.embedding_key)
         untie = embedding is not None and head.read() != embedding.read()
         model = build_model(checkpoint, extended=extended, untie=untie)
+    if scaling := checkpoint.config(Adaptation).scaling:
+        lora.adapt(model, lora.stored_ranks(model, tensors), scaling)
     return model, find_parameters(model, tensors)
 
 

@@ -17,7 +17,7 @@ from tilework.models.base import (
     wanted,
 )
 from tilework.models.rope import RopeConfig, read_rope
-from tilework.nn.kv_cache import LayerCache
+from tilework.nn.kv_cache import Attender
 from tilework.nn.rotary import Rotary
 from tilework.tensor import Tensor
 
@@ -102,7 +102,7 @@ class Attention(nn.Module):
         self.k_norm = head_norm(width, config.rms_norm_eps) if head_norm else None
         self.width, self.scale, self.window = width, scale, config.window(layer)
 
-    def __call__(self, x: Tensor, angles: Angles, cache: LayerCache) -> Tensor:
+    def __call__(self, x: Tensor, angles: Angles, cache: Attender) -> Tensor:
         tokens = x.shape[0]
         q, k, v = (
             projection(x).reshape(tokens, -1, self.width)
@@ -140,7 +140,7 @@ class Layer(nn.Module):
         self.post_attention_layernorm = norm(config.hidden_size, config.rms_norm_eps)
         self.mlp = mlp
 
-    def __call__(self, x: Tensor, angles: Angles, cache: LayerCache, rows: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, angles: Angles, cache: Attender, rows: Tensor | None) -> Tensor:
         x = wanted(x + self.self_attn(self.input_layernorm(x), angles, cache), rows)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -174,10 +174,10 @@ class Decoder(LanguageModel):
         return self.model.embed_tokens(tokens, dtype=tw.float32)
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, caches: Sequence[LayerCache], rows: Tensor
+        self, tokens: Tensor, positions: Tensor, caches: Sequence[Attender], rows: Tensor
     ) -> Tensor:
         x, layers = self.embed(tokens), self.model.layers
         angles = {rotary: rotary(positions) for rotary in dict.fromkeys(self.rotaries)}
         for layer, rotary, cache in zip(layers, self.rotaries, caches, strict=True):
-            x = layer(x, angles[rotary], cache, rows if layer is layers[-1] else None)
+            x = self.run(layer, x, angles[rotary], cache, rows if layer is layers[-1] else None)
         return self.model.norm(x)

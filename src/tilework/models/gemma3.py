@@ -10,7 +10,7 @@ from tilework import nn
 from tilework.models import decoder
 from tilework.models.base import Count, Positive, wanted
 from tilework.models.decoder import MLP, SLIDING, Angles, Attention, Decoder, WindowedConfig
-from tilework.nn.kv_cache import LayerCache
+from tilework.nn.kv_cache import Attender
 from tilework.tensor import Tensor
 
 
@@ -49,7 +49,8 @@ class Norm(nn.RMSNorm):
     """Its weight is stored less one."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        return nn.rms_norm(x, nn.loaded(self.weight).astype(tw.float32) + 1, eps=self.eps)
+        assert self.weight is not None and self.eps is not None
+        return nn.rms_norm(x, self.weight.astype(tw.float32) + 1, eps=self.eps)
 
 
 class Layer(decoder.Layer):
@@ -60,7 +61,7 @@ class Layer(decoder.Layer):
         self.pre_feedforward_layernorm = Norm(config.hidden_size, config.rms_norm_eps)
         self.post_feedforward_layernorm = Norm(config.hidden_size, config.rms_norm_eps)
 
-    def __call__(self, x: Tensor, angles: Angles, cache: LayerCache, rows: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, angles: Angles, cache: Attender, rows: Tensor | None) -> Tensor:
         attended = self.self_attn(self.input_layernorm(x), angles, cache)
         x = wanted(x + self.post_attention_layernorm(attended), rows)
         return x + self.post_feedforward_layernorm(self.mlp(self.pre_feedforward_layernorm(x)))
@@ -93,6 +94,7 @@ class MultimodalConfig(msgspec.Struct):
 
 class MultimodalGemma3(Gemma3):
     config_type = MultimodalConfig
+    foreign_parts = ("vision_tower.", "multi_modal_projector.")
 
     def __init__(self, config: MultimodalConfig, *, extended: bool = False) -> None:
         # transformers gives this model an output layer of its own, which caps nothing.
@@ -106,4 +108,7 @@ class MultimodalGemma3(Gemma3):
     def spellings(self, key: str) -> Iterator[str]:
         yield key
         yield f"language_model.{key}"
-        yield key.replace("model.", "model.language_model.", 1)
+        yield self.saved_spelling(key)
+
+    def saved_spelling(self, key: str) -> str:
+        return key.replace("model.", "model.language_model.", 1)

@@ -15,7 +15,7 @@ from tilework.models.base import (
     divide,
     wanted,
 )
-from tilework.nn.kv_cache import LayerCache
+from tilework.nn.kv_cache import Attender
 from tilework.tensor import Tensor
 
 
@@ -46,7 +46,7 @@ class Attention(nn.Module):
         if config.scale_attn_by_inverse_layer_idx:
             self.scale /= layer + 1
 
-    def __call__(self, x: Tensor, cache: LayerCache) -> Tensor:
+    def __call__(self, x: Tensor, cache: Attender) -> Tensor:
         qkv = self.c_attn(x).reshape(x.shape[0], 3, -1, self.width)
         attended = cache.attend(qkv[:, 0], qkv[:, 1], qkv[:, 2], scale=self.scale)
         return self.c_proj(attended.reshape(x.shape))
@@ -70,25 +70,17 @@ class Block(nn.Module):
         self.ln_2 = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
         self.mlp = MLP(config)
 
-    def __call__(self, x: Tensor, cache: LayerCache, rows: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, cache: Attender, rows: Tensor | None) -> Tensor:
         x = wanted(x + self.attn(self.ln_1(x), cache), rows)
         return x + self.mlp(self.ln_2(x))
 
 
-class Decoder(nn.Module):
+class Stack(nn.Module):
     def __init__(self, config: Config) -> None:
         self.wte = nn.Embedding(config.vocab_size, config.n_embd)
         self.wpe = nn.Embedding(config.n_positions, config.n_embd)
         self.h = [Block(config, layer) for layer in range(config.n_layer)]
         self.ln_f = nn.LayerNorm(config.n_embd, config.layer_norm_epsilon)
-
-    def __call__(
-        self, tokens: Tensor, positions: Tensor, caches: Sequence[LayerCache], rows: Tensor
-    ) -> Tensor:
-        x = self.wte(tokens, dtype=tw.float32) + self.wpe(positions, dtype=tw.float32)
-        for block, cache in zip(self.h, caches, strict=True):
-            x = block(x, cache, rows if block is self.h[-1] else None)
-        return self.ln_f(x)
 
 
 class GPT2(LanguageModel):
@@ -101,11 +93,15 @@ class GPT2(LanguageModel):
         self.geometry = Geometry(
             config.n_positions, config.n_layer, config.n_head, config.head_width
         )
-        self.transformer = Decoder(config)
+        self.transformer = Stack(config)
         head = nn.Linear(config.n_embd, config.vocab_size, bias=False)
         self.lm_head = None if config.tie_word_embeddings else head
 
     def __call__(
-        self, tokens: Tensor, positions: Tensor, caches: Sequence[LayerCache], rows: Tensor
+        self, tokens: Tensor, positions: Tensor, caches: Sequence[Attender], rows: Tensor
     ) -> Tensor:
-        return self.transformer(tokens, positions, caches, rows)
+        stack = self.transformer
+        x = stack.wte(tokens, dtype=tw.float32) + stack.wpe(positions, dtype=tw.float32)
+        for block, cache in zip(stack.h, caches, strict=True):
+            x = self.run(block, x, cache, rows if block is stack.h[-1] else None)
+        return stack.ln_f(x)

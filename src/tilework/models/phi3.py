@@ -6,6 +6,7 @@ from typing import Any
 from tilework.models import decoder
 from tilework.models.base import Count, Positive
 from tilework.models.decoder import MLP, Attention, Decoder, Layer
+from tilework.models.lora import DOWN, UP
 from tilework.models.sources import Source
 
 
@@ -52,7 +53,9 @@ class Phi3(Decoder):
         for whole, parts in self._fused.items():
             start = 0
             for part, rows in parts.items():
-                if name.endswith(f".{part}.weight"):
+                if name.endswith(f".{part}{DOWN}"):
+                    yield Source([name.replace(part, whole)], shape)
+                elif name.endswith((f".{part}.weight", f".{part}{UP}")):
                     stored = sum(parts.values()), shape[1]
                     yield Source([name.replace(part, whole)], stored, slice(start, start + rows))
                 start += rows

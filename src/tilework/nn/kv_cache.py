@@ -1,6 +1,7 @@
 """Attention over keys and values that are kept in pages, for a flat batch of tokens."""
 
 from dataclasses import dataclass
+from typing import Protocol
 
 from tilework.dtypes import DType
 from tilework.ir import Dim
@@ -13,6 +14,21 @@ def narrow_dtype(device: Device | None, width: int) -> DType:
     """The 16-bit type of pages that the device attends to fastest. Both are about as accurate."""
     instructions = device.target.dot_instructions if device and width % 2 == 0 else ()
     return DType.INT16 if any(each.lhs is DType.INT16 for each in instructions) else DType.FP16
+
+
+class Attender(Protocol):
+    """What a model's layer attends through: a `LayerCache`, or in training all keys at once."""
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        softcap: float | None = None,
+    ) -> Tensor: ...
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 
+import tilework.tensor as tw
 from tilework.dtypes import DType, ElementType
 from tilework.formats.checkpoint import Checkpoint
 from tilework.llm.calibration.text import Document, token_sequences
 from tilework.llm.chat import read_chat_template
 from tilework.llm.tokenizer import Tokenizer
 from tilework.models import read_model
+from tilework.models.lora import UP
 from tilework.models.sources import read_tensor
 from tilework.tensor import Tensor
 
@@ -22,6 +24,10 @@ class Source:
     def read(self, name: str) -> Tensor:
         x = read_tensor(self.stored[name])
         return x.T if self.is_transposed(name, x.dtype) else x
+
+    def read_base(self, name: str) -> Tensor:
+        """With adapters silent, weights round as they did when an adapter was trained over them."""
+        return tw.zeros_like(self.read(name)) if name.endswith(UP) else self.read(name)
 
     def is_transposed(self, name: str, dtype: ElementType) -> bool:
         return name.endswith(self.model.transposed_keys) and isinstance(dtype, DType)
