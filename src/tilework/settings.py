@@ -2,12 +2,16 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from tilework.errors import ArgumentError
 
 _DEFAULT_CACHE_BYTES = 20 * 10**9
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?:([kmgt])(i?))?b?", re.IGNORECASE)
+_thread_limit = ContextVar[int | None]("thread_limit", default=None)
 
 
 def cache_folder() -> Path:
@@ -50,8 +54,20 @@ def rocm_folder() -> Path:
     return Path(os.environ.get("ROCM_PATH") or "/opt/rocm")
 
 
+@contextmanager
+def thread_limit(count: int | None) -> Iterator[None]:
+    """Programs that this thread loads within this use `count` threads, if it is given."""
+    token = _thread_limit.set(count)
+    try:
+        yield
+    finally:
+        _thread_limit.reset(token)
+
+
 def threads() -> int:
     """`TILEWORK_THREADS`, or else the physical cores that affinity and container quota allow."""
+    if limit := _thread_limit.get():
+        return limit
     text = os.environ.get("TILEWORK_THREADS", "").strip()
     if not text:
         import loky

@@ -8,6 +8,7 @@ import pytest
 from checkpoints import save_llama
 from gguf_files import save_smallest, vector
 
+import tilework as tw
 from tilework.errors import ArgumentError, NotFoundError, UnsupportedError
 from tilework.formats.hub import open_checkpoint
 
@@ -55,6 +56,14 @@ def test_only_the_needed_files_are_downloaded(hub):
         (hub.source / name).touch()
     assert open_checkpoint("owner/model").tensors()
     assert set(hub.downloaded) == needed
+
+
+def test_an_adapter_on_the_hub_comes_with_its_base(hub, tmp_path):
+    base = hub.source.rename(tmp_path / "base")
+    tw.train.load(base, lora=True).save(hub.source)
+    for _ in range(2):
+        assert "model.layers.0.mlp.up_proj.lora_A.weight" in open_checkpoint("owner/lora").tensors()
+        shutil.rmtree(hub.source, ignore_errors=True)
 
 
 @pytest.mark.parametrize("revision", [None, "v2", COMMIT])

@@ -4,6 +4,7 @@ import typer
 
 from tilework.cli.chat import chat
 from tilework.cli.explain import explain
+from tilework.cli.finetune import finetune
 from tilework.cli.generate import generate
 from tilework.cli.profile import profile
 from tilework.cli.quantize import quantize
@@ -16,7 +17,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, quantize, devices, ops, explain):
+for command in (generate, chat, finetune, quantize, devices, ops, explain):
     app.command()(command)
 # A script's own options pass through.
 app.command(context_settings={"ignore_unknown_options": True})(profile)

@@ -4,7 +4,14 @@ from collections.abc import Iterable, Sequence
 from typing import Self
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
 from rich.table import Column, Table
 
 # A pipe has no width, and a line that is not wrapped can be searched.
@@ -31,11 +38,16 @@ class ProgressDisplay:
             BarColumn(),
             TaskProgressColumn(),
             TimeElapsedColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.description}", markup=False),
             console=console,
             transient=True,
             redirect_stdout=False,
             disable=not console.is_terminal,
+            # A step of training may take longer than the default.
+            speed_estimate_period=600,
         )
+        self.draws = console.is_terminal
         self._stage: str | None = None
         self._task = self._bars.add_task("")
 
@@ -45,11 +57,14 @@ class ProgressDisplay:
     def __exit__(self, *exception: object) -> None:
         self._bars.stop()
 
-    def __call__(self, stage: str, fraction: float | None) -> None:
+    def __call__(self, stage: str, fraction: float | None, detail: str = "") -> None:
         if stage != self._stage:
             self._stage = stage
-            self._bars.console.print(stage)
+            self.note(stage)
             self._bars.remove_task(self._task)
             self._task = self._bars.add_task("", total=None if fraction is None else 1)
             self._bars.start()
-        self._bars.update(self._task, completed=fraction)
+        self._bars.update(self._task, completed=fraction, description=detail)
+
+    def note(self, text: str) -> None:
+        self._bars.console.print(text, soft_wrap=True)
