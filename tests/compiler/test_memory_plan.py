@@ -4,6 +4,8 @@ import random
 
 import numpy as np
 import pytest
+import torch
+from conformance import assert_close
 from numpy.testing import assert_array_equal
 
 import tilework as tw
@@ -133,3 +135,25 @@ def test_a_sum_of_many_products_stores_none_of_them(plan):
     compilation = plan(lambda x, *weights: sum((x @ w for w in weights), x), *[SQUARE] * 9)
     assert [group.anchor is not None for group in compilation.groups] == [True] * 8
     assert peak_bytes(compilation) <= 2 * 256
+
+
+def test_an_activation_is_computed_again_rather_than_kept(plan):
+    def loss(weights, x):
+        for weight in weights:
+            x = nn.gelu(nn.linear(x, weight))
+        return tw.sum(x)
+
+    def gradients(x, *weights):
+        return tw.grad(loss)(weights, x)
+
+    compilation = plan(gradients, (8192, 64), *[(64, 64)] * 24)
+    assert peak_bytes(compilation) <= (24 + 10) * 4 * 8192 * 64
+
+    x, *weights = (np.float32(np.random.default_rng(n).normal(size=(n, 64))) for n in (8192, 64))
+    weights = [np.roll(weights[0], i, 0) / 6 for i in range(24)]
+    actual = tw.jit(gradients)(*map(tw.asarray, (x, *weights)))
+    y, *leaves = (torch.tensor(each).double().requires_grad_() for each in (x, *weights))
+    for weight in leaves:
+        y = torch.nn.functional.gelu(y @ weight.T)
+    for found, expected in zip(actual, torch.autograd.grad(y.sum(), leaves), strict=True):
+        assert_close(found.numpy(), expected.numpy(), 64 * float(expected.abs().max()))

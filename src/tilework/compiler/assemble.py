@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import partial
 
 from tilework import tile
-from tilework.compiler.fuse import Group, Step
+from tilework.compiler.groups import Group, Step
 from tilework.compiler.simplify import operand_dtype
 from tilework.dtypes import DType, ElementType, Quantized
 from tilework.ir import OperationIr, Scalar, Shape, TensorIr, TensorType, element_count, plain_dtype

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilework.compiler.context import Context
-from tilework.compiler.fuse import Group, Step
+from tilework.compiler.groups import Group, Step
 from tilework.compiler.pipeline import Compilation, Unit
 from tilework.compiler.simplify import FUSION
 from tilework.ir import Graph

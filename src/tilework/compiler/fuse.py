@@ -6,12 +6,13 @@ kernel, element for element, run inside that kernel as its epilogue.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from itertools import count
 from typing import NamedTuple
 
 from tilework.compiler.context import Context
-from tilework.compiler.order import Task, order_tasks
+from tilework.compiler.groups import Group, Step
+from tilework.compiler.order import order_groups
+from tilework.compiler.recompute import recompute_cheap_results
 from tilework.compiler.repeats import cheap_to_repeat
 from tilework.dtypes import Quantized
 from tilework.errors import CompileError
@@ -20,54 +21,6 @@ from tilework.ops import Element, Kernel, Reads
 
 # Bounds the depth to which tracing recurses, and the time that one kernel takes to compile.
 _LONGEST_CHAIN = 48
-
-
-@dataclass(eq=False)
-class Step:
-    """An operation with one result, and its implementation."""
-
-    op: OperationIr
-    implementation: Element | Kernel
-    # Whether each group that reads its result once should compute that for itself.
-    is_cheap: bool = False
-
-    @property
-    def result(self) -> TensorIr:
-        return self.op.results[0]
-
-
-@dataclass(eq=False)
-class Group:
-    """One launch. It writes the result of its last step, and holds at most one `Kernel`."""
-
-    steps: list[Step] = field(default_factory=list)
-    # The ids of the inputs whose elements each go only into the result's element of that number.
-    aligned: set[int] = field(default_factory=set)
-
-    @property
-    def result(self) -> TensorIr:
-        return self.steps[-1].result
-
-    @property
-    def anchor(self) -> tuple[Step, Kernel] | None:
-        kernels = (
-            (s, s.implementation) for s in self.steps if isinstance(s.implementation, Kernel)
-        )
-        return next(kernels, None)
-
-    @property
-    def inputs(self) -> list[TensorIr]:
-        made = {step.result.id for step in self.steps}
-        read = {x.id: x for step in self.steps for x in step.op.inputs() if x.id not in made}
-        return list(read.values())
-
-    @property
-    def updated(self) -> TensorIr | None:
-        """The input whose buffer the kernel must write."""
-        match self.anchor:
-            case step, Kernel(updates=int(position)):
-                return step.op.inputs()[position]
-        return None
 
 
 class _Use(NamedTuple):
@@ -91,9 +44,10 @@ def fuse(graph: Graph, context: Context) -> list[Group]:
     while cuts := {id for group in groups for id in _cuts(group, most_inputs)} - kept:
         kept |= cuts
         groups = _gather(steps, kept, successors)
-    order = order_tasks([Task(x.result, x.inputs) for x in groups], outputs, successors)
-    groups = _attach_epilogues([groups[place] for place in order], outputs, successors, most_inputs)
+    groups = order_groups(groups, outputs, successors)
+    groups = _attach_epilogues(groups, outputs, successors, most_inputs)
     ids = count(1 + max((x.id for x in (*graph.inputs, *(s.result for s in steps))), default=0))
+    groups = recompute_cheap_results(graph, groups, successors, ids)
     return [part for group in groups for part in _split_nibbles(group, ids, context)]
 
 

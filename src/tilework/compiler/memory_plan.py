@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tilework.compiler.fuse import Group
+from tilework.compiler.groups import LONG_WAIT, Group
 from tilework.dtypes import DType, storage_bytes
 from tilework.errors import CompileError
 from tilework.ir import (
@@ -63,6 +63,7 @@ class _Planner:
         self._written: set[int] = set()
         self._vacated: list[int] = []
         self._free: list[int] = []
+        self._last_reads = {x.id: place for place, group in enumerate(groups) for x in group.inputs}
 
     def launch(self, group: Group, op: OperationIr) -> None:
         slots, result = self.plan.slots, group.result
@@ -84,13 +85,14 @@ class _Planner:
         read, target = {slots[x.id] for x in op.inputs() if x.id in slots}, slots.get(result.id)
         waits = not self._written.isdisjoint(read) or target in self._read | self._written
         nbytes = storage_bytes(result.dtype, result.shape)
+        stays = self._last_reads.get(result.id, 0) - len(self.plan.waits) >= LONG_WAIT
         if target is None and isinstance(nbytes, int) and nbytes >= _LARGE_BYTES:
-            waits |= self._best(self._free + self._vacated, nbytes) in self._vacated
+            waits |= self._best(self._free + self._vacated, nbytes, stays) in self._vacated
         if waits:
             self._free += self._vacated
             self._read, self._written, self._vacated = set(), set(), []
         if target is None:
-            target = slots[result.id] = self._take(nbytes)
+            target = slots[result.id] = self._take(nbytes, stays)
         elif self._tenants.get(target) not in (None, *reusable):
             raise _must_copy(group, "the state that it replaces is still needed while it runs")
         self._tenants[target] = result.id
@@ -110,16 +112,16 @@ class _Planner:
                 if slot >= len(self.plan.buffers):
                     self._vacated.append(slot)
 
-    def _best(self, slots: list[int], nbytes: Dim) -> int | None:
+    def _best(self, slots: list[int], nbytes: Dim, stays: bool) -> int | None:
         """Of the nearest in size, the one that was vacated last, and so may be in the cache."""
         first, temporaries = len(self.plan.buffers), self.plan.temporaries
-        misfits = {slot: _misfit(temporaries[slot - first], nbytes) for slot in slots[::-1]}
+        misfits = {slot: _misfit(temporaries[slot - first], nbytes, stays) for slot in slots[::-1]}
         fitting = {slot: misfit for slot, misfit in misfits.items() if misfit is not None}
         return min(fitting, key=fitting.__getitem__, default=None)
 
-    def _take(self, nbytes: Dim) -> int:
+    def _take(self, nbytes: Dim, stays: bool) -> int:
         first, temporaries = len(self.plan.buffers), self.plan.temporaries
-        if (slot := self._best(self._free, nbytes)) is None:
+        if (slot := self._best(self._free, nbytes, stays)) is None:
             temporaries.append([nbytes])
             return first + len(temporaries) - 1
         self._free.remove(slot)
@@ -128,13 +130,13 @@ class _Planner:
         return slot
 
 
-def _misfit(sizes: list[Dim], nbytes: Dim) -> int | None:
+def _misfit(sizes: list[Dim], nbytes: Dim, stays: bool) -> int | None:
     """How ill a temporary that has held these sizes suits another, if it may serve at all."""
     fixed = [size for size in sizes if isinstance(size, int)]
     if fixed and isinstance(nbytes, int):
         # A small tenant would keep the next large one out.
-        is_wasteful = max(fixed) > max(_MOST_WASTE * nbytes, _LARGE_BYTES)
-        return None if is_wasteful else abs(max(fixed) - nbytes)
+        most = nbytes + nbytes // 8 if stays else max(_MOST_WASTE * nbytes, _LARGE_BYTES)
+        return None if max(fixed) > most else abs(max(fixed) - nbytes)
     if nbytes in sizes:
         return 0
     is_comparable = any(is_nonnegative(n - nbytes) or is_nonnegative(nbytes - n) for n in sizes)

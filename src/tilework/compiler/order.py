@@ -4,13 +4,9 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from graphlib import CycleError, TopologicalSorter
 from heapq import heappop, heappush
-from typing import NamedTuple
 
-from tilework.dtypes import storage_bytes
-from tilework.ir import TensorIr, evaluate, symbols
+from tilework.compiler.groups import Group, estimated_bytes
 
-# What a length that is not yet known is taken for.
-_UNKNOWN_LENGTH = 512
 _TINY_BYTES = 1 << 16
 # A tensor is small beside one that is this many times its size.
 _RATIO = 8
@@ -18,47 +14,41 @@ _RATIO = 8
 _WORTHWHILE = 0.9
 
 
-class Task(NamedTuple):
-    result: TensorIr
-    inputs: Sequence[TensorIr]
-
-
-def order_tasks(
-    tasks: Sequence[Task], outputs: Collection[int], successors: Mapping[int, int]
-) -> list[int]:
-    """Their places, in the order in which to run them.
-
-    By id, `successors` has the tensor that is written over another, once all else has read that.
-    """
-    orderer = _Orderer(tasks, outputs, successors)
+def order_groups(
+    groups: list[Group], outputs: Collection[int], successors: Mapping[int, int]
+) -> list[Group]:
+    """By id, `successors` has the tensor that is written over another once all have read that."""
+    orderer = _Orderer(groups, outputs, successors)
     try:
         plain = orderer.order(is_eager=False)
     except CycleError:
         # The memory plan reports the state that would have to be copied.
-        return list(range(len(tasks)))
+        return groups
     eager = orderer.order(is_eager=True)
-    return eager if orderer.peak(eager) < _WORTHWHILE * orderer.peak(plain) else plain
+    best = eager if orderer.peak(eager) < _WORTHWHILE * orderer.peak(plain) else plain
+    return [groups[place] for place in best]
 
 
 class _Orderer:
     def __init__(
-        self, tasks: Sequence[Task], outputs: Collection[int], successors: Mapping[int, int]
+        self, groups: list[Group], outputs: Collection[int], successors: Mapping[int, int]
     ) -> None:
-        places = {task.result.id: place for place, task in enumerate(tasks)}
+        results, inputs = [x.result for x in groups], [x.inputs for x in groups]
+        places = {x.id: place for place, x in enumerate(results)}
         # An output has its buffer from the start.
-        self._bytes = [0 if x.id in outputs else _estimate(x) for x, _ in tasks]
-        self._sources = [[places[x.id] for x in inputs if x.id in places] for _, inputs in tasks]
+        self._bytes = [0 if x.id in outputs else estimated_bytes(x) for x in results]
+        self._sources = [[places[x.id] for x in own if x.id in places] for own in inputs]
         self._readers = defaultdict[int, set[int]](set)
         self._before = {place: [*sources] for place, sources in enumerate(self._sources)}
-        for place, task in enumerate(tasks):
+        for place, own in enumerate(inputs):
             for source in self._sources[place]:
                 self._readers[source].add(place)
-            for x in task.inputs:
+            for x in own:
                 if (writer := places.get(successors.get(x.id, -1), place)) != place:
                     self._before[writer].append(place)
 
     def order(self, is_eager: bool) -> list[int]:
-        """An eager order hurries each task that frees memory, or brings that nearer at no cost."""
+        """An eager order hurries each group that frees memory, or brings that nearer at no cost."""
         sorter = TopologicalSorter(self._before)
         sorter.prepare()
         readers = {source: set(each) for source, each in self._readers.items()}
@@ -98,8 +88,3 @@ class _Orderer:
             reads.update(sources := self._sources[place])
             alive -= sum(self._bytes[x] for x in sources if reads[x] == len(self._readers[x]))
         return most
-
-
-def _estimate(x: TensorIr) -> int:
-    nbytes = storage_bytes(x.dtype, x.shape)
-    return evaluate(nbytes, dict.fromkeys(symbols(nbytes), _UNKNOWN_LENGTH))

@@ -5,7 +5,7 @@ from functools import cache
 
 from tilework import tile
 from tilework.compiler.context import Context
-from tilework.compiler.fuse import Group
+from tilework.compiler.groups import Group
 from tilework.dtypes import DType, ElementType, storage_bytes
 from tilework.ir import Dim, Shape
 from tilework.lower import choose_packing

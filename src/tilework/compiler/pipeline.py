@@ -7,7 +7,8 @@ from itertools import count
 from tilework.compiler.assemble import assemble
 from tilework.compiler.context import Context
 from tilework.compiler.cost import count_cost
-from tilework.compiler.fuse import Group, fuse
+from tilework.compiler.fuse import fuse
+from tilework.compiler.groups import Group
 from tilework.compiler.image_training import arrange_images
 from tilework.compiler.memory_plan import plan_memory
 from tilework.compiler.overlap import map_overlapping

@@ -46,6 +46,8 @@ class Kernel:
     takes_epilogue: bool = True
     # Whether it writes in tiles along the last axis, so that an epilogue can encode blocks.
     writes_rows: bool = False
+    # Whether it costs about as little as a copy, so that its result need not be kept for long.
+    is_one_pass: bool = False
     # The input whose buffer it updates. It is passed as `out`, and not again.
     updates: int | None = None
     # Whether it gets a copy of that input if the buffer is still needed. If not, that is an error.

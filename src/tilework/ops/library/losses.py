@@ -17,7 +17,7 @@ from tilework.ops.implementation import Decomposition, Implementation
 from tilework.ops.pattern import Either, Pattern, Through
 
 # With fewer rows, a product waits for its weight.
-_LEAST_ROWS = 512
+_LEAST_ROWS = 416
 _CHUNK_LOGITS = 1 << 24
 _SYMBOLIC_CHUNKS = 4
 # Of a symbolic number of rows, logits are worth avoiding if there are this many classes.

@@ -76,8 +76,8 @@ def _choose_softmax(op: OperationIr) -> Kernel | Decomposition:
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
     # A weight's formula, such as Gemma's 1 + weight, costs less in each row than as a launch.
-    "rms_norm": Kernel(rms_norm, streams=(1,), writes_rows=True),
-    "layer_norm": Kernel(layer_norm, writes_rows=True),
+    "rms_norm": Kernel(rms_norm, streams=(1,), writes_rows=True, is_one_pass=True),
+    "layer_norm": Kernel(layer_norm, writes_rows=True, is_one_pass=True),
     "softmax": PerOperation(_choose_softmax),
     "softmax_weights": pointwise(lambda x, peak: tile.exp(x - peak)),
 }
