@@ -1,4 +1,4 @@
-"""Functions beside PyTorch's own, with inputs that have broadcasts, repeats, ties and boundaries."""
+"""Functions beside PyTorch's, with inputs that have broadcasts, repeats, ties and boundaries."""
 
 import math
 from collections.abc import Callable
@@ -40,6 +40,10 @@ def of(name, *inputs, theirs=None, **options):
     return Case(ours, theirs, [*inputs], **options)
 
 
+def each(names, *inputs):
+    return {name: of(name, *inputs) for name in names.split()}
+
+
 ANY, UNIT = floats(-30, -2.5, -1, -0.3, 0, 0.4, 1, 3, 25), floats(-0.9, -0.5, 0, 0.2, 0.99)
 SMALL, POSITIVE = ANY[1:-1], floats(0.01, 0.5, 1, 2, 70)
 COLUMN, ROW = floats(-2, 0, 0.5, 1)[:, None], floats(-2, 0, 1, 3)
@@ -49,11 +53,11 @@ REPEATS, LINES = np.array([2, 0, 2, -1, 0]), np.array([[1, 1, 0], [3, 0, 3], [2,
 
 # fmt: off
 ELEMENTWISE = {
-    **{name: of(name, SMALL) for name in ["exp", "expm1", "erf", "sin", "cos", "tan", "sinh", "cosh"]},
-    **{name: of(name, ANY) for name in ["negative", "abs", "atan", "tanh", "asinh", "sigmoid", "silu", "relu"]},
-    **{name: of(name, POSITIVE) for name in ["log", "log1p", "log2", "log10", "sqrt", "rsqrt", "reciprocal"]},
-    **{name: of(name, UNIT) for name in ("asin", "acos", "atanh")},
-    **{name: of(name, COLUMN, ROW) for name in ["add", "subtract", "multiply", "maximum", "minimum"]},
+    **each("exp expm1 erf sin cos tan sinh cosh", SMALL),
+    **each("negative abs atan tanh asinh sigmoid silu relu", ANY),
+    **each("log log1p log2 log10 sqrt rsqrt reciprocal", POSITIVE),
+    **each("asin acos atanh", UNIT),
+    **each("add subtract multiply maximum minimum", COLUMN, ROW),
     "acosh": of("acosh", POSITIVE + 1),
     "gelu": of("gelu", ANY),
     "tanh gelu": Case(lambda x: nn.gelu(x, "tanh"),
@@ -194,8 +198,10 @@ REDUCTIONS = {
                              [TIES]),
     "cumulative_sum": both(lambda x: x.cumsum(0), normal(3, 4)),
     "cumulative_prod": both(lambda x: x.cumprod(1) + x.cumprod(0), ZEROS),
-    "cumulative_max": Case(lambda x: tw.cumulative_max(x, axis=1), lambda x: x.cummax(1)[0], [TIES]),
-    "cumulative_min": Case(lambda x: tw.cumulative_min(x, axis=1), lambda x: x.cummin(1)[0], [TIES]),
+    "cumulative_max": Case(lambda x: tw.cumulative_max(x, axis=1), lambda x: x.cummax(1)[0],
+                           [TIES]),
+    "cumulative_min": Case(lambda x: tw.cumulative_min(x, axis=1), lambda x: x.cummin(1)[0],
+                           [TIES]),
     "sort": Case(lambda x: tw.sort(x, descending=True),
                  lambda x: x.sort(descending=True, stable=True)[0], [TIES]),
     "top_k": Case(lambda x: tw.top_k(x, 2, axis=0)[0], lambda x: x.topk(2, 0)[0], [normal(4, 3)]),
@@ -229,7 +235,8 @@ LONG_ROWS = {
     "softmax": Case(lambda x: nn.softmax(x, 0), lambda x: x.softmax(0), [normal(200, 2)]),
     "log_softmax": Case(lambda x: nn.log_softmax(x, 0), lambda x: x.log_softmax(0),
                         [normal(200, 2)]),
-    "layer_norm": Case(nn.layer_norm, lambda x: functional.layer_norm(x, x.shape), [normal(1 << 17)]),
+    "layer_norm": Case(nn.layer_norm, lambda x: functional.layer_norm(x, x.shape),
+                       [normal(1 << 17)]),
 }
 # fmt: on
 

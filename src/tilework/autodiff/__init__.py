@@ -1,4 +1,4 @@
-"""Reverse-mode differentiation, from a graph to graphs. Rules are written in ordinary operations."""
+"""Reverse-mode differentiation, from a graph to graphs, by rules in ordinary operations."""
 
 from tilework.autodiff.linearization import Linearization, linearize
 from tilework.autodiff.rule import Entry, Refusal, Use

@@ -69,7 +69,7 @@ def _over_radius_squared(numerator: Node, a: Node, b: Node) -> Node:
 
 
 _pow_of_tensors = _by_partials(
-    lambda g, y, a, b: where(b == 0, 0.0, g * b * a ** (b - 1)),
+    lambda g, y, a, b: where(b == 0, 0.0, g * b * a ** where(b == 0, 1.0, b - 1)),
     lambda g, y, a, b: g * where((a == 0) & (b >= 0), 0.0, y * _of("log", a)),
 )
 

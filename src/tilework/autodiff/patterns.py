@@ -35,7 +35,7 @@ def fuse_patterns(graph: Graph) -> Graph:
     graph = _with(graph, map(_fuse_subgraphs, graph.operations))
     # A fused operation may be part of another pattern.
     while fused := _fused(graph, metas):
-        graph = _with(graph, (fused.get(op.results[0].id, op) for op in graph.operations))
+        graph = _with(graph, (fused.get(op.results, op) for op in graph.operations))
         graph = rewrite(rewrite(graph, _arrange), _as_layer)
     return graph
 
@@ -50,10 +50,10 @@ def _fuse_subgraphs(op: OperationIr) -> OperationIr:
     return replace(op, subgraphs=tuple(map(fuse_patterns, op.subgraphs)))
 
 
-def _fused(graph: Graph, metas: Sequence[FusedOpMeta]) -> dict[int, Custom]:
-    """By the id of its result, each operation that can replace a match."""
+def _fused(graph: Graph, metas: Sequence[FusedOpMeta]) -> dict[object, Custom]:
+    """By its results, each operation that can replace a match."""
     return {
-        match.root.results[0].id: Custom(
+        match.root.results: Custom(
             match.meta.name, match.inputs, match.root.results, Attributes(match.attributes)
         )
         for match in find_matches(graph, metas, INFERENCE_VARIANT, lambda *_: True)

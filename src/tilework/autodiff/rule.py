@@ -133,5 +133,5 @@ def positions(like: Node, axis: int) -> Node:
 
 
 def after(x: Node, signal: Node) -> Node:
-    """`x`, as a value that the compiler takes for a new one, and reads only once `signal` is made."""
+    """`x`, which the compiler takes for a new value, and reads only once `signal` is made."""
     return x.apply("barrier", x, x.apply("stop_gradient", signal))

@@ -236,7 +236,7 @@ def swap_dims(x: TensorType, *, axes: Axes) -> TensorType:
 
 
 def barrier(x: TensorType, signal: TensorType) -> TensorType:
-    """`x`, which the compiler takes for a new tensor that cannot be read before `signal` is made."""
+    """`x`, as a new tensor that the compiler does not read before `signal` is made."""
     return x
 
 

@@ -21,7 +21,7 @@ from tilework.tensor.lazy.stream import Value
 from tilework.tensor.lazy.tape import Entry, Tape, excerpt, taping
 from tilework.tensor.lazy.values import by_id
 from tilework.tensor.namespace.creation import asarray
-from tilework.tensor.subjects import LEAVES, Arrangement, Subjects
+from tilework.tensor.subjects import LEAVES, Arrangement, Subjects, Trainable
 from tilework.tensor.tensor import Tensor, apply
 
 __all__ = ["grad", "recompute", "stop_gradient", "value_and_grad", "vjp"]
@@ -64,8 +64,12 @@ def vjp(function: Callable[..., Any], /, *arguments: Any, has_aux: bool = False)
 
 
 def stop_gradient(x: Result, /) -> Result:
-    """A tensor, or a container of them, with the same values and through which no gradient flows."""
+    """The same tensor, or container of them, but no gradient flows through it."""
     leaves, structure = trees.flatten(x, Tensor)
+    if any(isinstance(y, Trainable) for y in trees.statics(structure)):
+        raise DTypeError(
+            "`stop_gradient` takes tensors. Give it a module's result, or `freeze` it."
+        )
     stopped = (
         apply("stop_gradient", y) if plain_dtype(y.dtype).is_float else y.copy() for y in leaves
     )

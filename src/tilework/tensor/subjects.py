@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -18,13 +18,11 @@ from tilework.tensor.tensor import Tensor, apply
 LEAVES = Tensor, float, np.floating, np.ndarray
 
 
-class _ModuleType(type):
-    def __instancecheck__(cls, x: object) -> bool:
-        return hasattr(type(x), "trainable_parameters")
+@runtime_checkable
+class Trainable(Protocol):
+    """A module, which this layer cannot name."""
 
-
-class _Module(metaclass=_ModuleType):
-    """Whatever has the method `trainable_parameters`, which gives tensors by name."""
+    def trainable_parameters(self) -> dict[str, Tensor]: ...
 
 
 class Arrangement(NamedTuple):
@@ -48,7 +46,7 @@ class Subjects:
     def __init__(self, arguments: Sequence[Any], positions: Sequence[int]) -> None:
         self._arguments, self._positions = arguments, _checked(positions, len(arguments))
         chosen = [arguments[position] for position in self._positions]
-        self._leaves, structure = trees.flatten(chosen, (*LEAVES, _Module))
+        self._leaves, structure = trees.flatten(chosen, (*LEAVES, Trainable))
         device = next((x.device for x in trees.flatten(arguments, Tensor)[0]), None)
 
         self._tensors: list[Tensor] = []

@@ -140,12 +140,15 @@ class Tensor(Methods):
             )
         if self.device is None or self.device is (target := get_device(device)):
             return self.copy()
+        self._expect_no_gradient("another device")
+        return Tensor(_copy_value(self.value, target))
+
+    def _expect_no_gradient(self, destination: str) -> None:
         if self.value.tape is not None and plain_dtype(self.dtype).is_float:
             raise UnsupportedError(
-                "A gradient cannot pass from one device to another. Move the tensor before the "
-                "call, or copy just its values with `asarray(x.numpy(), device=...)`."
+                f"A gradient cannot follow a tensor to {destination}. Convert it before the call, "
+                "or take its values as a constant with `x.numpy()`."
             )
-        return Tensor(_copy_value(self.value, target))
 
     def surrender(self) -> Buffer:
         """End this tensor, and return its bytes in a buffer that may be overwritten."""
@@ -204,6 +207,7 @@ class Tensor(Methods):
         return self.numpy().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        self._expect_no_gradient("NumPy")
         array: Array = sibling("exchange").to_numpy(self, dtype, copy)
         return array
 
@@ -224,6 +228,7 @@ class Tensor(Methods):
         dl_device: Any = None,
         copy: bool | None = True,
     ) -> Any:
+        self._expect_no_gradient("another library")
         return sibling("exchange").to_dlpack(
             self, stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
         )

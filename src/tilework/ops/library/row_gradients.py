@@ -22,7 +22,7 @@ from tilework.ops.implementation import Decomposition, Implementation, Kernel, P
 from tilework.ops.library.norms import LONGEST_ROW, is_too_long, mean
 from tilework.tile import Ref, Tile, widen
 
-# So many rows stay in the cache from when their statistics are taken until their columns are summed.
+# So many rows stay in the cache between taking their statistics and summing their columns.
 _PART = 32
 
 

@@ -77,7 +77,7 @@ def _flat_nonzero(blocking: Blocking, mask: Node, *, shape: Shape) -> Node:
 
 @tile.kernel
 def recurrence(out: Ref, factors: Ref, terms: Ref, *, axis: int) -> None:
-    """out[k] = terms[k] + factors[k] * out[k - 1] along `axis`, as a running product's gradient is."""
+    """out[k] = terms[k] + factors[k] * out[k - 1] along `axis`, for products' gradients."""
     out, factors, terms = (x.reshape(around(out.shape, axis)) for x in (out, factors, terms))
     for outer, inner in tile.grid(out.shape[0], out.shape[2]):
         carry = tile.var((outer, inner), tile.astype(0, plain_dtype(out.dtype)))

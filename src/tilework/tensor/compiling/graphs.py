@@ -14,7 +14,7 @@ from tilework.tensor.tensor import Tensor, expect_tensor
 
 
 def call_graph(graph: Graph, arguments: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Inside a trace or a gradient its operations are recorded. Otherwise it runs, as one Program."""
+    """Inside a trace or a gradient its operations are recorded. Else it runs, as one Program."""
     types = tuple([expect_tensor(x).type for x in arguments])
     if stream.is_building():
         return _record(graph, arguments)

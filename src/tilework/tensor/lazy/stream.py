@@ -95,7 +95,7 @@ _local = _Local()
 
 
 def is_building() -> bool:
-    """Whether operations are being recorded for a trace or a gradient, so that none runs unasked."""
+    """Whether operations are recorded for a trace or a gradient, so that none runs unasked."""
     return tracing.get() or taping.get() is not None
 
 
