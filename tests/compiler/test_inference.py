@@ -202,3 +202,22 @@ def test_a_written_network_opens_again(tmp_path):
         opened(tw.ones((2, 8, 50)))
     with pytest.raises(ArgumentError, match="'fp32', 'bf16', 'int8'"):
         network.freeze(precision="half")
+
+
+def test_a_scale_that_broadcasts_one_channel_to_many_is_not_folded():
+    def spread(F, x, weight):
+        return [F.conv2d(x, weight(1, 3, 3, 3)) * weight(1, 6, 1, 1)]
+
+    network = Network(spread, 1, 3, 8, 8)
+    network.check(network.freeze())
+
+
+def test_an_outlier_does_not_coarsen_a_residual_stream():
+    def block(F, x, weight):
+        stream = F.relu(x)
+        return [F.linear(stream, weight(256, 256)) * 1e-4 + stream]
+
+    network, x = Network(block, 8, 256), normal(8, 256)
+    x[:, 0] = 1000
+    (actual,) = network.freeze(precision="int8")(tw.asarray(x))
+    np.testing.assert_allclose(actual.numpy(), network.expected(x)[0], atol=1e-3)

@@ -98,7 +98,7 @@ def fold_into_convolutions(graph: Graph, argument_count: int) -> Graph:
             image, other = op.operands[side], op.operands[1 - side]
             if isinstance(image, Scalar) or isinstance(other, Scalar):
                 continue
-            if image.id in filters and uses[image.id] == 1 and is_per_channel(other, result):
+            if image.id in filters and uses[image.id] == 1 and is_per_channel(other, image):
                 # A narrower weight would be rounded a second time.
                 if plain_dtype(result.dtype).bits < 32:
                     break

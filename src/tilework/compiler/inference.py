@@ -49,8 +49,8 @@ def _merge_permutations(graph: Graph) -> Graph:
 def _store_narrowed_only(graph: Graph, context: Context) -> Graph:
     """Once an activation is narrowed for a product, a residual connection reads that copy too.
 
-    Narrowing is then an epilogue, and the wide tensor never reaches memory. A norm's result is
-    left alone, as transformers' have outliers.
+    Narrowing is then an epilogue, and the wide tensor never reaches memory. Only images are
+    treated so, and no norm's result, as transformers' activations have outliers.
     """
     factors: set[int] = set()
     formulas: set[int] = set()
@@ -58,7 +58,7 @@ def _store_narrowed_only(graph: Graph, context: Context) -> Graph:
         match context.implementation(op):
             case Kernel(weights=weights):
                 factors.update(op.inputs()[position].id for position in weights.values())
-            case Element(is_free=False):
+            case Element(is_free=False) if len(op.results[0].shape) > 3:
                 formulas.add(op.results[0].id)
     narrowed: dict[int, Node] = {}
 
