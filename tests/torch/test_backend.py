@@ -118,6 +118,12 @@ def test_pytorchs_fused_transformer_layers_take_masks():
     assert_agrees(layers, (torch.randn(2, 7, 32), padding, future))
 
 
+def test_a_fused_layer_takes_sizes_that_are_all_dynamic():
+    encoder = nn.TransformerEncoderLayer(32, 4, 64, batch_first=True).eval()
+    arguments = torch.randn(2, 5, 32), torch.zeros(2, 5, dtype=torch.bool)
+    assert_agrees(lambda x, mask: encoder(x, src_key_padding_mask=mask), arguments, dynamic=True)
+
+
 # Sizes and numbers
 
 
@@ -312,8 +318,6 @@ def test_a_users_own_operator_and_a_branch_run_in_pytorch():
 
 
 def test_training_takes_the_steps_that_pytorch_takes():
-    # Attention and convolution go backwards in PyTorch.
-    warnings.filterwarnings("ignore", ".*_backward", FallbackWarning)
     encoder = nn.TransformerEncoderLayer(16, 2, 32, 0.0, "gelu", batch_first=True)
     module = nn.Sequential(nn.Conv1d(4, 6, 3), nn.BatchNorm1d(6), nn.ReLU(), encoder)
     twin, x, target = copy.deepcopy(module), torch.randn(3, 4, 18), torch.randn(3, 6, 16)

@@ -45,8 +45,33 @@ UNLISTED = """
     __lshift__ __rshift__ _native_multi_head_attention _transformer_encoder_layer_fwd
     _unsafe_index_put _unsafe_view alias copy detach empty empty_like empty_permuted empty_strided
     lift_fresh_copy new_empty new_empty_strided prims::convert_element_type prims::iota
-    upsample_bilinear2d upsample_linear1d upsample_trilinear3d
+    upsample_bilinear2d upsample_linear1d upsample_trilinear3d upsample_bicubic2d_backward
+    upsample_bilinear2d_backward upsample_linear1d_backward upsample_trilinear3d_backward
 """
+
+# The entries whose gradients lead to backward rows.
+GRADIENTS = {
+    "adaptive_avg_pool2d": "_adaptive_avg_pool2d_backward",
+    "adaptive_avg_pool3d": "_adaptive_avg_pool3d_backward",
+    "adaptive_max_pool2d": "adaptive_max_pool2d_backward",
+    "adaptive_max_pool3d": "adaptive_max_pool3d_backward",
+    "avg_pool2d": "avg_pool2d_backward",
+    "avg_pool3d": "avg_pool3d_backward",
+    "conv1d": "convolution_backward",
+    "conv2d": "convolution_backward",
+    "conv_transpose2d": "convolution_backward",
+    "cross_entropy": "_log_softmax_backward_data",
+    "embedding": "embedding_dense_backward",
+    "gelu": "gelu_backward",
+    "grid_sampler_2d": "grid_sampler_2d_backward",
+    "layer_norm": "native_layer_norm_backward",
+    "log_softmax": "_log_softmax_backward_data",
+    "max_pool2d": "max_pool2d_with_indices_backward",
+    "max_pool3d": "max_pool3d_with_indices_backward",
+    "nll_loss": "nll_loss_backward nll_loss2d_backward",
+    "scaled_dot_product_attention": "_scaled_dot_product_flash_attention_for_cpu_backward",
+    "softmax": "_softmax_backward_data",
+}
 
 NAMES = {name.partition(".")[0] for name in ROWS}
 CASES = {name: name for name in sorted(NAMES & ENTRIES.keys() - {*UNLISTED.split()})} | OTHER_NAMES
@@ -56,13 +81,14 @@ ELEMENTWISE = {
 
 
 def test_every_row_is_accounted_for():
-    assert {*" ".join(CASES.values()).split(), *UNLISTED.split()} == NAMES
+    assert {*" ".join([*CASES.values(), *GRADIENTS.values(), UNLISTED]).split()} == NAMES
 
 
-def draw(entry, dtype, count):
+def draw(entry, dtype, count, **options):
     if dtype not in entry.supported_dtypes("cpu"):
         return []
-    cases = [x for x in entry.sample_inputs("cpu", dtype) if not x.kwargs.get("dropout_p")]
+    cases = entry.sample_inputs("cpu", dtype, **options)
+    cases = [x for x in cases if not (x.kwargs.get("dropout_p") or x.kwargs.get("sparse"))]
     return random.Random(0).sample(cases, min(count, len(cases)))
 
 
@@ -79,12 +105,21 @@ def compute(cases, backend):
         return pytree.tree_leaves([entry.op(x, *a, **k) for (entry, _), (x, a, k) in pairs])
 
     function = torch.compile(lambda *x: results(*x), backend=backend) if backend else results
+    inputs = [copy.deepcopy(leaves[place]) for place in places]
     with warnings.catch_warnings(action="ignore"):
-        return function(*[copy.deepcopy(leaves[place]) for place in places])
+        outputs = function(*inputs)
+        if sources := [x for x in inputs if x.requires_grad]:
+            seeds = [
+                (y, torch.arange(y.numel()).cos().view(y.shape)) for y in outputs if y.requires_grad
+            ]
+            loss = sum((y * seed).sum() for y, seed in seeds)
+            return [*outputs, *torch.autograd.grad(loss, sources, materialize_grads=True)]
+        return outputs
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_a_row_agrees_with_pytorch(name, monkeypatch):
+@pytest.fixture
+def translated(monkeypatch):
+    """The rows that have run."""
     translated, translate = set(), partition.translate
 
     def record(call, tensor_of):
@@ -93,6 +128,18 @@ def test_a_row_agrees_with_pytorch(name, monkeypatch):
         return result
 
     monkeypatch.setattr(partition, "translate", record)
+    return translated
+
+
+def assert_agrees(cases, translated, names):
+    for got, expected in zip(compute(cases, "tilework"), compute(cases, None), strict=True):
+        tolerance = {torch.float32: 1e-4, torch.bfloat16: 2e-2}.get(expected.dtype)
+        assert_close(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
+    assert translated & {row for key, row in ROWS.items() if key.partition(".")[0] in names.split()}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_row_agrees_with_pytorch(name, translated):
     counts = {torch.float32: 3 if len(ENTRIES[name]) < 3 else 2, torch.int64: 1}
     if name in ELEMENTWISE:
         counts = dict.fromkeys([torch.float32, torch.bfloat16, torch.int64, torch.bool], 1)
@@ -102,8 +149,15 @@ def test_a_row_agrees_with_pytorch(name, monkeypatch):
         for dtype, count in counts.items()
         for case in draw(entry, dtype, count)
     ]
-    for got, expected in zip(compute(cases, "tilework"), compute(cases, None), strict=True):
-        tolerance = {torch.float32: 1e-4, torch.bfloat16: 2e-2}.get(expected.dtype)
-        assert_close(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
-    wanted = CASES[name].split()
-    assert translated & {row for key, row in ROWS.items() if key.partition(".")[0] in wanted}
+    assert_agrees(cases, translated, CASES[name])
+
+
+@pytest.mark.parametrize("name", GRADIENTS)
+def test_a_backward_row_agrees_with_pytorch(name, translated):
+    count = {"embedding": 20, "nll_loss": 8, "scaled_dot_product_attention": 5}.get(name, 3)
+    cases = [
+        (entry, case)
+        for entry in ENTRIES[name]
+        for case in draw(entry, torch.float32, count, requires_grad=True)
+    ]
+    assert_agrees(cases, translated, GRADIENTS[name])

@@ -9,6 +9,7 @@ from tilework.compiler.folding import (
     fold_into_convolutions,
     split_setup,
 )
+from tilework.compiler.image_training import arrange_images
 from tilework.compiler.layout import carry_channels_last
 from tilework.compiler.simplify import Operands, decompose, rewrite, simplify
 from tilework.dtypes import Quantized
@@ -21,6 +22,7 @@ _OPENED = "batch_norm", "conv_transpose1d", "conv_transpose2d", "conv_transpose3
 
 def specialize(graph: Graph, argument_count: int, context: Context) -> tuple[Graph, Graph]:
     """The graph that runs once on the weights, and the simplified one that runs on each call."""
+    graph = arrange_images(graph, context)
     graph = fold_into_convolutions(decompose(graph, context, _OPENED), argument_count)
     graph = carry_channels_last(graph, constant_ids(graph, argument_count))
     graph = _merge_permutations(simplify(fix_products(graph, argument_count), context))

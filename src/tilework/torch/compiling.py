@@ -18,6 +18,7 @@ from tilework.tensor.compiling.frozen import check_precision
 from tilework.torch.operators import decompositions
 from tilework.torch.partition import partition
 from tilework.torch.stage import Options
+from tilework.torch.training import dropout, split_joint
 
 _OLDEST_TORCH = "2.13"
 _DEFAULTS: dict[str, Any] = {
@@ -49,17 +50,18 @@ def backend(
         node.target = _attention
     module.recompile()
     chosen = _read_options(options or {})
-    # Rounded or quantized products would spoil gradients.
-    exact = chosen._replace(precision="fp32")
+    # Quantized products would spoil gradients.
+    training = chosen._replace(precision="fp32") if chosen.precision == "int8" else chosen
     compilation = CompileContext.current_compile_id()
     named = _named[compilation.frame_id] if compilation else set()
     compiled: Callable[..., Any] = aot_module_simplified(
         module,
         example_inputs,
         inference_compiler=partial(_compile_graph, named, chosen),
-        fw_compiler=partial(_compile_graph, named, exact),
-        bw_compiler=partial(_compile_backward, named, exact),
-        decompositions=decompositions(),
+        fw_compiler=partial(_compile_graph, named, training, is_training=True),
+        bw_compiler=partial(_compile_backward, named, training),
+        partition_fn=split_joint,
+        decompositions=decompositions() | {torch.ops.aten.native_dropout.default: dropout},
     )
     return compiled
 
@@ -97,9 +99,14 @@ def _attention(
 
 
 def _compile_graph(
-    named: set[str], options: Options, module: fx.GraphModule, example_inputs: Sequence[Any]
+    named: set[str],
+    options: Options,
+    module: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    is_training: bool = False,
 ) -> Callable[[list[Any]], Any]:
-    split, refusals = partition(module, _steady_inputs() if options.pack_weights else (), options)
+    weights = _steady_inputs(is_training) if options.pack_weights else ()
+    split, refusals = partition(module, weights, options)
     if new := [name + (why and f" ({why})") for name, why in refusals.items() if name not in named]:
         message = (
             f"Tilework leaves these operators to PyTorch, and runs the rest: {', '.join(new)}."
@@ -108,7 +115,7 @@ def _compile_graph(
         named.update(refusals)
 
     def run(arguments: list[Any]) -> Any:
-        return split.forward(*arguments)
+        return split.forward(arguments)
 
     # AOT Autograd then passes the arguments as one list.
     run._boxed_call = True  # type: ignore[attr-defined]
@@ -121,7 +128,8 @@ def _compile_backward(named: set[str], options: Options, *graph: Any) -> Any:
     return unseen(unseen(_compile_graph)(named, options._replace(pack_weights=False), *graph))
 
 
-def _steady_inputs() -> set[int]:
-    """The positions of the parameters and buffers that the graph does not write."""
+def _steady_inputs(is_training: bool) -> set[int]:
+    """Positions of the parameters and buffers that neither the graph nor an optimizer writes."""
     metadata: Any = TracingContext.get().fw_metadata
-    return {*metadata.static_input_indices} - {*metadata.mutated_inp_runtime_indices}
+    trained = {i for i, x in enumerate(metadata.input_info) if is_training and x.requires_grad}
+    return {*metadata.static_input_indices} - {*metadata.mutated_inp_runtime_indices, *trained}

@@ -8,6 +8,7 @@ import sympy
 import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.graph import _BoxedCodeGen
 
 from tilework.dtypes import DType
 from tilework.errors import TileworkError, UnsupportedError
@@ -38,7 +39,7 @@ _NUMBER_DTYPES = {
 def partition(
     module: fx.GraphModule, weights: Collection[int], options: Options
 ) -> tuple[fx.GraphModule, dict[str, str]]:
-    """A module that computes the same, and why each operator that it leaves to PyTorch is left.
+    """A module that computes the same from a list, and why it leaves each operator to PyTorch.
 
     `weights` are the positions of the inputs that seldom change.
     """
@@ -50,6 +51,8 @@ def partition(
             splitter.add(node)
     finally:
         stream.tracing.reset(token)
+    # It takes its arguments out of a list, so that each dies after its last use.
+    splitter.graph.set_codegen(_BoxedCodeGen())  # type: ignore[no-untyped-call]
     return fx.GraphModule(module, splitter.graph), splitter.refusals
 
 
@@ -57,8 +60,8 @@ class _Splitter:
     """Translates nodes in order, and ends a stage when PyTorch needs one of its results.
 
     A view never crosses between the two. Its base does, and each side takes the view for itself,
-    which gives PyTorch's aliasing and strides at no cost. Nor do sizes: they are computed from
-    their symbols wherever PyTorch needs them.
+    which gives PyTorch's aliasing and strides at no cost. Nor does an `empty` tensor, and nor do
+    sizes: they are computed from their symbols wherever PyTorch needs them.
     """
 
     def __init__(self, weights: set[fx.Node], options: Options) -> None:
@@ -83,7 +86,7 @@ class _Splitter:
         items = [user for user in node.users if user.target is operator.getitem]
         if node.op == "call_function" and self._accepts(node):
             self._tensors |= {item: self._tensors[node][item.args[1]] for item in items}
-            if _is_view(node):
+            if is_view(node) or _packet(node) is aten.empty:
                 self._views.update([node, *items])
         else:
             for each in (node, *items):
@@ -119,7 +122,7 @@ class _Splitter:
             raise UnsupportedError("a shape depends on data")
         results = _traced_tensors(node)
         is_read_raw = any(_packet(user) in _READS_STORAGE for user in node.users)
-        if is_read_raw and not _is_view(node) and not all(map(is_dense, results)):
+        if is_read_raw and not is_view(node) and not all(map(is_dense, results)):
             raise UnsupportedError("its result has gaps, which `as_strided` can see")
 
     # Tilework's side
@@ -131,8 +134,8 @@ class _Splitter:
 
     def _tensor(self, node: fx.Node) -> Any:
         if node not in self._tensors:
-            is_view = node in self._views
-            self._tensors[node] = self._translate(node) if is_view else self._placeholder(node)
+            is_own = node in self._views
+            self._tensors[node] = self._translate(node) if is_own else self._placeholder(node)
         return self._tensors[node]
 
     def _placeholder(self, node: fx.Node) -> Any:
@@ -248,7 +251,7 @@ def _packet(node: fx.Node) -> Any:
     return getattr(node.target, "overloadpacket", None)
 
 
-def _is_view(node: fx.Node) -> bool:
+def is_view(node: fx.Node) -> bool:
     return getattr(node.target, "is_view", False) or _packet(node) is aten._unsafe_view
 
 

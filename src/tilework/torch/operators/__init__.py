@@ -3,6 +3,7 @@
 from tilework.torch.operators import attention as attention
 from tilework.torch.operators import creation as creation
 from tilework.torch.operators import elementwise as elementwise
+from tilework.torch.operators import gradients as gradients
 from tilework.torch.operators import indexing as indexing
 from tilework.torch.operators import layers as layers
 from tilework.torch.operators import reductions as reductions

@@ -69,12 +69,17 @@ def _moments(rows: Tensor, eps: float) -> list[Tensor]:
     return [mean, tw.rsqrt(tw.mean(tw.square(rows - mean), axis=-1) + eps)]
 
 
+def as_rows(x: Tensor, shape: Shape) -> Tensor:
+    """`x` with its last axes, which have this shape, as one."""
+    rank = x.ndim - len(shape)
+    return x.reshape((*x.shape[:rank], element_count(x.shape[rank:])))
+
+
 @row("native_layer_norm")
 def _layer_norm(
     call: Call, x: Tensor, shape: Shape, weight: Tensor | None, bias: Tensor | None, eps: float
 ) -> list[Tensor]:
-    rank = x.ndim - len(shape)
-    rows = x.reshape((*x.shape[:rank], element_count(x.shape[rank:])))
+    rows = as_rows(x, shape)
     affine = (each if each is None else each.reshape(rows.shape[-1:]) for each in (weight, bias))
     return [nn.layer_norm(rows, *affine, eps=eps), *_moments(rows, eps)]
 
@@ -142,15 +147,21 @@ def _grid_sample(
     return nn.grid_sample(x, grid, modes[mode], paddings[padding], aligns)
 
 
-def _resampling(names: str, mode: str) -> None:
-    @row(names)
-    def _(call: Call, x: Tensor, size: Shape, aligns: bool, *scales: float | None) -> Tensor:
-        scale = scales if len(scales) == len(size) and all(scales) and not aligns else None
-        coordinates = "align_corners" if aligns else "half_pixel"
-        size = call.shape[2:]
-        return apply("interpolate", x, size=size, scale=scale, mode=mode, coordinates=coordinates)
+def resampled(x: Tensor, mode: str, size: Shape, aligns: bool, *scales: float | None) -> Tensor:
+    scale = scales if len(scales) == len(size) and all(scales) and not aligns else None
+    coordinates = "align_corners" if aligns else "half_pixel"
+    return apply("interpolate", x, size=size, scale=scale, mode=mode, coordinates=coordinates)
 
 
-_resampling("upsample_linear1d.default upsample_bilinear2d.default", "linear")
-_resampling("upsample_trilinear3d.default", "linear")
-_resampling("upsample_bicubic2d.default", "cubic")
+def _resampling(name: str, mode: str) -> None:
+    row(f"{name}.default")(lambda call, x, _, *rest: resampled(x, mode, call.shape[2:], *rest))
+
+
+RESAMPLINGS = {
+    "upsample_linear1d": "linear",
+    "upsample_bilinear2d": "linear",
+    "upsample_trilinear3d": "linear",
+    "upsample_bicubic2d": "cubic",
+}
+for _name, _mode in RESAMPLINGS.items():
+    _resampling(_name, _mode)
