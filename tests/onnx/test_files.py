@@ -100,6 +100,43 @@ def test_the_links_of_a_hub_snapshot_are_followed(tmp_path):
     assert_looks_up(snapshot / "model.onnx")
 
 
+@pytest.mark.parametrize("shared", [["model.onnx", "weights"], ["weights"], ["model.onnx"]])
+def test_links_into_the_blobs_that_a_hub_cache_shares_are_followed(tmp_path, shared):
+    repository = tmp_path / "models--owner--name"
+    (blobs := repository / "blobs").mkdir(parents=True)
+    (snapshot := repository / "snapshots" / "main" / "onnx").mkdir(parents=True)
+    save_external(blobs)
+    for number, name in enumerate(["model.onnx", "weights"]):
+        (snapshot / name).symlink_to(f"../../../blobs/{name}")
+        if name in shared:
+            (tmp_path / "blobs" / f"0{number}").mkdir(parents=True)
+            (blobs / name).rename(tmp_path / "blobs" / f"0{number}" / "hash")
+            (blobs / name).symlink_to(f"../../blobs/0{number}/hash")
+    assert_looks_up(snapshot / "model.onnx")
+
+    (blobs / "weights").resolve().rename(tmp_path / "elsewhere")
+    (blobs / "weights").unlink(missing_ok=True)
+    (blobs / "weights").symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(tw.FormatError, match="outside its folder"):
+        tw.onnx.load(snapshot / "model.onnx")
+
+
+def test_a_model_may_have_more_small_files_than_a_process_may_open(tmp_path):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    spare = max(map(int, os.listdir("/dev/fd"))) + 32
+    parts = {f"w{i}": np.float32([i]) for i in range(spare)}
+    model = parse(f"() => (y) {{ y = Concat<axis = 0>({', '.join(parts)}) }}", **parts)
+    options = {"all_tensors_to_one_file": False, "size_threshold": 0}
+    onnx.save(model, path := tmp_path / "model.onnx", save_as_external_data=True, **options)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (spare, limits[1]))
+    try:
+        (y,) = tw.onnx.load(path).run(None, {})
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert y.tolist() == [*range(spare)]
+
+
 @pytest.mark.parametrize("location", ["{}/weights", "../weights", "a/../weights", "..\\w", "link"])
 def test_external_data_cannot_leave_the_models_folder(tmp_path, location):
     save_external(tmp_path)

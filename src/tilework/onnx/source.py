@@ -1,14 +1,16 @@
 """Where a model's bytes come from: a file or memory, and the files of its external data."""
 
+import errno
 import hashlib
 import os
 import stat
 import weakref
+from collections.abc import Iterator
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from typing import Any
 
 from tilework.dtypes import Array
-from tilework.errors import ArgumentError, FormatError, NotFoundError
+from tilework.errors import ArgumentError, FileError, FormatError, NotFoundError
 from tilework.runtime.host import map_file
 
 # Up to this size a file is read at once, and known by its contents.
@@ -24,27 +26,32 @@ class File:
             if not stat.S_ISREG(path.stat().st_mode):
                 raise NotFoundError("it is not a regular file")
             self._descriptor = os.open(path, os.O_RDONLY)
+            close = weakref.finalize(self, os.close, self._descriptor)
+            status = os.fstat(self._descriptor)
+            self._contents = map_file(self._descriptor, status.st_size)
         except (OSError, ValueError) as error:
+            if getattr(error, "errno", None) == errno.EMFILE:
+                raise FileError(
+                    f"Cannot open {path}: too many files are open. Raise `ulimit -n`, or save "
+                    "the model's external data as one file."
+                ) from None
             reason = getattr(error, "strerror", None) or error
             raise NotFoundError(f"Cannot open {path}: {reason}. Check the path.") from None
-        weakref.finalize(self, os.close, self._descriptor)
-        status = os.fstat(self._descriptor)
         self._version = status.st_size, status.st_mtime_ns
-        self._contents = map_file(self._descriptor, status.st_size)
         # A copy that keeps the size and the modification time still has another change time.
         self.identity: object = str(path.resolve()), *self._version, status.st_ctime_ns
         if status.st_size <= _SMALL_BYTES:
             self._contents = self._contents.copy()
             self.identity = hashlib.sha256(self._contents.data).digest()
+            # A model may have a file for each of thousands of tensors.
+            close()
 
     def read(self) -> Array:
         """Its bytes, which may be mapped. Call this again before using them at a later time."""
-        status = os.fstat(self._descriptor)
-        if (
-            self._contents.size > _SMALL_BYTES
-            and (status.st_size, status.st_mtime_ns) != self._version
-        ):
-            raise FormatError(f"{self.path} has changed since it was loaded. Load it again.")
+        if self._contents.size > _SMALL_BYTES:
+            status = os.fstat(self._descriptor)
+            if (status.st_size, status.st_mtime_ns) != self._version:
+                raise FormatError(f"{self.path} has changed since it was loaded. Load it again.")
         return self._contents
 
 
@@ -84,16 +91,23 @@ class Source:
             raise ArgumentError(f"The model has external data in {location!r}. Load it by path.")
         spellings = PurePosixPath(location), PureWindowsPath(location)
         is_plain = "\0" not in location and not any(x.anchor or ".." in x.parts for x in spellings)
-        model = self._file.path
-        # In a hub snapshot, the model and its data are both links into one folder of blobs.
-        folders = model.parent.resolve(), model.resolve().parent
-        path = model.parent / location
+        path, folders = self._file.path.parent / location, _data_folders(self._file.path)
         if not (is_plain and any(map(Path(os.path.realpath(path)).is_relative_to, folders))):
             raise FormatError(
                 f"{self.name} has external data at {location!r}, which may lie outside its folder. "
                 "Save the data beside the model, under a relative location without `..`."
             )
         return path
+
+
+def _data_folders(model: Path) -> Iterator[Path]:
+    """Where the links beside a model may lead."""
+    yield (folder := model.parent.resolve())
+    yield model.resolve().parent
+    # A hub snapshot's files are blobs of its repository, or blobs that the whole cache shares.
+    for ancestor in folder.parents:
+        if ancestor.name == "snapshots" and "--" in (repository := ancestor.parent).name:
+            yield from (repository / "blobs", repository.parent / "blobs")
 
 
 def _serialize(model: Any) -> bytes:
