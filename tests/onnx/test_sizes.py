@@ -92,6 +92,49 @@ def test_slices_clamp_on_axes_of_any_length(step):
     check(model, *({"x": floats(n)} for n in (20, 9, 12)), then=[{"x": floats(n)} for n in (5, 1)])
 
 
+@pytest.mark.parametrize("are_inputs", [False, True])
+def test_slices_take_the_extreme_integers_as_steps_and_ends(are_inputs):
+    most = 2**63 - 1
+    declared = ", int64[1] a, int64[1] b, int64[1] step" if are_inputs else ""
+    text = f"(float[n] x {declared}) => (y) {{ y = Slice(x, a, b, axis, step) }}"
+    for a, b, step in (0, 3, most), (2, 2, most), (5, 1, -most), (5, most, -1):
+        bounds = {"a": integers(a), "b": integers(b), "step": integers(step)}
+        fed, stored = (bounds, {}) if are_inputs else ({}, bounds)
+        check(parse(text, axis=integers(0), **stored), {"x": floats(7), **fed})
+
+
+def test_a_range_of_fractions_has_one_length_whether_or_not_it_is_constant():
+    model = parse(
+        "(float a, float b, float step) => (y, z) { y = Range(a, b, step) z = Range(c, d, e) }",
+        c=np.float32(0),
+        d=np.float32(0.3),
+        e=np.float32(0.1),
+    )
+    triples = np.float32(
+        [[0, 0.3, 0.1], [0, 0.9, 0.3], [0.1, 1, 0.3], [0.1, 0.7, 0.2], [1, 0, -0.1]]
+    )
+    check(model, *(dict(zip(["a", "b", "step"], map(np.asarray, x), strict=True)) for x in triples))
+
+
+@pytest.mark.parametrize(
+    ("node", "length", "message"),
+    [
+        ("y = Gather<axis = 2>(x, five)", 3, "Gather.*5"),
+        ("y = Conv(x, weight)", 1, r"Conv.*\[1, 1, 1\]"),
+        ("y, places = TopK(x, k)", 3, "TopK.*4 of 3"),
+        ("y = ArgMax<axis = 2>(x)", 0, "ArgMax.*empty"),
+    ],
+)
+def test_an_axis_that_is_too_short_is_an_error_that_names_the_node(node, length, message):
+    constants = {"five": np.int64(5), "weight": floats(2, 1, 4), "k": integers(4)}
+    model = parse(f"(float[1, 1, n] x) => (y) {{ {node} }}", **constants)
+    session = check(model, {"x": floats(1, 1, 9)})
+    with pytest.raises(tw.ShapeError, match=message):
+        session.run(None, {"x": floats(1, 1, length)})
+    with nothing_is_compiled():
+        session.run(None, {"x": floats(1, 1, 7)})
+
+
 def test_a_clamp_compiles_nothing_when_it_starts_to_bind():
     model = parse(
         "(float[n] x) => (y, z) { y = Slice(x, zero, ten) z = Slice(x, ten, end) }",

@@ -72,7 +72,7 @@ class Runner:
 
         def build() -> bytes:
             try:
-                stage, network = self._trace(entry, guesses[0])
+                stage, network = self._trace(entry.state, guesses[0])
             except TileworkError as error:
                 # The guess itself may be what is wrong.
                 if not guesses[0] or isinstance(error, UnsupportedError | DTypeError):
@@ -85,7 +85,7 @@ class Runner:
 
         is_compiled = DiskCache.instance().get_or_build(DiskCache.key(entry.key, "guess"), build)
         if is_compiled and not entry.variants:
-            self._open(entry, lambda: self._trace(entry, guesses[0]))
+            self._open(entry, lambda: self._trace(entry.state, guesses[0]))
 
     def run(self, entry: Entry, tensors: dict[str, Tensor], sizes: dict[str, int]) -> list[Array]:
         stacks = defaultdict[str, list[tuple[TensorType, Array]]](list)
@@ -93,7 +93,11 @@ class Runner:
             variant = self._select(entry, sizes)
             stage = variant.stage
             answer: TensorType | Known | None = None
-            tensors = self._compute(variant, tensors, sizes)
+            try:
+                tensors = self._compute(variant, tensors, sizes)
+            except ShapeError:
+                self._find_misfit(entry.state, sizes)
+                raise
             if isinstance(request := stage.request, Finish):
                 return _results(stage, request, tensors, sizes)
             for name, spec in stage.items.items():
@@ -111,7 +115,7 @@ class Runner:
             if index == len(entry.variants):
                 with self._lock:
                     if index == len(entry.variants):
-                        self._open(entry, lambda: self._trace(entry, sizes))
+                        self._open(entry, lambda: self._trace(entry.state, sizes))
             if _serves(entry.variants[index].stage, sizes):
                 break
         return entry.variants[index]
@@ -131,6 +135,18 @@ class Runner:
             results.update(zip(stage.outputs, variant.frozen(*inputs), strict=True))
         return results
 
+    def _find_misfit(self, state: State, sizes: dict[str, int]) -> None:
+        """A Program speaks only of symbols. A trace with their values names the node at fault."""
+        try:
+            self._model()
+        except TileworkError:
+            # Its file has changed, or onnx is not installed. Neither is what went wrong.
+            return
+        try:
+            self._trace(state.evaluated(sizes), sizes)
+        except TileworkError as error:
+            raise ShapeError(str(error)) from None
+
     def _successor(self, variant: _Variant, answer: TensorType | Known | None) -> Entry:
         # Equal floats may differ, as 0.0 and -0.0 do.
         key = repr(answer) if isinstance(answer, Known) and answer.dtype.is_float else answer
@@ -141,11 +157,11 @@ class Runner:
             entry = variant.successors[key] = self.entry(after)
         return entry
 
-    def _trace(self, entry: Entry, sizes: dict[str, int]) -> "tuple[Stage, Network]":
+    def _trace(self, state: State, sizes: dict[str, int]) -> "tuple[Stage, Network]":
         model = self._model()
         from tilework.onnx.tracing import trace_stage
 
-        return trace_stage(model, entry.state, sizes, self._device)
+        return trace_stage(model, state, sizes, self._device)
 
     def _open(self, entry: Entry, trace: "Callable[[], tuple[Stage, Network]]") -> None:
         """Add the entry's next stage on disk, or else make one that takes that place."""

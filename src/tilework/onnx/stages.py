@@ -61,6 +61,16 @@ class State(msgspec.Struct, frozen=True):
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self, enc_hook=encode_hook, order="deterministic")
 
+    def evaluated(self, sizes: dict[str, int]) -> "State":
+        """With numbers for the symbols in its values."""
+        values = {
+            name: Known.of(x.to_array(sizes), x.dtype)
+            if isinstance(x, Known)
+            else TensorType(tuple(evaluate(size, sizes) for size in x.shape), x.dtype)
+            for name, x in self.values.items()
+        }
+        return State(self.frames, self.index, values)
+
 
 class Read(msgspec.Struct, frozen=True, tag=True):
     """The host reads a tensor. Its integers become symbols, unless they must be `exact`."""

@@ -76,8 +76,12 @@ def slice_(
         low, high = (0, length) if step > 0 else (-1, length - 1)
         first = _clamp(sizes, start, length, 0, high)
         # To ONNX Runtime the greatest integer is an open end in either direction.
-        last = low if step < 0 and end in _GREATEST else _clamp(sizes, end, length, low, high)
+        is_open = step < 0 and any(sizes.equal(end, greatest) for greatest in _GREATEST)
+        last = low if is_open else _clamp(sizes, end, length, low, high)
         span = sizes.at_least(last - first if step > 0 else first - last, 0)
+        if abs(step) >= _ENDLESS and sizes.less(length, abs(step)):
+            # It reaches one element, and would overflow the kernel's indices.
+            span, step = sizes.minimum(span, 1), 1
         x = _cut(x, axis, first, step, ceil_div(span, abs(step)))
     return x
 

@@ -6,6 +6,7 @@ from functools import partial
 from tilework import nn
 from tilework import tensor as tw
 from tilework.dtypes import DType
+from tilework.errors import ShapeError
 from tilework.ir import Dim, element_count, normalize_axis
 from tilework.onnx.operators.arguments import on_axis, widened
 from tilework.onnx.operators.elementwise import divide
@@ -74,6 +75,8 @@ def reduce(
 def arg_extreme(
     node: Node, x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Tensor:
+    if node.sizes.equal(x.shape[normalize_axis(axis, x.ndim)], 0):
+        raise ShapeError(f"axis {axis} is empty. Give it an element.")
     search = tw.argmax if node.operator == "ArgMax" else tw.argmin
     if not select_last_index:
         return search(x, axis=axis, keepdims=bool(keepdims))
@@ -83,12 +86,15 @@ def arg_extreme(
 
 @operator("TopK")
 def top_k(
-    x: Tensor, k: Dim, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    node: Node, x: Tensor, k: Dim, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
     """A sorted result also serves where any order would."""
+    axis, sizes = normalize_axis(axis, x.ndim), node.sizes
+    if sizes.less(k, 0) or sizes.less(x.shape[axis], k):
+        wanted, length = sizes.example(k), sizes.example(x.shape[axis])
+        raise ShapeError(f"it cannot take {wanted} of {length} elements. Check the inputs.")
     if isinstance(k, int):
         return tw.top_k(x, k, axis=axis, largest=bool(largest))
-    axis = normalize_axis(axis, x.ndim)
     indices = along(tw.argsort(x, axis=axis, descending=bool(largest)), axis, slice(k))
     return tw.take_along_axis(x, indices, axis=axis), indices
 

@@ -14,7 +14,7 @@ from tilework.onnx.types import element_type
 from tilework.onnx.values import MOST_KNOWN, resized
 from tilework.tensor import Tensor, TensorSpec
 from tilework.tensor.namespace.arguments import distinct_axes
-from tilework.tensor.namespace.creation import as_operand
+from tilework.tensor.namespace.creation import as_operand, float_for
 
 
 @fold("Identity")
@@ -61,7 +61,9 @@ def range_(
     dtype = plain_dtype(start.dtype)
     start, limit, delta = (x.reshape(()).astype(dtype.compute) for x in (start, limit, delta))
     if dtype.is_float:
-        count = tw.ceil((limit - start) / delta).astype(DType.INT64)
+        # As in ONNX Runtime, and as for constants: a narrower quotient may round to a whole number.
+        wide = float_for(DType.INT64, start.device)
+        count = tw.ceil((limit.astype(wide) - start) / delta).astype(DType.INT64)
     else:
         count = -((start.astype(DType.INT64) - limit) // delta)
     (length,) = node.read(tw.where(delta == 0, -1, tw.maximum(count, 0)))
