@@ -108,6 +108,7 @@ def test_texts_may_be_one_none_or_any_ordered_iterable(embedder):
         (None, {}, "texts is None"),
         (b"bytes", {}, "texts is b'bytes'"),
         ({"a", "b"}, {}, "a list"),
+        (np.array("a"), {}, "a list"),
         (["a"] * 2000 + [None], {}, "Text 2000 is None"),
         ([["a", "b"]], {}, "Text 0 is"),
         (["a", "caf\udce9"], {}, "Text 1 is not valid Unicode at character 3"),

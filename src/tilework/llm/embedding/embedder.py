@@ -102,7 +102,7 @@ class Embedder:
 
 def _listed(texts: str | Iterable[str]) -> list[str]:
     """All are checked before any is embedded, so that a bad one wastes no work."""
-    if not isinstance(texts, Iterable) or isinstance(texts, bytes | bytearray | Mapping | Set):
+    if not np.iterable(texts) or isinstance(texts, bytes | bytearray | Mapping | Set):
         raise ArgumentError(f"texts is {reprlib.repr(texts)}. Pass a string, or a list of them.")
     listed = [texts] if isinstance(texts, str) else list(texts)
     for index, text in enumerate(listed):
