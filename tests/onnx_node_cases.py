@@ -5,6 +5,7 @@
 
 import re
 import sys
+import textwrap
 import warnings
 from collections import defaultdict
 from concurrent.futures import ProcessPoolExecutor
@@ -15,6 +16,8 @@ import numpy as np
 import onnx
 
 import tilework as tw
+from tilework.onnx.operators.arguments import MICROSOFT
+from tilework.onnx.operators.table import OPERATORS
 from tilework.onnx.types import element_type
 
 DOCS = Path(__file__).parents[1] / "docs" / "onnx.md"
@@ -104,6 +107,10 @@ def render(cases: list[Case], refused: set[str]) -> str:
     for operator, names in sorted(groups.items()):
         missed = [f"`{name}`" for name in names if name in refused]
         lines.append(f"| {operator} | {len(names) - len(missed)} | {', '.join(missed)} |")
+    for title, domain in ("With no test in scope", ""), (f"Of {MICROSOFT}", MICROSOFT):
+        names = {name for each, name in OPERATORS if each == domain}
+        listed = sorted(names if domain else {*names, "Scan"} - groups.keys())
+        lines += ["", textwrap.fill(f"{title}: {', '.join(listed)}.", 110)]
     return "\n".join(lines) + "\n"
 
 
