@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from tilework.errors import ArgumentError, IndexOutOfRangeError, InvalidIndexError
 from tilework.ir.dims import Dim, Expr, Shape, ceil_div, is_nonnegative
 
+_LONGEST_STEP = 1 << 62
+
 
 class Selection(NamedTuple):
     # One of each for every axis of the indexed tensor.
@@ -56,6 +58,8 @@ def _resolve_slice(item: slice, length: Dim) -> tuple[Dim, int, Dim]:
     step = 1 if item.step is None else _integer(item.step)
     if step == 0:
         raise ArgumentError("A slice cannot have a step of 0. Use a positive or a negative one.")
+    # No axis is this long, and a longer step would overflow a symbolic size.
+    step = max(-_LONGEST_STEP, min(step, _LONGEST_STEP))
     first, end = (0, length) if step > 0 else (length - 1, -1)
     low, high = (first, end) if step > 0 else (end, first)
 

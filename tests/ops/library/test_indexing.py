@@ -89,3 +89,10 @@ def test_strided_and_transposed_reads_match_numpy(device, dtype):
 
     for y, expected in zip(run(device, lambda x: views(tw, x), x), views(np, x), strict=True):
         assert_same(y, expected)
+
+
+@pytest.mark.parametrize("step", [2**63 - 1, -(2**63)])
+def test_the_longest_step_takes_one_element_of_a_symbolic_axis(step):
+    x = np.arange(5, dtype=np.float32)
+    actual = tw.jit(lambda x: x[::step], symbolic={0: {0: "n"}})(tw.asarray(x))
+    np.testing.assert_array_equal(actual.numpy(), x[::step])
