@@ -186,6 +186,7 @@ REDUCTIONS = {
     "sum and mean": Case(lambda x: tw.sum(x, axis=(0, 2)) * tw.mean(x, axis=-1, keepdims=True),
                          lambda x: x.sum((0, 2)) * x.mean(-1, keepdim=True), [normal(2, 3, 4)]),
     "variance": Case(lambda x: tw.std(x, axis=0, correction=1), lambda x: x.std(0), [normal(4, 3)]),
+    "no variance": Case(lambda x: tw.std(x, correction=1), torch.std, [floats(2, 2)], False),
     "prod": Case(lambda x: tw.prod(x, axis=1), lambda x: x.prod(1), [ZEROS]),
     "prod of two axes": Case(lambda x: tw.prod(x, axis=(0, 2)), lambda x: x.prod(2).prod(0),
                              [normal(2, 3, 2)]),
@@ -230,6 +231,10 @@ LAYERS = {
     "cross_entropy": of("cross_entropy", normal(4, 19) * 5, np.array([3, -100, 0, 18])),
     "rope": Case(nn.rope, rotated, [normal(3, 2, 6), normal(3, 2), normal(3, 2) + 1]),
 }
+
+# Its rows would not fit in a GPU's shared memory.
+WIDE_NORM = Case(nn.rms_norm, lambda x, w: functional.rms_norm(x, w.shape, w, 1e-5),
+                 [normal(2, 20000), normal(20000)])
 
 LONG_ROWS = {
     "softmax": Case(lambda x: nn.softmax(x, 0), lambda x: x.softmax(0), [normal(200, 2)]),

@@ -88,6 +88,7 @@ def test_gradients_are_pytorchs(group, order):
 def test_backward_kernels_and_scatters_give_the_same_on_every_device(device):
     chosen = {name: cases.LAYERS[name] for name in ("layer_norm", "softmax", "cross_entropy")}
     chosen |= {"take": cases.VIEWS["take"], "products": cases.REDUCTIONS["cumulative_prod"]}
+    chosen["wide rows"] = cases.WIDE_NORM
     chosen["recomputed"] = cases.LAYERS["rms_norm"]._replace(ours=tw.recompute(nn.rms_norm))
     assert not (found := faults(chosen, 1, device)), "\n".join(found)
 

@@ -234,6 +234,15 @@ def test_repeated_calls_neither_compile_nor_leak():
         gc.enable()
 
 
+def test_a_new_temperature_in_attention_that_is_spelled_out_compiles_nothing():
+    gradient = tw.grad(lambda x, temperature: squares(nn.softmax(x @ x.T / temperature) @ x))
+    x = tw.asarray(normal(3, 4))
+    gradient(x, 0.7)
+    before = compilation_count()
+    gradient(x, 0.9)
+    assert compilation_count() == before
+
+
 def test_long_chains_and_wide_joins_are_differentiated():
     def chained(x):
         for _ in range(3000):
@@ -355,10 +364,11 @@ def test_a_custom_operation_without_a_rule_is_an_error_only_in_a_gradients_way()
     assert tw.grad(lambda x: x * tw.stop_gradient(product(x, x)))(2.0).item() == 4
 
     product.gradient(lambda gradient, result, x, y: (gradient * y, gradient * x))
-    assert tw.grad(lambda x: product(x, vector(1, 2)).sum())(2.0).item() == 3
+    step = tw.jit(tw.grad(lambda x: product(x, vector(1, 2)).sum()))
+    assert step(2.0).item() == 3
     product.gradient(lambda gradient, result, x, y: gradient)
     with pytest.raises(tw.ShapeError, match="each operand's shape"):
-        tw.grad(lambda x: product(x, x))(2.0)
+        step(2.0)
 
 
 # Mistakes

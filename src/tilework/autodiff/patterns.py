@@ -113,6 +113,9 @@ def _attention(
         # The scores of a row that sees nothing were all replaced, so they owe nothing to q and k.
         is_seen = reduce(operator.and_, seen)
         q = where(q.apply("any", is_seen, axes=(-1,)[: is_seen.ndim], keepdims=True), q, 0.0)
+    if not (isinstance(width := q.shape[-1], int) and math.isclose(scale * scale * width, 1)):
+        # An attribute is compiled in, and any but the usual scale may change from step to step.
+        q, scale = q * scale, 1.0
     return q.apply("attention", q, k, v, *([bias] if masks else []), scale=scale)
 
 

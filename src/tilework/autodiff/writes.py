@@ -13,7 +13,7 @@ from tilework.autodiff.rule import (
     zeros,
 )
 from tilework.dtypes import DType
-from tilework.ir import Node, Shape, element_count
+from tilework.ir import Node, Shape, element_count, plain_dtype
 from tilework.ir.rules import Axes
 
 
@@ -70,14 +70,16 @@ def _put(
 
 def _of_extremes(places: _Places, g: Node, y: Node, x: Node, values: Node) -> tuple[Node, Node]:
     """Those that tie share equally."""
-    stays, wins = ((a == b).astype(g.dtype) for a, b in ((x, y), (values, places.read(y))))
+    stays, wins = (
+        (a == b).astype(plain_dtype(g.dtype)) for a, b in ((x, y), (values, places.read(y)))
+    )
     share = g / places.write(stays, wins, accumulate=True)
     return share * stays, places.read(share) * wins
 
 
 def _of_factors(places: _Places, g: Node, y: Node, x: Node, values: Node) -> tuple[Node, Node]:
     """Each factor gets the product of the others. Zeros are counted, and not divided by."""
-    is_zero, divisors = (values == 0).astype(g.dtype), where(values == 0, 1.0, values)
+    is_zero, divisors = (values == 0).astype(plain_dtype(g.dtype)), where(values == 0, 1.0, values)
     others_zero = places.read(places.write(zeros(g), is_zero, accumulate=True)) > is_zero
     products = places.read(places.write(g * x, divisors, "multiply"))
     return places.write(g, values, "multiply"), where(others_zero, 0.0, products / divisors)

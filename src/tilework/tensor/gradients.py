@@ -177,9 +177,9 @@ def _linearize(
 
     inputs[: len(marks)] = subjects.values
     device = None if stream.tracing.get() else next((x.device for x in outputs), None)
-    residuals = replay(forward, inputs, device, outputs)[len(outputs) :]
-    held = [[Tensor(x) for x in values] for values in (residuals, captured)]
-    return value, PullBack(backward, *held, structure, subjects.arrangement, device)
+    residuals = [Tensor(x) for x in replay(forward, inputs, device, outputs)[len(outputs) :]]
+    constants = [Tensor(x) for x in captured]
+    return value, PullBack(backward, residuals, constants, structure, subjects.arrangement, device)
 
 
 @dataclass(frozen=True, repr=False)

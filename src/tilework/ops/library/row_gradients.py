@@ -52,12 +52,15 @@ def norm_formula(g: Node, x: Node, *affine: Node, eps: float, is_centred: bool) 
     return [_like(of_x, x), *map(_like, sums, affine)]
 
 
-def _normalized(x: Ref, m: Tile, n: Tile, eps: float, is_centred: bool) -> tuple[Tile, Tile]:
-    """Rows before their weight, and what they were multiplied by."""
-    row = widen(x[m, n])
-    row = row - mean(row, n, x) if is_centred else row
+def _normalizer(
+    x: Ref, m: Tile, eps: float, is_centred: bool
+) -> tuple[Callable[[Tile], Tile], Tile]:
+    """What gives any columns of these rows before their weight, and the rows' scale."""
+    n = tile.axis(x.shape[1])
+    centre = mean(widen(x[m, n]), n, x) if is_centred else 0.0
+    row = widen(x[m, n]) - centre
     scale = 1.0 / tile.sqrt(mean(row * row, n, x) + eps)
-    return row * scale, scale
+    return lambda columns: (widen(x[m, columns]) - centre) * scale, scale
 
 
 @tile.kernel
@@ -67,8 +70,8 @@ def norm_rows_backward(
     out, g, x = out.rows(), g.rows(), x.rows()
     for (m,) in tile.grid(x.shape[0]):
         n = tile.axis(x.shape[1])
-        unit, scale = _normalized(x, m, n, eps, is_centred)
-        weighted = widen(g[m, n]) * widen(weight[n])
+        normalized, scale = _normalizer(x, m, eps, is_centred)
+        unit, weighted = normalized(n), widen(g[m, n]) * widen(weight[n])
         rest = weighted - unit * mean(weighted * unit, n, x)
         out[m, n] = (rest - mean(weighted, n, x) if is_centred else rest) * scale
 
@@ -80,11 +83,11 @@ def norm_columns_backward(out: Ref, g: Ref, x: Ref, *, eps: float, is_centred: b
     for (part,) in tile.grid(out.shape[0], scalars=1):
         first = part * _PART
         for m in tile.loop(tile.minimum(first + _PART, x.shape[0]), start=first, size=_PART):
-            n = tile.axis(x.shape[1])
-            unit, _ = _normalized(x, m, n, eps, is_centred)
-            out[part, 0, n] = tile.sum(widen(g[m, n]) * unit, m)
-            if is_centred:
-                out[part, 1, n] = tile.sum(g[m, n], m)
+            normalized, _ = _normalizer(x, m, eps, is_centred)
+            for n in tile.loop(x.shape[1]):
+                out[part, 0, n] = tile.sum(widen(g[m, n]) * normalized(n), m)
+                if is_centred:
+                    out[part, 1, n] = tile.sum(g[m, n], m)
 
 
 def _norm_backward(g: Node, x: Node, *affine: Node, eps: float, is_centred: bool) -> list[Node]:

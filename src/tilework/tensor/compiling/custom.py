@@ -66,6 +66,11 @@ class CustomOp:
 
         From the result's gradient it gives each operand's, or `None` for one that has none.
         """
+        from tilework.ops import custom
+
+        if _gradients[self.name] is not None:
+            # This makes compiled functions trace again.
+            custom.define(self._definition)
         _gradients[self.name] = rule
         return rule
 

@@ -57,7 +57,10 @@ def std(
     x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
     """The square root of `var`."""
-    return sqrt(_variance(x, axis, correction, keepdims)).astype(result_type(x, 0.0))
+    variance = _variance(x, axis, correction, keepdims)
+    # The root has no slope at zero, where the gradient is to be zero and not NaN.
+    root = where(is_flat := variance == 0, 0.0, sqrt(where(is_flat, 1.0, variance)))
+    return root.astype(result_type(x, 0.0))
 
 
 def max(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
