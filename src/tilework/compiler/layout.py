@@ -79,6 +79,9 @@ class _Carrier:
                 for x, y in zip(nodes, images, strict=True)
             ]
             return builder.custom("filter_gradient_last", images, [result.type], op.attributes)
+        elif rank and op.name == "channel_sums":
+            images = [self._moved(x, rank) for x in nodes]
+            return builder.custom("channel_sums_last", images, [x.type for x in op.results])
         elif rank and op.name == "reshape" and _keeps_channels(op):
             y = self._moved(nodes[0], rank).reshape(_at(result.shape, to_last(len(result.shape))))
         elif rank < len(result.shape) or not rank or not _carries(op):

@@ -40,8 +40,8 @@ def recompute_cheap_results(
         if not _is_cheap(group) or result.id in lasting or result.id in successors:
             continue
         keys = sorted(readers[result.id])
-        first = next((b for a, b in pairwise(keys) if b[0] - a[0] >= LONG_WAIT), None)
-        if first is None or not all(is_at_hand(x, first) for x in group.inputs):
+        wait, first = max(((b[0] - a[0], b) for a, b in pairwise(keys)), default=(0, (0, 0)))
+        if wait < LONG_WAIT or not all(is_at_hand(x, first) for x in group.inputs):
             continue
         copy = TensorIr(next(ids), result.shape, result.dtype)
         for key in keys[keys.index(first) :]:

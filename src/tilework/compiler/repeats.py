@@ -33,7 +33,7 @@ def cheap_to_repeat(graph: Graph, context: Context) -> set[int]:
     """The ids of their results."""
     readers = Counter(id for op in graph.operations for id in {x.id for x in op.inputs()})
     formulas: dict[int, _Formula] = {}
-    found = set()
+    found: set[int] = set()
     for op in graph.operations:
         implementation, result = context.implementation(op), op.results[0]
         is_free = isinstance(implementation, Element) and implementation.is_free
@@ -49,7 +49,7 @@ def cheap_to_repeat(graph: Graph, context: Context) -> set[int]:
             formulas[result.id] = _Formula(sources, steps)
             bits = plain_dtype(result.dtype).bits
             if all(isinstance(x.dtype, DType) and x.dtype.bits <= bits for x in sources):
-                found.add(result.id)
+                found |= steps
     return found
 
 

@@ -44,7 +44,7 @@ _COLOURS = 4
 # A dot that is shorter than this spends more on its sums than on its products.
 _SHORT_RUN = 16
 # What a depthwise kernel writes out: results, and products in all.
-_MOST_NEIGHBOURS, _MOST_TERMS = 8, 350
+_MOST_NEIGHBOURS, MOST_TERMS = 8, 350
 _TYPES = DType.FP32, DType.FP16, DType.BF16
 
 
@@ -55,7 +55,7 @@ def is_served(op: OperationIr) -> bool:
         return False
     outputs: Any = op.results[0].shape[1]
     window: Any = weight.shape[2:]
-    is_depthwise = 1 < groups == outputs == x.shape[1] and math.prod(window) <= _MOST_TERMS
+    is_depthwise = 1 < groups == outputs == x.shape[1] and math.prod(window) <= MOST_TERMS
     width = outputs // groups
     is_wide = width > FEW_OUTPUTS if groups == 1 else width in (16, 32) or not width % _WIDEST_PANEL
     return (is_wide or is_depthwise) and x.dtype in _TYPES and 0 not in (*x.shape, *weight.shape)
@@ -72,9 +72,9 @@ def distance(image: Shape, place: Sequence[Any], steps: Steps) -> Any:
     return sum(terms[1:], start=terms[0])
 
 
-def neighbour_count(width: Dim, taps: int) -> int:
-    """How many neighbours along a line a kernel writes out."""
-    most = min(_MOST_NEIGHBOURS, _MOST_TERMS // taps)
+def neighbour_count(width: Dim, terms: int) -> int:
+    """How many neighbours along a line a kernel writes out, if each has this many terms."""
+    most = min(_MOST_NEIGHBOURS, MOST_TERMS // terms)
     return next((n for n in range(most, 1, -1) if exact_div(width, n) is not None), 1)
 
 
@@ -261,7 +261,7 @@ def _convolve_transposed(
             return part
         places = {"runs": runs, "stride": stride, "padding": padding}
         (y,) = x.builder.custom("overlay", [y, part], [y.type], places)
-    return y
+    return arranged(y)
 
 
 def _skipped(run: Run, step: int, cut: int) -> int:
@@ -296,7 +296,7 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
     **winograd.IMPLEMENTATIONS,
     "depthwise": Kernel(depthwise, writes_rows=True),
     "conv_transpose_last": Decomposition(_convolve_transposed),
-    "overlay": Element(_overlay),
+    "overlay": Element(_overlay, is_free=True),
     PACK: Element(lambda at, result, x: x[at]),
 }
 FACTORIES: dict[str, Factory] = {

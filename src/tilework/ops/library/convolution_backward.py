@@ -1,31 +1,36 @@
-"""The gradients of convolutions. An image's is another convolution, and a filter's is a product.
-
-That product sums over every point of the batch. It is cut into parts whose number follows from the
-shapes alone, which gives every thread work and an order of terms that does not depend on them.
-"""
+"""The gradients of convolutions. An image's is another convolution, and a filter's is a product."""
 
 import math
+import operator
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial, reduce
+from itertools import product
 from typing import Any
 
 from tilework import tile
 from tilework.dtypes import DType
-from tilework.ir import Dim, Node, TensorType, ceil_div, element_count, is_nonnegative, plain_dtype
+from tilework.ir import (
+    Dim,
+    Node,
+    Shape,
+    TensorType,
+    element_count,
+    exact_div,
+    is_nonnegative,
+    plain_dtype,
+)
 from tilework.ir.image_rules import Padding, Steps, span
 from tilework.ops.implementation import Decomposition, Implementation, Kernel
-from tilework.ops.library.channels_last import distance, neighbour_count, to_last
+from tilework.ops.library.channels_last import MOST_TERMS, distance, neighbour_count, to_last
 from tilework.ops.library.convolution import FEW_OUTPUTS
 from tilework.ops.library.matmul import rounds_factors
+from tilework.ops.library.point_sums import add_up, share, summed_in_parts
 from tilework.ops.library.windows import arranged, cropped, digits, surrounded, under_tap
 from tilework.ops.registry import Factory, Precision
 from tilework.runtime import ExecutionContext
-from tilework.tile import Ref, Tile, widen
+from tilework.tile import Position, Ref, Tile, widen
 
-# About how many elements the parts' sums have together, and the fewest points in a part.
-_PARTIAL_SUMS, _FEWEST_POINTS = 1 << 19, 256
-# With fewer channels, interleaving the factors of a 16-bit instruction costs more than it saves.
-_FEWEST_ROUNDED = 8
+_LANES, _MANY_OUTPUTS = 16, 48
 
 
 def _conv_backward(gradient: Node, x: Node, weight: Node, **settings: Any) -> Sequence[Node]:
@@ -55,32 +60,46 @@ def _filter_gradient(x: Node, gradient: Node, weight: Node, settings: dict[str, 
     return x.builder.custom("filter_gradient", [x, gradient], [weight.type], settings)[0]
 
 
-def _share(part: Tile, parts: Dim, length: Dim, size: int | None = None) -> Any:
-    """The loop over one of equal parts of a range."""
-    each = ceil_div(length, parts)
-    return tile.loop(tile.minimum((part + 1) * each, length), start=part * each, size=size)
+def _jumps(image: Shape, window: Steps, dilation: Steps) -> list[tuple[int, Dim]]:
+    """After each so many taps, the next lies so many points further than it would otherwise."""
+    jumps, taps, covered = [], 1, 0
+    for axis in reversed(range(len(window))):
+        if window[axis] > 1:
+            step = dilation[axis] * element_count(image[axis + 2 : -1])
+            jumps.append((taps, step - covered))
+            taps, covered = taps * window[axis], step * window[axis]
+    return jumps
 
 
 @tile.kernel
 def window_products(
-    out: Ref, x: Ref, gradient: Ref, *, window: Steps, stride: Steps, dilation: Steps
+    out: Ref, x: Ref, gradient: Ref, *, window: Steps, stride: Steps, dilation: Steps, turned: bool
 ) -> None:
-    """out[part, group, (*tap, channel), output], from a padded image and its result's gradient."""
+    """out[part, group, output, (*tap, channel)], from a padded image and its result's gradient.
+
+    The last two axes are swapped if it is `turned`.
+    """
     sizes: Any = out.shape
-    parts, channels, outputs = sizes[0], sizes[2] // math.prod(window), sizes[3]
+    outputs, patch = sizes[:1:-1] if turned else sizes[2:]
+    channels = patch // math.prod(window)
     places, image, gradient = gradient.shape[:-1], x.rows(), gradient.rows()
     reach = distance(x.shape, [taps - 1 for taps in window], dilation)
+    jumps = _jumps(x.shape, window, dilation)
     last_start = tile.astype(image.shape[0] - 1 - reach, tile.INDEX)
     for part, group, m, n in tile.grid(*out.shape, scalars=2):
+        output, element = (n, m) if turned else (m, n)
+        offset = sum(element // (channels * taps) * jump for taps, jump in jumps if jump != 0)
+        channel = element if patch == channels else element % channels
         total = tile.var((m, n), tile.astype(0, plain_dtype(out.dtype)))
-        tap = distance(x.shape, digits(m // channels, window), dilation)
-        # This proves that no element needs a check of its own, so that all are read in place.
+        # This proves that no element needs a check of its own, so that all can be read in place.
         with tile.when(last_start >= 0):
-            for k in _share(part, parts, gradient.shape[0]):
-                first = tile.var((k,), distance(x.shape, digits(k, places), (1, *stride)))
-                point = tile.clamp(first.value, last_start + 1) + tap
-                factor = image[point, group * channels + m % channels]
-                total += tile.dot(factor, gradient[k, group * outputs + n], k)
+            for k in share(part, sizes[0], gradient.shape[0]):
+                first = distance(x.shape, digits(k, places), (1, *stride))
+                # Read in place, each point is found again for each block of results.
+                first = tile.var((k,), first).value if turned else first
+                point = tile.clamp(first, last_start + 1) + offset
+                factor = image[point, group * channels + channel]
+                total += tile.dot(gradient[k, group * outputs + output], factor, k)
         out[part, group, m, n] = total.value
 
 
@@ -89,32 +108,25 @@ def window_sums(
     out: Ref, x: Ref, gradient: Ref, *, window: Steps, stride: Steps, dilation: Steps, groups: int
 ) -> None:
     """out[part, (*tap, channel), output] for groups that are too narrow for a dot."""
-    sizes: Any = x.shape[-1], *gradient.shape
-    channels, (*lines, width, outputs) = sizes[0] // groups, sizes[1:]
-    count = neighbour_count(width, 1)
-    steps = *lines, width // count
-    for part, m, n in tile.grid(*out.shape, scalars=1):
-        *tap, channel = digits(m, (*window, channels))
-        source = (
-            n if outputs == sizes[0] == groups else n // (outputs // groups) * channels + channel
+    sizes: Any = out.shape[1], x.shape[-1] // groups, out.shape[2] // groups
+    patch, channels, outputs = sizes
+    count = neighbour_count(gradient.shape[-2], patch)
+
+    def terms(point: Position, n: Tile) -> list[Tile]:
+        image, *corner = point[0], *under_tap(point[1:], [0] * len(window), stride, dilation)
+        first = n if channels == outputs == 1 else n // outputs * channels
+        element = cache(
+            lambda *steps: widen(x[(image, *map(operator.add, (*corner, first), steps))])
         )
-        total = tile.var((m, n), tile.astype(0, plain_dtype(out.dtype)))
-        for step in _share(part, out.shape[0], element_count(steps), size=1):
-            image, *line, first = digits(step, steps)
-            terms = [
-                widen(x[(image, *under_tap(place, tap, stride, dilation), source)])
-                * widen(gradient[(image, *place, n)])
-                for place in ((*line, first * count + i) for i in range(count))
-            ]
-            total += sum(terms[1:], start=terms[0])
-        out[part, m, n] = total.value
+        pulls = [widen(gradient[(*point[:-1], point[-1] + i, n)]) for i in range(count)]
+        totals = []
+        for *tap, channel in product(*map(range, window), range(channels)):
+            *steps, last = map(operator.mul, tap, dilation)
+            under = (element(*steps, last + i * stride[-1], channel) for i in range(count))
+            totals.append(reduce(operator.add, map(operator.mul, under, pulls)))
+        return totals
 
-
-def _part_count(points: Dim, elements: Dim) -> int:
-    most = _PARTIAL_SUMS // elements if isinstance(elements, int) else 1
-    if isinstance(points, int):
-        most = min(most, points // _FEWEST_POINTS // 2)
-    return 1 << most.bit_length()
+    add_up(out, gradient.shape[:-1], count, terms)
 
 
 def _from_channels_last(
@@ -125,27 +137,28 @@ def _from_channels_last(
     result: Any,
     dtype: DType,
     padding: Padding,
-    groups: int,
     **settings: Any,
 ) -> Node:
-    outputs, channels, *window = result
-    rows, wide = math.prod(window) * channels, dtype.compute
-    parts = _part_count(element_count(gradient.shape[:-1]), rows * outputs)
-    settings |= {"window": (*window,), "groups": groups}
-    widths, order = (*padding, (0, 0)), (len(window), *range(len(window)))
-    if groups > 1 and is_nonnegative(FEW_OUTPUTS - outputs // groups):
-        sums = TensorType((parts, rows, outputs), wide)
-        x = surrounded(x, widths, is_view=True)
-        (y,) = x.builder.custom("window_sums", [x, gradient], [sums], settings)
-        y = x.apply("sum", y, axes=(0,)).reshape(*window, channels, outputs)
-        return y.permute_dims((y.ndim - 1, *order)).astype(dtype)
-    is_narrow = dtype is DType.BF16 or (is_rounded and wide is DType.FP32)
-    factor = DType.BF16 if is_narrow and is_nonnegative(channels - _FEWEST_ROUNDED) else wide
-    sums = TensorType((parts, groups, rows, outputs // groups), wide)
-    x = surrounded(x, widths, dtype=factor)
-    (y,) = x.builder.custom("window_products", [x, gradient], [sums], settings)
-    y = x.apply("sum", y, axes=(0,)).reshape(groups, *window, channels, outputs // groups)
-    return y.permute_dims((0, y.ndim - 1, *(1 + a for a in order))).reshape(result).astype(dtype)
+    (outputs, channels, *window), groups = result, settings["groups"]
+    patch, widths = math.prod(window) * channels, (*padding, (0, 0))
+    settings["window"] = (*window,)
+    is_thin = groups > 1 and is_nonnegative(FEW_OUTPUTS - outputs // groups)
+    if is_thin and is_nonnegative(MOST_TERMS - patch):
+        x = surrounded(x, widths, is_view=max(window) <= 3)
+        y = summed_in_parts("window_sums", [x, gradient], (patch, outputs), **settings).mT
+    else:
+        # Patches are copied for a dot if their channels fill vectors, and it repays the copy.
+        fills = exact_div(channels, _LANES) or (
+            patch == channels and is_nonnegative(patch - _LANES)
+        )
+        is_narrow = fills and (dtype is DType.BF16 or (is_rounded and dtype.compute is DType.FP32))
+        turned = not (is_narrow or (fills and is_nonnegative(outputs // groups - _MANY_OUTPUTS)))
+        x = surrounded(x, widths, dtype=DType.BF16 if is_narrow else dtype.compute)
+        shape = groups, *(outputs // groups, patch)[:: -1 if turned else 1]
+        y = summed_in_parts("window_products", [x, gradient], shape, turned=turned, **settings)
+        y = y.mT if turned else y
+    y = y.reshape(outputs, *window, channels)
+    return y.permute_dims((0, y.ndim - 1, *range(1, y.ndim - 1))).astype(dtype)
 
 
 def _from_channels_first(x: Node, gradient: Node, **settings: Any) -> Node:
@@ -169,6 +182,6 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
     **{f"conv_transpose{n}d_backward": Decomposition(_conv_transpose_backward) for n in (1, 2, 3)},
     "filter_gradient": Decomposition(_from_channels_first),
     "window_products": Kernel(window_products, prepare=_alike),
-    "window_sums": Kernel(window_sums),
+    "window_sums": Kernel(window_sums, takes_epilogue=False),
 }
 FACTORIES: dict[str, Factory] = {"filter_gradient_last": _filter_gradient_last}

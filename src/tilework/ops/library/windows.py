@@ -11,7 +11,7 @@ from tilework import tile
 from tilework.dtypes import DType
 from tilework.ir import Dim, Node, Shape, TensorType, element_count
 from tilework.ir.image_rules import Steps
-from tilework.ops.implementation import Element, Implementation, Kernel
+from tilework.ops.implementation import Element, Implementation, Kernel, call
 from tilework.tile import Position, Ref, Tile
 from tilework.tile.ir import identity
 
@@ -59,13 +59,6 @@ def _surround(at: Position, result: TensorType, x: Ref, *, widths: Any, fill: fl
             places[axis] = tile.clamp(at[axis] - before, size)
             tests.append(places[axis] == at[axis] - before)
     return tile.where(reduce(operator.and_, tests), x[tuple(places)], fill)
-
-
-@tile.kernel
-def surround_copy(out: Ref, x: Ref, *, widths: Any, fill: float) -> None:
-    """`surround` as a launch, inside which the formula of `x` can run."""
-    for at in tile.grid(*out.shape):
-        out[at] = _surround(at, TensorType(out.shape, out.dtype), x, widths=widths, fill=fill)
 
 
 def arranged(x: Node) -> Node:
@@ -124,9 +117,23 @@ def fold_window(
     return total.value
 
 
+def as_launch(formula: Callable[..., Tile]) -> Kernel:
+    """The kernel that stores a formula. What gives its inputs can run inside it."""
+
+    @tile.kernel
+    def store(out: Ref, x: Ref, **attributes: Any) -> None:
+        for at in tile.grid(*out.shape):
+            out[at] = call(formula, attributes, at, TensorType(out.shape, out.dtype), x)
+
+    return Kernel(store, streams=(0,))
+
+
+_COPIES: dict[str, Callable[..., Tile]] = {
+    "arrange": lambda at, result, x: x[at],
+    "surround": _surround,
+}
 IMPLEMENTATIONS: dict[str, Implementation] = {
-    "arrange": Element(lambda at, result, x: x[at]),
-    "surround": Element(_surround),
-    "surround_copy": Kernel(surround_copy, streams=(0,)),
+    **{name: Element(formula) for name, formula in _COPIES.items()},
+    **{f"{name}_copy": as_launch(formula) for name, formula in _COPIES.items()},
     "surround_view": Element(_surround, is_free=True),
 }

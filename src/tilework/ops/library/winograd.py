@@ -102,7 +102,7 @@ def best_size(
         return 0
     # Larger squares, or bytes, would lose too many digits.
     sizes = {Precision.INT8: [0], Precision.BF16: [0, 2]}.get(precision, [0, 2, 4])
-    if not is_constant and precision is Precision.BF16:
+    if not is_constant and (precision is Precision.BF16 or weight[1] < 64):
         return 0
     rate = 2 if precision is Precision.BF16 else 1
     shape: Any = weight[:2]
