@@ -202,6 +202,14 @@ def test_a_captured_generator_goes_on_where_it_was():
     assert [x.tolist() for x in drawn] == [plain.random(3).tolist() for _ in drawn]
 
 
+def test_the_global_random_state_can_be_saved_and_restored():
+    draw = tw.jit(lambda: tw.random.random(3))
+    draw()
+    state, expected = tw.random.get_state(), draw().tolist()
+    tw.random.set_state(state)
+    assert draw().tolist() == expected != draw().tolist()
+
+
 def test_a_second_process_finds_the_same_program():
     script = """
 import types, tilework as tw

@@ -79,7 +79,8 @@ class Adam(Optimizer):
         (first, second), decay = settings["betas"], settings["weight_decay"]
         # Both corrections move into two scalars, which leaves each element one division.
         root = tw.sqrt(_correction(second, step))
-        stride, eps = lr * root / _correction(first, step), root * settings["eps"]
+        stride = lr * root / _correction(first, step)
+        eps: Tensor = root * settings["eps"]
         kept = 1 - lr * decay
 
         def update(x: Tensor, gradient: Tensor, state: Mapping[str, Tensor]) -> Tensor:

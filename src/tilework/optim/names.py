@@ -11,7 +11,7 @@ from tilework.tensor import Tensor, trees
 def named(tree: Any) -> dict[str, Tensor]:
     """The tensors that can be trained. A module has the same names as its gradient."""
     leaves, structure = trees.flatten(tree, (Tensor, Module))
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for path, leaf in zip(_paths(structure), leaves, strict=True):
         if isinstance(leaf, Module):
             tensors |= {".".join([*path, k]): x for k, x in leaf.trainable_parameters().items()}

@@ -19,18 +19,20 @@ from tilework.tensor.namespace.creation import Sizes, arange, asarray, beside
 from tilework.tensor.namespace.elementwise import Operand, log1p, minimum, nextafter, where
 from tilework.tensor.namespace.reductions import cumulative_sum
 from tilework.tensor.namespace.sorting import argsort, searchsorted, sort
-from tilework.tensor.tensor import DeviceLike, Tensor, apply
+from tilework.tensor.tensor import DeviceLike, Tensor, apply, expect_tensor
 
 __all__ = [
     "Generator",
     "choice",
     "default_rng",
     "exponential",
+    "get_state",
     "integers",
     "manual_seed",
     "normal",
     "permutation",
     "random",
+    "set_state",
     "standard_normal",
     "uniform",
 ]
@@ -64,6 +66,9 @@ class Generator:
         self._position = 0 if isinstance(seed, Tensor) else _seed_bits(seed), 0
         self._state: Tensor | None = None
 
+    def _where(self) -> tuple[int, int]:
+        return self._position if self._state is None else tuple(self._state.tolist())
+
     def _move_to(self, position: tuple[int, int]) -> None:
         if self._state is None:
             self._position = position
@@ -75,7 +80,7 @@ class Generator:
         trace = journal.get()
         if trace is None or (self._maker and self._maker() is trace):
             with _COUNTING:
-                seed, draw = self._position if self._state is None else self._state.tolist()
+                seed, draw = self._where()
                 self._move_to((seed, draw + 1))
             return seed, draw
         if self._state is None:
@@ -208,6 +213,19 @@ def manual_seed(seed: int) -> None:
     """Seed all that has no seed of its own: initialization, dropout and this module's functions."""
     with _COUNTING:
         _GLOBAL._move_to((_seed_bits(integer(seed, "seed")), 0))
+
+
+def get_state() -> Tensor:
+    """The global generator's seed and count of draws, to save with a checkpoint."""
+    with _COUNTING:
+        return _stored(_GLOBAL._where(), None)
+
+
+def set_state(state: Tensor) -> None:
+    if expect_tensor(state).type != ((2,), INT64):
+        raise ArgumentError(f"{state.type} is not a random state. Give what `get_state` gave.")
+    with _COUNTING:
+        _GLOBAL._move_to(tuple(state.tolist()))
 
 
 def _first_draw(method: Callable[..., Tensor]) -> Callable[..., Tensor]:
