@@ -11,6 +11,7 @@ from tilework.compiler.fuse import fuse
 from tilework.compiler.groups import Group
 from tilework.compiler.image_training import arrange_images
 from tilework.compiler.memory_plan import plan_memory
+from tilework.compiler.mixed_precision import narrow_saved_results
 from tilework.compiler.overlap import map_overlapping
 from tilework.compiler.packing import choose_packings, packed_bytes
 from tilework.compiler.simplify import lift_literals, lift_scalars, separate_outputs, simplify
@@ -50,7 +51,8 @@ class Compilation:
         self.context = context
         simplified = graph
         if not is_simple:
-            simplified = simplify(arrange_images(lift_scalars(graph), context), context)
+            simplified = narrow_saved_results(lift_scalars(graph), context)
+            simplified = simplify(arrange_images(simplified, context), context)
         simplified, self._literals = lift_literals(simplified, context)
         self.graph = separate_outputs(copy_before_updates(simplified, context))
         self.groups = fuse(self.graph, context)

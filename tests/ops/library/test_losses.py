@@ -117,3 +117,20 @@ def test_a_gradient_passes_through_a_frozen_packed_weight(device, dtype):
     actual = tw.jit(tw.grad(lambda x: tw.sum(nn.linear(x, weight) ** 2)))
     expected = 2 * x @ exact.T @ exact
     assert_close(actual(tw.asarray(x, device=device)).numpy(), expected, 4 * abs(expected).max())
+
+
+def test_mixed_precision_keeps_large_results_narrow():
+    x, weight, bias = normal(512, 32), normal(512, 32, seed=1) / 4, normal(512, seed=2)
+    if not any(each.lhs is tw.bfloat16 for each in get_device("cpu").target.dot_instructions):
+        pytest.skip("This CPU has no BF16 products.")
+
+    def loss(x, weight, bias, library=nn):
+        hidden = library.gelu(library.linear(x, weight, bias))
+        return (library.linear(hidden, weight.T) ** 2).mean()
+
+    step, tensors = tw.grad(loss, argnums=(0, 1, 2)), [*map(tw.asarray, (x, weight, bias))]
+    program = compile_graph(tw.trace(step, *tensors), get_device("cpu"), precision=Precision.BF16)
+    assert any(cost.name.endswith("linear_add_cast") for cost in program.costs)
+    _, *expected = reference(lambda *y: loss(*y, library=functional), x, weight, bias)
+    for actual, wanted in zip(tw.jit(step, precision="bf16")(*tensors), expected, strict=True):
+        assert np.linalg.norm(actual.numpy() - wanted) < 2**-7 * np.linalg.norm(wanted)

@@ -10,12 +10,12 @@ from tilework.ir import Dim, Node, TensorType, exact_div, is_nonnegative, plain_
 from tilework.lower import activation_formats
 from tilework.lower.instructions import byte_types
 from tilework.ops.fused import FusedOpMeta
-from tilework.ops.implementation import Decomposition, Element, Kernel
+from tilework.ops.implementation import Decomposition, Element, Kernel, Reads
 from tilework.ops.library.elementwise import gelu
 from tilework.ops.pattern import Pattern
 from tilework.ops.registry import Factory, Precision
 from tilework.runtime import ExecutionContext
-from tilework.tile import Ref, Tile, TileTarget, silu, widen
+from tilework.tile import Position, Ref, Tile, TileTarget, silu, widen
 from tilework.tile.dot_tiling import FEW_ROWS, grain
 from tilework.tile.language import axis_of
 from tilework.tile.refs import ComputedRef
@@ -169,14 +169,22 @@ def rounded_factor(x: Node) -> Node:
     return x.astype(DType.BF16) if x.dtype in _NARROWABLE else x
 
 
+def converted_in_passing(x: Node, dtype: DType) -> Node:
+    """A cast that is made wherever its result is read, and never stored."""
+    return x.builder.custom("converted", [x], [TensorType(x.shape, dtype)])[0]
+
+
+def _converted(at: Position, result: TensorType, x: Ref) -> Tile:
+    return x[at]
+
+
 def _round_factors(x: Node, weight: Node) -> Sequence[Node]:
     """The right factor is staged anyway, so master weights need no narrow copy."""
     is_deep = not is_nonnegative(_LEAST_ROUNDED_DEPTH - 1 - x.shape[-1])
     if not (is_deep and x.dtype in _NARROWABLE and plain_dtype(weight.dtype) in _NARROWABLE):
         return x, weight
     if weight.dtype is not DType.BF16:
-        narrow = TensorType(weight.shape, DType.BF16)
-        (weight,) = x.builder.custom("rounded_in_passing", [weight], [narrow])
+        weight = converted_in_passing(weight, DType.BF16)
     return rounded_factor(x), weight
 
 
@@ -268,6 +276,5 @@ FACTORIES: dict[str, Factory] = {
     "fixed_linear": _fixed_linear,
     "gated_linear": lambda *_: Kernel(gated_linear, writes_rows=True, weights={1: 0, 2: 0}),
     "matmul": _matmul,
-    # A cast that is made wherever its result is read, and never stored.
-    "rounded_in_passing": lambda *_: Element(lambda at, result, x: x[at], is_free=True),
+    "converted": lambda *_: Element(_converted, Reads.SAME_PLACE, is_free=True),
 }
