@@ -6,10 +6,12 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 from conformance import normal
+from conformance.devices import build_cpu
 
 import tilework as tw
 from tilework import nn, tile
@@ -374,6 +376,11 @@ def test_a_custom_operation_without_a_rule_is_an_error_only_in_a_gradients_way()
 # Mistakes
 
 
+def test_a_gradient_does_not_cross_devices():
+    with pytest.raises(tw.UnsupportedError, match="another device"):
+        tw.grad(lambda x: x.to_device(build_cpu("portable")).sum())(vector(1))
+
+
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
@@ -384,6 +391,7 @@ def test_a_custom_operation_without_a_rule_is_an_error_only_in_a_gradients_way()
         (lambda x: tw.grad(squares, has_aux=True)(x), tw.DTypeError, r"\(result, aux\)"),
         (lambda x: tw.grad(squares)(x.astype(tw.int32)), tw.DTypeError, "respect to INT32"),
         (lambda x: tw.grad(squares)(3), tw.DTypeError, "respect to .*int"),
+        (lambda x: tw.grad(squares)([x, SimpleNamespace(x=x)]), tw.DTypeError, "SimpleNamespace"),
         (lambda x: tw.grad(squares)(x=x), tw.ArgumentError, "by position"),
         (lambda x: tw.grad(squares, (0, -1))(x), tw.ArgumentError, "repeats"),
         (lambda x: tw.grad(squares, "x"), tw.DTypeError, "`argnums` cannot be"),

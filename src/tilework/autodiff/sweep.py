@@ -25,7 +25,7 @@ from tilework.ops import Decomposition, OperationRegistry, PerOperation
 from tilework.ops.implementation import call
 from tilework.runtime import get_device
 
-# The operation that stands for its subgraph, and keeps none of that's inner values.
+# The operation that stands for its subgraph, and keeps none of the values inside it.
 RECOMPUTE = "recompute"
 # By an operation's name. `table` fills it, so that rules can use this module too.
 ENTRIES: dict[str, Entry] = {}

@@ -21,8 +21,9 @@ def _slice_assign(
     use: Use, g: Node, x: Node, values: Node, *, starts: Shape, steps: Axes
 ) -> Gradients:
     place = {"starts": starts, "steps": steps}
-    others = g.apply("slice_assign", g, zeros(g, values.shape), **place)
-    return others, g.apply("slice", g, shape=values.shape, **place)
+    # It is read first, so that the write needs no copy.
+    inside = g.apply("slice", g, shape=values.shape, **place)
+    return g.apply("slice_assign", g, zeros(g, values.shape), **place), inside
 
 
 class _Places(NamedTuple):

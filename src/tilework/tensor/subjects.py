@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import is_dataclass
+from inspect import isroutine
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -9,6 +11,7 @@ import numpy as np
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, DTypeError
 from tilework.tensor import trees
+from tilework.tensor.compiling.captures import ATOMS
 from tilework.tensor.lazy.stream import Value
 from tilework.tensor.lazy.tape import Tape
 from tilework.tensor.namespace.creation import asarray
@@ -47,6 +50,7 @@ class Subjects:
         self._arguments, self._positions = arguments, _checked(positions, len(arguments))
         chosen = [arguments[position] for position in self._positions]
         self._leaves, structure = trees.flatten(chosen, (*LEAVES, Trainable))
+        _expect_subjects(chosen, structure)
         device = next((x.device for x in trees.flatten(arguments, Tensor)[0]), None)
 
         self._tensors: list[Tensor] = []
@@ -55,21 +59,14 @@ class Subjects:
         places: list[int | dict[str, int]] = []
         for leaf in self._leaves:
             if isinstance(leaf, LEAVES):
-                places.append(
-                    self._add(leaf if isinstance(leaf, Tensor) else asarray(leaf, device=device))
-                )
+                x = leaf if isinstance(leaf, Tensor) else asarray(leaf, device=device)
+                places.append(self._add(x))
                 continue
             named = leaf.trainable_parameters()
             for x in named.values():
                 if x not in self._parameters:
                     self._parameters[x] = self._add(x)
             places.append({name: self._parameters[x] for name, x in named.items()})
-        for x, span in zip(chosen, trees.spans(structure), strict=True):
-            if not span and not isinstance(x, tuple | list | dict | None):
-                raise DTypeError(
-                    f"There is no gradient with respect to a {type(x).__name__}. "
-                    "Choose a tensor of floats, a container of them or a module with `argnums`."
-                )
         self.arrangement = Arrangement(structure, places)
         self.values = [x.value for x in self._tensors]
 
@@ -112,6 +109,20 @@ class Subjects:
                     x.restore(stand_in.value)
                 elif x is stand_in:
                     x.restore(value)
+
+
+def _expect_subjects(chosen: Sequence[Any], structure: trees.Structure) -> None:
+    """Settings may lie beside tensors. Any other object could hide tensors of its own."""
+    refused = [x for x in chosen if isinstance(x, int | str)] + [
+        x
+        for x in trees.statics(structure)
+        if not (isinstance(x, ATOMS) or isroutine(x) or is_dataclass(x))
+    ]
+    if refused:
+        raise DTypeError(
+            f"There is no gradient with respect to {type(refused[0]).__name__} objects. With "
+            "`argnums`, choose tensors of floats, modules, or tuples, lists, dicts or dataclasses."
+        )
 
 
 def _checked(positions: Sequence[int], count: int) -> list[int]:
