@@ -15,7 +15,7 @@ import numpy as np
 import tilework as tw
 
 DATA = Path("/usr/share/datasets/fashion-mnist")
-BATCH, LEARNING_RATE, WEIGHT_DECAY = 128, 3e-3, 0.05
+BATCH, LEARNING_RATE, WEIGHT_DECAY = 128, 5e-3, 0.1
 
 
 def read(folder: Path, split: str) -> tuple[np.ndarray, np.ndarray]:
@@ -41,8 +41,8 @@ def classifier(nn=tw.nn):
         convolution = nn.Conv2d(inputs, outputs, 3, padding=1, bias=False)
         return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(), nn.MaxPool2d(2))
 
-    head = nn.Flatten(), nn.Linear(64 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)
-    return nn.Sequential(block(1, 32), block(32, 64), *head)
+    head = nn.Flatten(), nn.Linear(32 * 7 * 7, 128), nn.ReLU(), nn.Linear(128, 10)
+    return nn.Sequential(block(1, 16), block(16, 32), *head)
 
 
 def trainer(model: tw.nn.Module, rate: tw.optim.Schedule | float, precision: str) -> Callable:
@@ -71,7 +71,7 @@ def accuracy(model: tw.nn.Module, images: np.ndarray, classes: np.ndarray) -> fl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DATA)
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--images", type=int, default=60_000, help="how many to train on")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16")
     parser.add_argument("--seed", type=int, default=0)

@@ -121,6 +121,7 @@ def test_convolutions_have_the_gradients_that_torch_gives(device):
         conv("conv2d", (2, 4, 5, 6), (6, 2, 2, 3), 1, 1, groups=2),
         conv("conv1d", (3, 32, 14), (32, 16, 3), 2, 3, 2, 2),
         conv("conv3d", (1, 5, 3, 4, 5), (2, 5, 2, 1, 3), (1, 2, 1), (1, 0, 1)),
+        conv("conv2d", (2, 1, 6, 9), (18, 1, 3, 3), (1, 2), 1),
         case(uneven, (1, 5, 6, 5), normal(6, 5, 3, 3) / 6),
     ]
     check(device, cases)
@@ -141,8 +142,11 @@ def test_an_images_gradient_takes_any_stride_padding_and_dilation():
 
 
 def test_wide_convolutions_have_the_gradients_that_torch_gives():
-    cases = [conv("conv2d", (9, 64, 14, 13), (128, 64, 3, 3), 1, 1)]
+    # The first two take Winograd's squares of 4 and of 2.
+    cases = [conv("conv2d", (20, 64, 15, 12), (128, 64, 3, 3), 1, (1, 0))]
+    cases += [conv("conv2d", (300, 64, 2, 2), (128, 64, 3, 3), 1, 1)]
     check("cpu", cases, roundings=64)
+    check("cpu", [conv("conv2d", (3, 16, 5, 6), (52, 16, 2, 3), 2, 1, (1, 2))])
 
 
 # Rounding makes ties.

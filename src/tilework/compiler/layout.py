@@ -75,7 +75,7 @@ class _Carrier:
         elif op.name == "filter_gradient":
             images = [self._moved(x, x.ndim) for x in nodes]
             images = [
-                y if self._is_carried(x) else arranged(y)
+                y if self._is_carried(x) or x.shape[1] == 1 else arranged(y)
                 for x, y in zip(nodes, images, strict=True)
             ]
             return builder.custom("filter_gradient_last", images, [result.type], op.attributes)

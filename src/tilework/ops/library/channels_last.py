@@ -45,6 +45,8 @@ _COLOURS = 4
 _SHORT_RUN = 16
 # What a depthwise kernel writes out: results, and products in all.
 _MOST_NEIGHBOURS, MOST_TERMS = 8, 350
+# With up to this many terms in a result, writing them out beats a dot.
+FEW_TERMS = 12
 _TYPES = DType.FP32, DType.FP16, DType.BF16
 
 
@@ -113,7 +115,7 @@ def window_linear(
 
 @tile.kernel
 def depthwise(out: Ref, x: Ref, weight: Ref, *, stride: Steps, dilation: Steps) -> None:
-    """`x` is padded, and the weight is [*window, channels].
+    """`x` is padded, and the weight is [*window, channels]. One channel of `x` may serve all.
 
     Neighbours along a line are computed together, so that they share what they load.
     """
@@ -123,7 +125,8 @@ def depthwise(out: Ref, x: Ref, weight: Ref, *, stride: Steps, dilation: Steps) 
 
     def sums(image: Tile, place: Position, c: Tile) -> Iterator[Tile]:
         first = under_tap(place, [0] * len(place), (*stride[:-1], stride[-1] * count), dilation)
-        element = cache(lambda *steps: widen(x[(image, *map(operator.add, first, steps), c)]))
+        own = 0 if x.shape[-1] == 1 else c
+        element = cache(lambda *steps: widen(x[(image, *map(operator.add, first, steps), own)]))
         factor = cache(lambda tap: widen(weight[(*tap, c)]))
         totals = [tile.astype(0, DType.FP32)] * count
         for tap, i in product(product(*map(range, window)), range(count)):
@@ -160,11 +163,12 @@ def _convolve(
     result = TensorType((x.shape[0], *space, outputs), dtype)
     settings: dict[str, Any] = {"stride": stride, "dilation": dilation}
     source = x
-    if is_permuted:
+    if is_permuted and x.shape[-1] != 1:
         x = arranged(x)
-    if groups > 1 and outputs == groups:
+    is_grey = x.shape[-1] == 1 and math.prod(window) <= FEW_TERMS and not is_constant
+    if is_grey or (groups > 1 and outputs == groups):
         # A large window would test each element's place many times over.
-        x = surrounded(x, (*padding, (0, 0)), is_view=max(window) <= 3)
+        x = surrounded(x, (*padding, (0, 0)), is_view=max(window) <= 3 and not is_grey)
         weight = _channels_last(weight, 0).reshape(*window, outputs)
         weight = weight if is_constant else arranged(weight)
         return x.builder.custom("depthwise", [x, weight], [result], settings)[0]

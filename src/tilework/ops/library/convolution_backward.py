@@ -21,14 +21,21 @@ from tilework.ir import (
 )
 from tilework.ir.image_rules import Padding, Steps, span
 from tilework.ops.implementation import Decomposition, Implementation, Kernel
-from tilework.ops.library.channels_last import MOST_TERMS, distance, neighbour_count, to_last
+from tilework.ops.library import winograd
+from tilework.ops.library.channels_last import (
+    FEW_TERMS,
+    MOST_TERMS,
+    distance,
+    neighbour_count,
+    to_last,
+)
 from tilework.ops.library.convolution import FEW_OUTPUTS
 from tilework.ops.library.matmul import rounds_factors
 from tilework.ops.library.point_sums import add_up, share, summed_in_parts
 from tilework.ops.library.windows import arranged, cropped, digits, surrounded, under_tap
 from tilework.ops.registry import Factory, Precision
 from tilework.runtime import ExecutionContext
-from tilework.tile import Position, Ref, Tile, widen
+from tilework.tile import Position, Ref, Tile, TileTarget, widen
 
 _LANES, _MANY_OUTPUTS = 16, 48
 
@@ -107,14 +114,14 @@ def window_products(
 def window_sums(
     out: Ref, x: Ref, gradient: Ref, *, window: Steps, stride: Steps, dilation: Steps, groups: int
 ) -> None:
-    """out[part, (*tap, channel), output] for groups that are too narrow for a dot."""
+    """out[part, (*tap, channel), output] for groups or patches too small for a dot."""
     sizes: Any = out.shape[1], x.shape[-1] // groups, out.shape[2] // groups
     patch, channels, outputs = sizes
     count = neighbour_count(gradient.shape[-2], patch)
 
     def terms(point: Position, n: Tile) -> list[Tile]:
         image, *corner = point[0], *under_tap(point[1:], [0] * len(window), stride, dilation)
-        first = n if channels == outputs == 1 else n // outputs * channels
+        first = 0 if groups == 1 else n if channels == outputs == 1 else n // outputs * channels
         element = cache(
             lambda *steps: widen(x[(image, *map(operator.add, (*corner, first), steps))])
         )
@@ -129,8 +136,26 @@ def window_sums(
     add_up(out, gradient.shape[:-1], count, terms)
 
 
+def _products(
+    x: Node, gradient: Node, padding: Padding = (), *, is_rounded: bool = False, **settings: Any
+) -> Node:
+    """[groups, outputs, (*tap, channel)]"""
+    sizes: Any = x.shape[-1], gradient.shape[-1]
+    channels, outputs = (size // settings["groups"] for size in sizes)
+    patch, dtype = math.prod(settings["window"]) * channels, plain_dtype(x.dtype)
+    # Patches are copied for a dot if their channels fill vectors, and it repays the copy.
+    fills = exact_div(channels, _LANES) or (patch == channels and is_nonnegative(patch - _LANES))
+    is_narrow = fills and (dtype is DType.BF16 or (is_rounded and dtype.compute is DType.FP32))
+    turned = not (is_narrow or (fills and is_nonnegative(outputs - _MANY_OUTPUTS)))
+    x = surrounded(x, (*padding, (0, 0)), dtype=DType.BF16 if is_narrow else dtype.compute)
+    shape = settings["groups"], *((patch, outputs) if turned else (outputs, patch))
+    y = summed_in_parts("window_products", [x, gradient], shape, turned=turned, **settings)
+    return y.mT if turned else y
+
+
 def _from_channels_last(
-    is_rounded: bool,
+    target: TileTarget,
+    precision: Precision,
     x: Node,
     gradient: Node,
     *,
@@ -140,23 +165,18 @@ def _from_channels_last(
     **settings: Any,
 ) -> Node:
     (outputs, channels, *window), groups = result, settings["groups"]
-    patch, widths = math.prod(window) * channels, (*padding, (0, 0))
+    patch, is_rounded = math.prod(window) * channels, rounds_factors(target, precision)
+    if {groups, *settings["stride"], *settings["dilation"]} == {1} and not is_rounded:
+        size = winograd.best_size(gradient.type, result, target, Precision.ACCURACY, False)
+        if size and x.dtype is DType.FP32:
+            return winograd.filter_gradient(x, gradient, padding, size, _products).astype(dtype)
     settings["window"] = (*window,)
     is_thin = groups > 1 and is_nonnegative(FEW_OUTPUTS - outputs // groups)
-    if is_thin and is_nonnegative(MOST_TERMS - patch):
-        x = surrounded(x, widths, is_view=max(window) <= 3)
+    if is_nonnegative((MOST_TERMS if is_thin else FEW_TERMS) - patch):
+        x = surrounded(x, (*padding, (0, 0)), is_view=is_thin and max(window) <= 3)
         y = summed_in_parts("window_sums", [x, gradient], (patch, outputs), **settings).mT
     else:
-        # Patches are copied for a dot if their channels fill vectors, and it repays the copy.
-        fills = exact_div(channels, _LANES) or (
-            patch == channels and is_nonnegative(patch - _LANES)
-        )
-        is_narrow = fills and (dtype is DType.BF16 or (is_rounded and dtype.compute is DType.FP32))
-        turned = not (is_narrow or (fills and is_nonnegative(outputs // groups - _MANY_OUTPUTS)))
-        x = surrounded(x, widths, dtype=DType.BF16 if is_narrow else dtype.compute)
-        shape = groups, *(outputs // groups, patch)[:: -1 if turned else 1]
-        y = summed_in_parts("window_products", [x, gradient], shape, turned=turned, **settings)
-        y = y.mT if turned else y
+        y = _products(x, gradient, padding, is_rounded=is_rounded, **settings)
     y = y.reshape(outputs, *window, channels)
     return y.permute_dims((0, y.ndim - 1, *range(1, y.ndim - 1))).astype(dtype)
 
@@ -168,9 +188,7 @@ def _from_channels_first(x: Node, gradient: Node, **settings: Any) -> Node:
 
 
 def _filter_gradient_last(context: ExecutionContext, precision: Precision) -> Decomposition:
-    return Decomposition(
-        partial(_from_channels_last, rounds_factors(context.device.target, precision))
-    )
+    return Decomposition(partial(_from_channels_last, context.device.target, precision))
 
 
 def _alike(x: Node, gradient: Node) -> Sequence[Node]:
@@ -182,6 +200,6 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
     **{f"conv_transpose{n}d_backward": Decomposition(_conv_transpose_backward) for n in (1, 2, 3)},
     "filter_gradient": Decomposition(_from_channels_first),
     "window_products": Kernel(window_products, prepare=_alike),
-    "window_sums": Kernel(window_sums, takes_epilogue=False),
+    "window_sums": Kernel(window_sums, streams=(1,), takes_epilogue=False),
 }
 FACTORIES: dict[str, Factory] = {"filter_gradient_last": _filter_gradient_last}
