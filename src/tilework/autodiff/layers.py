@@ -59,6 +59,6 @@ RULES: dict[str, Entry] = {
     "rms_norm_backward": Formula(partial(row_gradients.norm_formula, is_centred=False)),
     "layer_norm_backward": Formula(partial(row_gradients.norm_formula, is_centred=True)),
     **entries("write_pages paged_attention", Refusal("Train with `attention`, which has no cache")),
-    **entries("penalize score_tokens", Refusal("Compute scores with `log_softmax`")),
+    **entries("mask_tokens penalize score_tokens", Refusal("Compute scores with `log_softmax`")),
     **entries("sample choose_groups group_starts group_places group_rows", Constant()),
 }

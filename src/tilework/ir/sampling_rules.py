@@ -40,6 +40,15 @@ def penalize(
     return logits
 
 
+def mask_tokens(logits: TensorType, starts: TensorType, masks: TensorType) -> TensorType:
+    """The logits, with minus infinity for each token whose bit is clear in its row's mask."""
+    _expect_vectors(_row_count(logits), INT32, starts=starts)
+    expect_dtype("the logits", logits, FP32)
+    expect_rank("masks", masks, 1)
+    expect_dtype("masks", masks, INT32)
+    return logits
+
+
 def sample(
     logits: TensorType,
     temperature: TensorType,

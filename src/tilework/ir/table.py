@@ -216,6 +216,7 @@ for _rule in (module_rules.attention, module_rules.ragged_attention):
     _rows(Family.MODULE, module_rules.attention_backward(_rule), f"{_name}_backward")
 _rows(Family.MODULE, module_rules.paged_attention, "paged_attention")
 _rows(Family.MODULE, sampling_rules.penalize, "penalize")
+_rows(Family.MODULE, sampling_rules.mask_tokens, "mask_tokens")
 _rows(Family.MODULE, sampling_rules.sample, "sample")
 _rows(Family.MODULE, sampling_rules.score_tokens, "score_tokens")
 

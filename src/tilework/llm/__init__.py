@@ -10,6 +10,7 @@ from tilework.llm.model import Model, Prompt
 from tilework.llm.options import GenerationOptions
 from tilework.llm.quantizing import QuantizationReport, quantize
 from tilework.llm.request import TokenLogprobs
+from tilework.llm.tools import ToolCall
 
 __all__ = [
     "Completion",
@@ -21,6 +22,7 @@ __all__ = [
     "Stream",
     "Timings",
     "TokenLogprobs",
+    "ToolCall",
     "load",
     "load_embedder",
     "quantize",

@@ -16,6 +16,7 @@ from tilework.llm.request import Inbox, Request
 from tilework.llm.runner import Chunk, Runner
 from tilework.llm.scheduler import Scheduler
 from tilework.llm.speculation import Speculator
+from tilework.llm.step import PAGE_TOKENS
 
 # A second Ctrl-C can keep a caller from waking the next, which then finds out for itself.
 _PATIENCE_SECONDS = 1.0
@@ -42,6 +43,16 @@ class Engine:
     @property
     def kv_bytes(self) -> int:
         return sum(pool.store.nbytes for pool in self._pools)
+
+    @property
+    def most_tokens(self) -> int:
+        """Those that the KV cache may hold, of all requests together."""
+        return self.runner.pages.store.limit * PAGE_TOKENS
+
+    @property
+    def running(self) -> int:
+        """How many requests are under way. One that waits for a place or for pages is not."""
+        return sum(not request.is_over for request in list(self.runner.pages.leases))
 
     def submit(self, request: Request) -> None:
         """It runs while any caller waits, until it is over or closed."""
@@ -124,6 +135,8 @@ class Engine:
     def _accept(self, chunk: Chunk, row: int, tokens: list[int], seconds: float) -> None:
         """Take the chunk's tokens, up to the first that differs from the one that was drafted."""
         lease, request = chunk.lease, chunk.lease.request
+        if request.error is not None:
+            return
         if len(request.tokens) == request.prompt_tokens:
             request.prompt_seconds += seconds
         else:

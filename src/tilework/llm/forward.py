@@ -26,6 +26,7 @@ def forward(
     entries = (inputs[f"entry_{name}"] for name in ("starts", "tokens", "counts", "biases"))
     penalties = (inputs[f"{name}_penalty"] for name in ("repetition", "presence", "frequency"))
     logits = nn.penalize(logits, *entries, *penalties)
+    logits = nn.mask_tokens(logits, inputs["mask_starts"], inputs["masks"])
     settings = {name: inputs[name] for name in ("temperature", "top_k", "top_p", "min_p")}
     sampled = nn.sample(
         logits, seeds=inputs["seed"], positions=tw.take(positions, rows), **settings

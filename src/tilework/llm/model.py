@@ -1,17 +1,20 @@
 """A loaded language model, as its user sees it."""
 
+import functools
 import itertools
 import operator
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence, Set
 from queue import SimpleQueue
-from typing import Any, TypeAlias, Unpack
+from typing import TYPE_CHECKING, Any, TypeAlias, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilework.errors import ArgumentError, IndexOutOfRangeError
+from tilework.llm.calls import CallParser
 from tilework.llm.chat import ChatTemplate, Message
+from tilework.llm.conversation import Chat
 from tilework.llm.engine import Engine
 from tilework.llm.generation import Completion, Generation, Stream
 from tilework.llm.options import GenerationArguments, GenerationOptions, check_integer
@@ -20,6 +23,9 @@ from tilework.llm.runner import STEP_TOKENS, Network
 from tilework.llm.scheduler import BATCH_REQUESTS
 from tilework.llm.tokenizer import Tokenizer
 from tilework.runtime import Program
+
+if TYPE_CHECKING:
+    from tilework.llm.constraint import Constraint, Constraints
 
 TokenIds: TypeAlias = Sequence[int] | NDArray[np.integer[Any]]
 Prompt: TypeAlias = str | TokenIds | Sequence[Message]
@@ -43,9 +49,10 @@ class Model:
     ) -> None:
         self.network = network
         self._manifest = network.manifest
-        self._engine = engine
+        self.engine = engine
         self.tokenizer = tokenizer
         self.chat_template = chat_template
+        self._chat = chat_template and Chat(chat_template, tokenizer)
         self.end_tokens = end_tokens
         # What the checkpoint asks for, where a call does not say.
         self.defaults = defaults
@@ -64,7 +71,7 @@ class Model:
     @property
     def kv_bytes(self) -> int:
         """The memory that the KV cache has grown to."""
-        return self._engine.kv_bytes
+        return self.engine.kv_bytes
 
     def logits(
         self, token_ids: TokenIds, *, chunk_tokens: int = STEP_TOKENS
@@ -75,8 +82,8 @@ class Model:
         logits = np.empty((len(tokens), self._manifest.vocabulary), np.float32)
         request = Request(tokens, len(tokens) + 1, logits=logits, chunk_tokens=chunk_tokens)
         try:
-            self._engine.submit(request)
-            self._engine.wait(request.inbox)
+            self.engine.submit(request)
+            self.engine.wait(request.inbox)
         finally:
             request.close()
         if request.error is not None:
@@ -86,19 +93,25 @@ class Model:
         return logits
 
     def encode(
-        self, prompt: Prompt, template_variables: Mapping[str, Any] | None = None
+        self,
+        prompt: Prompt,
+        template_variables: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> list[int]:
         """The token ids that `generate` starts from."""
-        if isinstance(prompt, str):
-            return self.tokenizer.encode(prompt)
+        options = self.defaults.updated({"template_variables": template_variables, "tools": tools})
+        return self._encode(prompt, options)
+
+    def _encode(self, prompt: Prompt, options: GenerationOptions) -> list[int]:
         items: Sequence[Any] = prompt if isinstance(prompt, Sequence) else ()
         if not items or not all(isinstance(item, Mapping) for item in items):
-            return _integers(prompt)
-        if self.chat_template is None:
+            if options.toolbox is not None:
+                raise ArgumentError("Tools need a chat. Pass the prompt as a list of messages.")
+            return self.tokenizer.encode(prompt) if isinstance(prompt, str) else _integers(prompt)
+        if self._chat is None:
             raise ArgumentError("This model has no chat template. Pass the prompt as plain text.")
-        # A template writes the start token itself, if the model wants one.
-        text = self.chat_template.render(items, template_variables)
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        tools = () if options.toolbox is None else options.toolbox.described
+        return self._chat.encode(items, options.template_variables, tools)
 
     def generate(self, prompt: Prompt, **options: Unpack[GenerationArguments]) -> Completion:
         """Continue raw text or token ids, or answer chat messages. See `GenerationOptions`."""
@@ -117,10 +130,10 @@ class Model:
             while True:
                 for generation in itertools.islice(waiting, _CALL_REQUESTS - len(running)):
                     running[generation.request] = generation
-                    self._engine.submit(generation.request)
+                    self.engine.submit(generation.request)
                 if not running:
                     return [generation.completion() for generation in generations]
-                if (request := self._engine.wait(inbox)) in running:
+                if (request := self.engine.wait(inbox)) in running:
                     for _ in running[request].read():
                         pass
                     if running[request].finish_reason is not None:
@@ -131,9 +144,15 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Unpack[GenerationArguments]) -> Stream:
         """The text of `generate`, in pieces as it comes. The stream may be dropped at any time."""
-        generation = self._start(prompt, self._options(options), SimpleQueue())
+        generation = self.start(prompt, SimpleQueue(), **options)
         generation.request.is_followed = True
-        return Stream(self._engine, generation)
+        return Stream(self.engine, generation)
+
+    def start(
+        self, prompt: Prompt, inbox: Inbox, **options: Unpack[GenerationArguments]
+    ) -> Generation:
+        """A checked and tokenized request, for a caller that submits it to `engine` itself."""
+        return self._start(prompt, self._options(options), inbox)
 
     def _options(self, arguments: GenerationArguments) -> GenerationOptions:
         options = self.defaults.updated(arguments)
@@ -142,18 +161,39 @@ class Model:
         return options
 
     def _start(self, prompt: Prompt, options: GenerationOptions, inbox: Inbox) -> Generation:
-        tokens = self._checked(self.encode(prompt, options.template_variables), room=1)
-        stops = options.stops()
+        tokens = self._checked(self._encode(prompt, options), room=1)
+        stops, chat = options.stops(), self._chat
+        calls = (
+            chat
+            and options.toolbox
+            and CallParser(chat.call_format, chat.narrowed(options.toolbox))
+        )
         request = Request(
             tokens,
             min(len(tokens) + options.max_tokens, self.context),
             options.sampling(),
             frozenset() if options.ignore_eos else self.end_tokens,
+            self._constraint(options),
             inbox=inbox,
-            is_followed=bool(stops),
+            is_followed=bool(stops or (calls and calls.is_single)),
             cancel=options.cancel,
         )
-        return Generation(request, self.tokenizer, stops)
+        return Generation(request, self.tokenizer, stops, calls)
+
+    def _constraint(self, options: GenerationOptions) -> "Constraint | None":
+        """Its grammar compiles here, in the caller's thread, where it holds up no step."""
+        if not options.is_constrained:
+            return None
+        if options.toolbox is None or self._chat is None:
+            return self._constraints.for_reply(options.schema or {})
+        toolbox = self._chat.narrowed(options.toolbox)
+        return self._constraints.for_calls(toolbox, self._chat.call_format, options.schema)
+
+    @functools.cached_property
+    def _constraints(self) -> "Constraints":
+        from tilework.llm.constraint import Constraints
+
+        return Constraints(self.tokenizer, self.end_tokens)
 
     def _checked(self, token_ids: TokenIds, *, room: int) -> list[int]:
         """The ids, if the model can run them and leave `room` in its context."""

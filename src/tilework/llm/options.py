@@ -17,6 +17,7 @@ from tilework.formats.checkpoint import GENERATION_CONFIG, Checkpoint
 from tilework.formats.text_files import checked
 from tilework.llm.request import Sampling
 from tilework.llm.step import MOST_LOGPROBS
+from tilework.llm.tools import Toolbox, plain_json, read_tools
 from tilework.ops import DEFAULT_VARIANT, OperationRegistry
 
 # Is given a stage's name, and the part of it that is done if that is known.
@@ -81,6 +82,10 @@ class GenerationArguments(TypedDict, total=False):
     ignore_eos: bool | None
     cancel: threading.Event | None
     template_variables: Mapping[str, Any] | None
+    schema: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
 
 
 _LARGEST, _LEAST = DType.FP32.max, 2.0**-126
@@ -128,6 +133,16 @@ class GenerationOptions:
     cancel: threading.Event | None = None
     # What the chat template reads besides the messages, such as Qwen 3's `enable_thinking`.
     template_variables: Mapping[str, Any] = field(default_factory=dict)
+    # A JSON schema that the text must satisfy.
+    schema: Mapping[str, Any] | None = None
+    # The functions that the model may call, each with a name, a description and parameters.
+    tools: Sequence[Mapping[str, Any]] = ()
+    # "auto", "none", "required", or the one to call: its name, or {"name": ...}.
+    tool_choice: str | Mapping[str, Any] = "auto"
+    # Whether a reply may make more than one call.
+    parallel_tool_calls: bool = True
+    # What the last three come to.
+    toolbox: Toolbox | None = field(init=False, repr=False, compare=False)
 
     def updated(self, arguments: GenerationArguments) -> "GenerationOptions":
         known = GenerationArguments.__annotations__
@@ -165,6 +180,26 @@ class GenerationOptions:
             raise ArgumentError(
                 f"template_variables is {self.template_variables!r}. Map names to values."
             )
+        self._read_constraints()
+
+    def _read_constraints(self) -> None:
+        if not isinstance(self.schema, Mapping | None):
+            raise ArgumentError(
+                f"schema is {reprlib.repr(self.schema)}. Pass a JSON schema as a dictionary."
+            )
+        check_flag("parallel_tool_calls", self.parallel_tool_calls)
+        toolbox = read_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+        object.__setattr__(self, "toolbox", toolbox)
+        object.__setattr__(self, "schema", plain_json("schema", self.schema))
+        if self.ignore_eos and self.is_constrained:
+            raise ArgumentError(
+                "ignore_eos is set, but nothing can follow the end of a schema or a forced call. "
+                "Leave it out."
+            )
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.schema is not None or (self.toolbox is not None and self.toolbox.is_constrained)
 
     def stops(self) -> tuple[str, ...]:
         if self.stop is None:

@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from queue import SimpleQueue
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import msgspec
 import numpy as np
@@ -13,12 +13,15 @@ from numpy.typing import NDArray
 
 from tilework.llm.lookup import Lookup
 
+if TYPE_CHECKING:
+    from tilework.llm.constraint import Constraint
+
 # Is given each of a caller's requests that has news. `None` only wakes the caller.
 Inbox: TypeAlias = "SimpleQueue[Request | None]"
 
 
 class TokenLogprobs(msgspec.Struct, frozen=True):
-    """Natural logarithms, after the bias and the penalties and before the temperature."""
+    """Natural logarithms, after the bias, penalties and masks, and before the temperature."""
 
     token_id: int
     logprob: float
@@ -60,6 +63,7 @@ class Request:
     longest: int
     sampling: Sampling = field(default_factory=Sampling)
     end_tokens: Set[int] = frozenset()
+    constraint: "Constraint | None" = None
     # If given, the request generates nothing, and this receives the logits after each token.
     logits: NDArray[np.float32] | None = None
     chunk_tokens: int | None = None

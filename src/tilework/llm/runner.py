@@ -1,5 +1,6 @@
 """Runs a model's Program: lays chunks of requests out as a flat batch, and reads the results."""
 
+import math
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tilework.errors import UnsupportedError
 from tilework.llm.manifest import Manifest
 from tilework.llm.page_store import PageStore
 from tilework.llm.pages import Lease, PagePool
@@ -80,7 +82,7 @@ class Runner:
         self._most_rows = -1
         # The request of each row, as far as the settings among the inputs go.
         self._owners: list[Request] | None = None
-        self._has_entries = False
+        self._has_entries = self._has_masks = False
 
     def run(self, chunks: Sequence[Chunk]) -> list[int]:
         """Run the Program once. Gives each row's token, or -1 if its logits are not numbers."""
@@ -90,6 +92,8 @@ class Runner:
             values |= self._settings(owners)
         if self._has_entries:
             values |= _entries(chunks)
+        if self._has_masks:
+            values |= _masks(chunks, self.vocabulary)
         self._inputs.write(values)
         self._owners, rows = owners, len(owners)
         if rows > self._most_rows:
@@ -102,6 +106,7 @@ class Runner:
                 "rows": rows,
                 # The starts say how many count, and sizes that stay spare the Program some work.
                 "entries": min(map(self._inputs.capacity, _ENTRIES)) if self._has_entries else 0,
+                "mask_words": self._inputs.capacity("masks") if self._has_masks else 0,
                 "pages": self.pages.store.capacity,
             }
         )
@@ -114,7 +119,8 @@ class Runner:
 
     def logprobs(self, row: int, count: int) -> TokenLogprobs:
         pairs = self._results[row * _RESULT :][: 2 * (1 + min(count, self.vocabulary))]
-        top = dict(zip(map(int, pairs[2::2]), pairs[3::2], strict=True))
+        ranked = zip(map(int, pairs[2::2]), pairs[3::2], strict=True)
+        top = {token: logprob for token, logprob in ranked if logprob > -math.inf}
         return TokenLogprobs(int(pairs[0]), pairs[1], top)
 
     def logits(self, first: int, count: int) -> NDArray[np.float32]:
@@ -149,7 +155,11 @@ class Runner:
             # A draft's probability for its own token tells how sure it is.
             values["logprobs"] = array("i", [0]) * len(owners)
         self._has_entries = any(each.changes_logits for each in samplings)
-        return values | {"entry_starts": array("i", [0]) * (len(owners) + 1)}
+        self._has_masks = any(request.constraint for request in owners)
+        return values | {
+            "entry_starts": array("i", [0]) * (len(owners) + 1),
+            "mask_starts": array("i", [-1]) * len(owners),
+        }
 
 
 def _lay_out(chunks: Sequence[Chunk]) -> tuple[dict[str, "array[Any]"], int, list[Request]]:
@@ -199,3 +209,27 @@ def _entries(chunks: Sequence[Chunk]) -> Values:
                     values[name] += column
             starts.append(len(values["entry_tokens"]))
     return values | {"entry_starts": starts}
+
+
+def _masks(chunks: Sequence[Chunk], vocabulary: int) -> Values:
+    """What `nn.mask_tokens` takes. A row after a forbidden guess has none, as it is never used."""
+    starts, masks, size = array("i"), array("i"), -(-vocabulary // 32) * 4
+    for lease, _, end, rows in chunks:
+        for length in range(end - rows + 1, end + 1):
+            mask = _mask(lease.request, length)
+            starts.append(-1 if mask is None else len(masks))
+            if mask is not None:
+                # A model may have more tokens than its tokenizer, or fewer.
+                masks.frombytes(mask[:size].ljust(size, b"\0"))
+    return {"mask_starts": starts, "masks": masks}
+
+
+def _mask(request: Request, length: int) -> bytes | None:
+    if request.constraint is None or request.error is not None:
+        return None
+    try:
+        return request.constraint.mask(request.between(request.prompt_tokens, length))
+    except UnsupportedError as error:
+        # The step goes on for the others.
+        request.close(error)
+        return None

@@ -18,6 +18,7 @@ SPANS = symbol("spans")
 TABLE_WIDTH = symbol("table_width")
 ROWS = symbol("rows")
 ENTRIES = symbol("entries")
+MASK_WORDS = symbol("mask_words")
 PAGES = symbol("pages")
 
 STEP_INPUTS: dict[str, tuple[DType, Shape]] = {
@@ -44,4 +45,7 @@ STEP_INPUTS: dict[str, tuple[DType, Shape]] = {
     "entry_tokens": (DType.INT32, (ENTRIES,)),
     "entry_counts": (DType.INT32, (ENTRIES,)),
     "entry_biases": (DType.FP32, (ENTRIES,)),
+    # The tokens that a grammar allows, as `nn.mask_tokens` takes them.
+    "mask_starts": (DType.INT32, (ROWS,)),
+    "masks": (DType.INT32, (MASK_WORDS,)),
 }

@@ -1,38 +1,137 @@
 """Text to token ids, and token ids back to text as they are generated."""
 
-from collections.abc import Sequence
+import functools
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import tokenizers
 
 from tilework.errors import ArgumentError, FormatError, NotFoundError
 from tilework.formats.checkpoint import TOKENIZER, Checkpoint
 from tilework.formats.text_files import REPAIR
+from tilework.llm.tools import CALL_FORMATS
 
 # What the bytes of an unfinished character decode to.
 _REPLACEMENT = "\ufffd"
 _LONGEST_CHARACTER_BYTES = 4
+# The characters that take some milliseconds to encode.
+_LONG_TEXT = 16_000
+# A code point that Unicode reserves for a program's own use, and that no text should hold.
+_BREAK = "\ufdd0"
+
+
+class AddedToken(msgspec.Struct):
+    id: int
+    content: str
+    special: bool = False
+
+
+class _Description(msgspec.Struct):
+    added_tokens: list[AddedToken] = []
 
 
 class Tokenizer:
     """A checkpoint's tokenizer. If it has none, prompts are token ids and the text is empty."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._folder, text = checkpoint.folder, checkpoint.text(TOKENIZER)
-        self._backend = None if text is None else load_backend(text, checkpoint.source(TOKENIZER))
+        self._folder, self._path = checkpoint.folder, checkpoint.source(TOKENIZER)
+        self._text = text = checkpoint.text(TOKENIZER)
+        self._backend: Any = None if text is None else load_backend(text, self._path)
 
-    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        if self._backend is None:
+    @property
+    def description(self) -> str:
+        """The text of its file."""
+        return self._require()
+
+    def _require(self) -> str:
+        if self._text is None:
             raise NotFoundError(
                 f"The model in {self._folder} has no {TOKENIZER}. Add one, or pass token ids."
             )
+        return self._text
+
+    @functools.cached_property
+    def added_tokens(self) -> list[AddedToken]:
+        return msgspec.json.decode(self.description, type=_Description).added_tokens
+
+    @functools.cached_property
+    def special_ids(self) -> set[int]:
+        return {token.id for token in self.added_tokens if token.special}
+
+    @functools.cached_property
+    def call_markers(self) -> dict[int, str]:
+        """The special tokens that open or close a tool call, and which `decode` leaves out."""
+        texts = {text for format in CALL_FORMATS for text in (format.opener, format.closer)}
+        return {x.id: x.content for x in self.added_tokens if x.special and x.content in texts}
+
+    @functools.cached_property
+    def token_bytes(self) -> list[bytes]:
+        """By id, with special tokens as their text. A token may hold part of a character."""
+        from llguidance import LLTokenizer
+
+        vocabulary = LLTokenizer(self.description, eos_token=0, slices=[])
+        added = {token.id: token.content.encode() for token in self.added_tokens}
+        ids = range(vocabulary.vocab_size)
+        return [added.get(token) or vocabulary.decode_bytes([token]) for token in ids]
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        self._require()
         check_unicode("The prompt", text)
-        return list(self._backend.encode(text, add_special_tokens=add_special_tokens).ids)
+        return token_ids(self._backend, text, add_special_tokens=add_special_tokens)
+
+    def escaped(self, value: Any) -> Any:
+        """A copy of a JSON value, with the text of each special token in it broken up."""
+        match value:
+            case str():
+                return self._special_start.sub(rf"\g<0>{_BREAK}", value)
+            case list() | tuple():
+                return [self.escaped(item) for item in value]
+            case Mapping():
+                return {self.escaped(key): self.escaped(item) for key, item in value.items()}
+        return value
+
+    def encode_chat(self, text: str) -> list[int]:
+        """What a template made of `escaped` values, which are joined again as plain text.
+
+        The template writes the start token itself, if the model wants one.
+        """
+        check_unicode("The conversation", text)
+        if _BREAK not in text:
+            return self.encode(text, add_special_tokens=False)
+        return token_ids(self._joining, text, add_special_tokens=False)
+
+    @functools.cached_property
+    def _special_start(self) -> re.Pattern[str]:
+        texts = (re.escape(token.content) for token in self.added_tokens if token.special)
+        return re.compile(f"(?={'|'.join(texts) or '(?!)'}).", re.DOTALL)
+
+    @functools.cached_property
+    def _joining(self) -> Any:
+        """A tokenizer finds special tokens before it normalizes, so the joining is a normalizer.
+
+        The text stays in one piece, which matters to those that treat a piece's start specially.
+        """
+        parts: dict[str, Any] = msgspec.json.decode(self.description, type=dict[str, msgspec.Raw])
+        added = msgspec.json.decode(parts.get("added_tokens", b"[]"))
+        parts["added_tokens"] = [x | {"normalized": False} if x["special"] else x for x in added]
+        join = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        steps = [join, msgspec.json.decode(parts.get("normalizer", b"null"))]
+        parts["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}
+        return load_backend(msgspec.json.encode(parts).decode(), self._path)
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, without the special ones."""
         return "" if self._backend is None else str(self._backend.decode(list(token_ids)))
+
+
+def token_ids(backend: Any, text: str, *, add_special_tokens: bool = True) -> list[int]:
+    # Only a batch lets other threads run meanwhile, but it also starts a pool of its own.
+    if len(text) > _LONG_TEXT:
+        return list(backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+    return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
 
 
 def check_unicode(name: str, text: str) -> None:
@@ -94,20 +193,20 @@ class StopFilter:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.stopped = False
+        # The stop string that ended the text, once one has.
+        self.stopped: str | None = None
 
     def push(self, piece: str, *, last: bool = False) -> str:
         text = self._held + piece
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped = True
-            return text[: min(found)]
-        end = len(text) if last or not self._stops else self._first_possible_stop(text)
+        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            end, self.stopped = min(found)
+            return text[:end]
+        end = len(text) if last or not self._stops else first_possible(self._stops, text)
         self._held = text[end:]
         return text[:end]
 
-    def _first_possible_stop(self, text: str) -> int:
-        return next(
-            start
-            for start in range(len(text) + 1)
-            if any(stop.startswith(text[start:]) for stop in self._stops)
-        )
+
+def first_possible(needles: Sequence[str], text: str) -> int:
+    """The first place from which more text could complete one of the needles, or else its end."""
+    starts = range(max(len(text) - max(map(len, needles)), 0), len(text) + 1)
+    return next(at for at in starts if any(needle.startswith(text[at:]) for needle in needles))

@@ -83,7 +83,7 @@ from tilework.nn.pooling import (
     max_pool3d,
 )
 from tilework.nn.resampling import grid_sample, interpolate
-from tilework.nn.sampling import penalize, sample, score_tokens
+from tilework.nn.sampling import mask_tokens, penalize, sample, score_tokens
 from tilework.nn.stateless import (
     ELU,
     GELU,
@@ -228,6 +228,7 @@ __all__ = [
     "linear_cross_entropy",
     "log_softmax",
     "logsigmoid",
+    "mask_tokens",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",

@@ -23,6 +23,14 @@ def penalize(
     return apply("penalize", logits, starts, tokens, counts, biases, *penalties)
 
 
+def mask_tokens(logits: Tensor, starts: Tensor, masks: Tensor) -> Tensor:
+    """The logits, with minus infinity for the tokens that a row's mask forbids.
+
+    Row r allows token t if bit t % 32 of masks[starts[r] + t // 32] is set, or if starts[r] < 0.
+    """
+    return apply("mask_tokens", logits, starts, masks)
+
+
 def sample(
     logits: Tensor,
     temperature: Tensor,

@@ -12,12 +12,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tilework.errors import ArgumentError, FormatError, TileworkError
-from tilework.formats.checkpoint import Checkpoint
+from tilework.errors import ArgumentError, FormatError, NotFoundError, TileworkError
+from tilework.formats.checkpoint import TOKENIZER, Checkpoint
 from tilework.llm.chat import Message, as_text, read_chat_template
-from tilework.llm.tokenizer import check_unicode
+from tilework.llm.tokenizer import Tokenizer, check_unicode
 from tilework.train.data import Data, Record, numbered_lines, parse_record
-from tilework.train.literal import LiteralTokenizer
 
 _MOST_FAULTS = 10
 # Stands for a reply, to show what a template writes after one.
@@ -71,10 +70,9 @@ class Corpus:
 class Encoder:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int, now: datetime) -> None:
         """`now` is the time that a template sees, so that a run has the same tokens every day."""
-        self._tokenizer, self._template = (
-            LiteralTokenizer(checkpoint),
-            read_chat_template(checkpoint),
-        )
+        self._tokenizer, self._template = Tokenizer(checkpoint), read_chat_template(checkpoint)
+        if checkpoint.text(TOKENIZER) is None:
+            raise NotFoundError(f"The model in {checkpoint.folder} has no {TOKENIZER}. Add one.")
         self._ends, self._vocabulary, self._now = checkpoint.end_tokens(), vocabulary, now
 
     def read(self, data: Data, max_length: int) -> Corpus:

@@ -37,6 +37,18 @@ def penalize(
                 logits[row, token] = where(count < 0, x, repeated - where(count > 0, penalty, 0.0))
 
 
+@tile.kernel
+def mask_tokens(logits: Ref, starts: Ref, masks: Ref) -> None:
+    vocabulary = logits.shape[1]
+    for (row,) in tile.grid(logits.shape[0], scalars=1):
+        length = where(starts[row] < 0, 0, astype(vocabulary, tile.INDEX))
+        for word in tile.loop((length + 31) // 32, size=1):
+            bits, first = masks[starts[row] + word], 32 * word
+            for token in tile.loop(tile.minimum(first + 32, vocabulary), start=first, size=32):
+                is_allowed = bits >> (astype(token, INT32) & 31) & 1 != 0
+                logits[row, token] = where(is_allowed, logits[row, token], -float("inf"))
+
+
 def _sample(
     logits: Node,
     temperature: Node,
@@ -169,6 +181,7 @@ def score_tokens(out: Ref, logits: Ref, tokens: Ref, counts: Ref, *, most: int) 
 
 IMPLEMENTATIONS: dict[str, Implementation] = {
     "penalize": Kernel(penalize, takes_epilogue=False, updates=0, may_copy=True),
+    "mask_tokens": Kernel(mask_tokens, takes_epilogue=False, updates=0, may_copy=True),
     "sample": Decomposition(_sample),
     "sample_bounds": Kernel(sample_bounds, takes_epilogue=False),
     "sample_within": Kernel(sample_within),

@@ -1,0 +1,99 @@
+"""Finding tool calls in a reply as its text arrives."""
+
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+
+from tilework.llm.tokenizer import first_possible
+from tilework.llm.tools import CallFormat, Toolbox, ToolCall
+
+
+class _Written(msgspec.Struct):
+    """Models mix the formats' keys up, and some write the arguments as a string of JSON."""
+
+    name: str
+    arguments: dict[str, Any] | str | None = None
+    parameters: dict[str, Any] | str | None = None
+
+
+class CallParser:
+    """Splits a reply into text and calls, in the same way however it is cut into pieces.
+
+    What is not a whole call of a known tool stays text. White space next to a call is dropped.
+    """
+
+    def __init__(self, format: CallFormat, toolbox: Toolbox) -> None:
+        self._format = format
+        self._names = {tool.name for tool in toolbox.callable}
+        self.is_single = not toolbox.is_parallel
+        self._held = ""
+        self._is_at_start, self._is_after_call = True, False
+        self.has_called = False
+
+    @property
+    def is_done(self) -> bool:
+        """Whether it has found the one call that the reply may make."""
+        return self.is_single and self.has_called
+
+    def push(self, piece: str, *, last: bool = False) -> Iterator[str | ToolCall]:
+        self._held += piece
+        while not self.is_done and self._skip_closer():
+            start, is_opened = self._find_opener()
+            if text := self._held[:start].rstrip() if is_opened or not last else self._held:
+                yield self._take(len(text))
+            if not is_opened:
+                return
+            after = start - len(text) + len(self._format.opener)
+            body = self._held[after:].lstrip()
+            try:
+                length = json.JSONDecoder().raw_decode(body)[1]
+            except (ValueError, RecursionError):
+                if not last and body[:1] in "{[":
+                    return
+                length = 0
+            if calls := self._calls(body[:length]):
+                self._held, self._is_after_call, self.has_called = body[length:], True, True
+                yield from calls[: 1 if self.is_single else None]
+            else:
+                yield self._take(after)
+
+    def _take(self, length: int) -> str:
+        text, self._held, self._is_at_start = self._held[:length], self._held[length:], False
+        return text
+
+    def _skip_closer(self) -> bool:
+        """Drop what ends a call. False while that may still go on."""
+        if self._is_after_call:
+            closer, held = self._format.closer, self._held.lstrip()
+            rest = held.removeprefix(closer).lstrip()
+            if not rest or closer.startswith(held):
+                return False
+            self._held, self._is_after_call = rest, False
+        return True
+
+    def _find_opener(self) -> tuple[int, bool]:
+        """Where a call starts, or else where one still could, and which of the two it is."""
+        opener, held = self._format.opener, self._held
+        if not opener:
+            is_opened = self._is_at_start and held.lstrip().startswith("{")
+            return 0 if is_opened else len(held), is_opened
+        if (start := held.find(opener)) >= 0:
+            return start, True
+        return first_possible([opener], held), False
+
+    def _calls(self, text: str) -> list[ToolCall]:
+        try:
+            found = msgspec.json.decode(text.encode(), type=_Written | list[_Written])
+            written = found if isinstance(found, list) else [found]
+            calls = [ToolCall(f"call_{os.urandom(12).hex()}", x.name, _given(x)) for x in written]
+        except (msgspec.DecodeError, RecursionError):
+            return []
+        return calls if all(call.name in self._names for call in calls) else []
+
+
+def _given(call: _Written) -> dict[str, Any]:
+    given = call.arguments or call.parameters or {}
+    return msgspec.json.decode(given, type=dict) if isinstance(given, str) else given

@@ -1,0 +1,102 @@
+"""Holding a reply to a grammar: llguidance says which tokens may come next."""
+
+import functools
+import re
+from collections.abc import Mapping, Set
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from tilework.errors import ArgumentError, UnsupportedError
+from tilework.llm.grammar import Grammar, call_grammar, reply_grammar
+from tilework.llm.tokenizer import Tokenizer
+from tilework.llm.tools import CallFormat, Toolbox
+
+
+class Constraint:
+    """One request's place in its grammar. Each answer follows from the tokens alone."""
+
+    def __init__(self, start: LLMatcher, end_tokens: Set[int]) -> None:
+        self._start, self._end_tokens = start, end_tokens
+        # A matcher, and the tokens that it has consumed.
+        self._state: tuple[LLMatcher, list[int]] | None = None
+
+    def mask(self, tokens: list[int]) -> bytes | None:
+        """A bit for each token that may follow these, or `None` if no reply goes on from them."""
+        if not self._end_tokens.isdisjoint(tokens):
+            return None
+        # Taken out while it changes, so that after Ctrl-C the next call starts afresh.
+        state, self._state = self._state, None
+        matcher, consumed = state or (self._start.deep_copy(), [])
+        shared = min(len(consumed), len(tokens))
+        while consumed[:shared] != tokens[:shared]:
+            shared -= 1
+        if shared < len(consumed):
+            matcher.rollback(len(consumed) - shared)
+        count = shared + matcher.try_consume_tokens(tokens[shared:])
+        mask = matcher.compute_bitmask() if count == len(tokens) else None
+        if matcher.is_error():
+            raise UnsupportedError(
+                f"The schema cannot be followed past {count} tokens: {_reason(matcher)}. "
+                "Simplify it."
+            )
+        self._state = matcher, tokens[:count]
+        return mask
+
+
+class Constraints:
+    """Compiles grammars for one model. Other threads run meanwhile."""
+
+    def __init__(self, tokenizer: Tokenizer, end_tokens: Set[int]) -> None:
+        if not end_tokens:
+            raise UnsupportedError(
+                "This model has no end token, so it could not end a constrained reply. "
+                "Set eos_token_id in its generation_config.json."
+            )
+        try:
+            vocabulary = LLTokenizer(tokenizer.description, eos_token=sorted(end_tokens))
+        except ValueError as error:
+            raise UnsupportedError(
+                f"llguidance cannot use this model's tokenizer: {error}. "
+                "Leave out the schema, and force no tool call."
+            ) from error
+        self._end_tokens = end_tokens
+        self._compile = functools.lru_cache(16)(functools.partial(_compile, vocabulary))
+        # A grammar names these by id: llguidance takes any added `<token>` for a special one.
+        self._markers = {
+            token.content: token.id
+            for token in tokenizer.added_tokens
+            if vocabulary.is_special_token(token.id)
+            and (not token.special or token.id in tokenizer.call_markers)
+        }
+
+    def for_reply(self, schema: Mapping[str, Any]) -> Constraint:
+        return Constraint(self._compile(reply_grammar(schema)), self._end_tokens)
+
+    def for_calls(
+        self, toolbox: Toolbox, format: CallFormat, schema: Mapping[str, Any] | None
+    ) -> Constraint:
+        grammar = call_grammar(toolbox, format, schema, self._markers)
+        return Constraint(self._compile(grammar), self._end_tokens)
+
+
+def _compile(vocabulary: LLTokenizer, grammar: Grammar) -> LLMatcher:
+    limits = LLParserLimits(verbose_errors=False)
+    matcher = LLMatcher(vocabulary, grammar.source, log_level=0, limits=limits)
+    # The first mask shows whether anything matches at all.
+    matcher.compute_bitmask()
+    if matcher.is_error():
+        line = re.match(r"at (\d+)", matcher.get_error())
+        owners = grammar.owners[int(line[1]) - 1 :][:1] if line else ()
+        raise ArgumentError(
+            f"{owners[0] if owners else 'The schema'} is invalid or not supported: "
+            f"{_reason(matcher)}. Correct or simplify it."
+        )
+    return matcher
+
+
+def _reason(matcher: LLMatcher) -> str:
+    """Its error, without the place in the grammar and the lines around it."""
+    noise = r"^at \d+\(\d+\): (failed to compile JSON schema: )?|\n +\d+ \| .*|<non-verbose/>"
+    text = re.sub(noise, "", matcher.get_error(), flags=re.DOTALL)
+    return " ".join(text.replace("NoExtensionBias", "nothing can match it").split())[:300]
