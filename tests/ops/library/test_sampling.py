@@ -105,6 +105,18 @@ def test_penalties_and_log_probabilities_are_those_of_transformers_and_openai(de
     np.testing.assert_allclose(scores, pairs, atol=1e-5)
 
 
+@pytest.mark.parametrize("starts", [[3, -1, 0], [-1, -1, -1]])
+def test_a_rows_mask_forbids_the_tokens_whose_bits_are_clear(device, starts):
+    logits, starts = normal(3, 70), np.int32(starts)
+    masks = np.random.default_rng(0).integers(-(2**31), 2**31, 2 * max(*starts, 0), np.int32)
+    expected = logits.copy()
+    for row in np.flatnonzero(starts >= 0):
+        bits = np.unpackbits(masks[starts[row] :].view(np.uint8), count=70, bitorder="little")
+        expected[row, bits == 0] = -np.inf
+    masked = run(device, tw.nn.mask_tokens, logits, starts, masks)
+    np.testing.assert_array_equal(np.reshape(masked, logits.shape), expected)
+
+
 def test_a_masked_token_is_never_drawn(device):
     logits = np.where(np.arange(37) % 3 == 1, LOGITS, -np.inf).astype(np.float32)
     assert (sample(device, logits, 100, top_k=30, seeds=np.arange(500)) % 3 == 1).all()
