@@ -26,12 +26,22 @@ def cache_folder() -> Path:
 def cache_bytes() -> int:
     """`TILEWORK_CACHE_SIZE`: the bound on the cache's total size, such as `500MB` or `8GiB`."""
     text = os.environ.get("TILEWORK_CACHE_SIZE", "").strip()
-    if not text:
-        return _DEFAULT_CACHE_BYTES
+    return parse_size("TILEWORK_CACHE_SIZE", text) if text else _DEFAULT_CACHE_BYTES
+
+
+def is_cache_sealed() -> bool:
+    """`TILEWORK_CACHE_SEALED`: whether the cache is only read, and a miss in it is an error."""
+    text = os.environ.get("TILEWORK_CACHE_SEALED", "").strip()
+    if text not in ("", "0", "1"):
+        raise ArgumentError(f"TILEWORK_CACHE_SEALED is {text!r}. Set it to 1 or 0.")
+    return text == "1"
+
+
+def parse_size(name: str, text: str) -> int:
     size = _SIZE.fullmatch(text)
     if size is None:
         raise ArgumentError(
-            f"TILEWORK_CACHE_SIZE is {text!r}, which is not a size. "
+            f"{name} is {text!r}, which is not a size. "
             "Set it to a number of bytes, or to a size such as 500MB or 8GiB."
         )
     number, prefix, binary = size.groups()
@@ -39,14 +49,25 @@ def cache_bytes() -> int:
     return int(float(number) * (1024 if binary else 1000) ** power)
 
 
+def api_key() -> str | None:
+    """`TILEWORK_API_KEY`: what the server's clients must send."""
+    return os.environ.get("TILEWORK_API_KEY", "").strip() or None
+
+
 def device() -> str | None:
     """`TILEWORK_DEVICE`: the device for tensors and models that are not given one."""
     return os.environ.get("TILEWORK_DEVICE", "").strip() or None
 
 
-def instruction_set() -> str | None:
-    """`TILEWORK_ISA`: the instruction set that CPU code is held to. By default, the host's own."""
-    return os.environ.get("TILEWORK_ISA", "").strip().lower() or None
+def instruction_sets() -> list[str]:
+    """`TILEWORK_ISA`: CPU code is held to the first of these that the host has, if any is named."""
+    return os.environ.get("TILEWORK_ISA", "").lower().replace(",", " ").split()
+
+
+def ray_address() -> str | None:
+    """`RAY_ADDRESS`: the cluster to join. None if one is to be started, as Ray's `local` says."""
+    address = os.environ.get("RAY_ADDRESS", "").strip()
+    return None if address in ("", "local") else address
 
 
 def rocm_folder() -> Path:

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import pytest
 import safetensors.torch
@@ -102,11 +103,17 @@ def test_an_index_cannot_lead_out_of_its_folder(tmp_path, name):
         Checkpoint(tmp_path).tensors()
 
 
-def test_identity_changes_when_weights_are_saved_again(tmp_path):
-    checkpoint = Checkpoint(save_llama(tmp_path))
+def test_identity_follows_the_weights_and_not_their_place_or_times(tmp_path):
+    checkpoint = Checkpoint(save_llama(tmp_path / "model"))
     before = checkpoint.weights_identity()
-    assert checkpoint.weights_identity() == before
-    os.utime(tmp_path / "model.safetensors", ns=(1, 1))
+    copy = shutil.copytree(checkpoint.folder, tmp_path / "copy", copy_function=shutil.copyfile)
+    assert Checkpoint(copy).weights_identity() == before
+
+    path = checkpoint.folder / "model.safetensors"
+    status, data = path.stat(), bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert checkpoint.weights_identity() != before
 
 

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from tilework.errors import FormatError, NotFoundError
+from tilework.formats.digests import file_digest
 from tilework.formats.notes import read_notes
 from tilework.formats.safetensors import read_header
 from tilework.formats.scaled_weights import join_scales
@@ -126,9 +127,9 @@ class Checkpoint:
                 )
         return paths
 
-    def weights_identity(self) -> list[tuple[str, int, int]]:
-        """A value that changes when the weights do, and that takes no reading of them."""
-        return [_identity(path) for path in self.weight_files()]
+    def weights_identity(self) -> list[str]:
+        """A value that changes when the weights do, and that a copy of them shares."""
+        return [file_digest(path) for path in self.weight_files()]
 
     def tensors(self) -> dict[str, StoredTensor]:
         shards = [read_notes(read_header(path), path)[1] for path in self.weight_files()]
@@ -139,9 +140,3 @@ class Checkpoint:
                 tensors |= {key: x for key, x in shard.items() if index.weight_map.get(key) == name}
         scheme = self._settings()[1]
         return tensors if scheme is None else join_scales(tensors, scheme)
-
-
-def _identity(path: Path) -> tuple[str, int, int]:
-    status = path.stat()
-    # In a hub snapshot the file is a link, and its target is named for the blob's hash.
-    return str(path.resolve()), status.st_size, status.st_mtime_ns

@@ -103,7 +103,7 @@ def _open(
 
     revision = revision or "main"
     # Remembering where the hub's client keeps its cache saves importing the client.
-    remembered = DiskCache.instance().get_or_build(DiskCache.key("hub cache"), _hub_cache)
+    remembered = DiskCache.instance().remember(DiskCache.key("hub cache"), _hub_cache)
     return (
         _cached(remembered, place, tag, revision)
         or _cached(_hub_cache(), place, tag, revision)
@@ -196,7 +196,7 @@ def _download(
 
     file = gguf.choose(_list(name, revision), tag, name)
     folder = _fetch(name, revision, gguf.parts_of(file))
-    DiskCache.instance().get_or_build(_choice_key(name, tag, folder.name), file.encode)
+    DiskCache.instance().remember(_choice_key(name, tag, folder.name), file.encode)
     return _gguf(folder / file)
 
 

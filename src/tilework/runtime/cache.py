@@ -1,4 +1,4 @@
-"""The disk cache, shared by threads and processes. No fault in it is ever an error, only a miss.
+"""The disk cache, shared by threads and processes. Any fault in it is only a miss.
 
 An entry is one file: a payload, a header, then a trailer with their lengths and a checksum. The
 payload comes first so that it is aligned for mapping, and is the one part that is not checksummed.
@@ -19,6 +19,7 @@ import msgspec
 import numpy as np
 
 from tilework import settings
+from tilework.errors import NotFoundError
 from tilework.runtime.host import Bytes, map_anonymous, map_file, settle_file
 
 # Writes a payload to the file and returns a header.
@@ -28,18 +29,23 @@ _TRAILER = struct.Struct("<QQ32s")
 
 
 class DiskCache:
-    """Entries in `folder`, of which the least recently used go when they pass `limit` bytes."""
+    """Entries in `folder`, of which the least recently used go when they pass `limit` bytes.
 
-    def __init__(self, folder: Path, limit: int) -> None:
+    A sealed one is never written, and refuses to build what it lacks.
+    """
+
+    def __init__(self, folder: Path, limit: int, is_sealed: bool = False) -> None:
         self.folder = folder
         self.limit = limit
+        self.is_sealed = is_sealed
         # The bytes that may be written before the folder has to be measured again.
         self._allowance = 0
 
     @staticmethod
     def instance() -> "DiskCache":
         """The cache that the settings name at this moment."""
-        return _shared(settings.cache_folder() / "entries", settings.cache_bytes())
+        folder = settings.cache_folder() / "entries"
+        return _shared(folder, settings.cache_bytes(), settings.is_cache_sealed())
 
     @staticmethod
     def key(*parts: object) -> str:
@@ -55,6 +61,10 @@ class DiskCache:
         build_once = functools.cache(build)
         return self.map_or_build(key, lambda _: build_once())[0]
 
+    def remember(self, key: str, find: Callable[[], bytes]) -> bytes:
+        """As `get_or_build`, for a fact about this machine, which a sealed cache cannot know."""
+        return (self.get(key) or find()) if self.is_sealed else self.get_or_build(key, find)
+
     def map(self, key: str) -> tuple[bytes, Bytes] | None:
         """The entry's header, and its payload mapped read-only. It takes no lock."""
         path = self._path(key, "entry")
@@ -63,9 +73,10 @@ class DiskCache:
                 entry = _read(file, key)
         except OSError:
             return None
-        # Eviction goes by modification time, since many file systems do not record access.
-        with suppress(OSError):
-            os.utime(path)
+        if not self.is_sealed:
+            # Eviction goes by modification time, since many file systems do not record access.
+            with suppress(OSError):
+                os.utime(path)
         return entry
 
     def map_or_build(self, key: str, write: Writer) -> tuple[bytes, Bytes]:
@@ -75,6 +86,12 @@ class DiskCache:
         """
         if entry := self.map(key):
             return entry
+        if self.is_sealed:
+            raise NotFoundError(
+                f"The sealed cache in {self.folder.parent} lacks an entry, or this user cannot "
+                "read it. Run `tilework prepare` with the same model, options, packages and "
+                "TILEWORK_ISA, or unset TILEWORK_CACHE_SEALED."
+            )
         with suppress(OSError), self._lock(key):
             return self.map(key) or self._build(key, write)
         return _build_in_memory(write)

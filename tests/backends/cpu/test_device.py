@@ -39,6 +39,9 @@ def test_code_is_held_to_the_named_instruction_set(monkeypatch):
     name = "sse4" if host_processor().architecture == "x86_64" else "neon"
     monkeypatch.setenv("TILEWORK_ISA", name.upper())
     assert chosen_processor().features == {{"sse4": "sse4.2"}.get(name, name)}
-    monkeypatch.setenv("TILEWORK_ISA", "neon" if name == "sse4" else "sse4")
+    chosen, other = chosen_processor(), "neon" if name == "sse4" else "sse4"
+    monkeypatch.setenv("TILEWORK_ISA", f"{other}, {name}")
+    assert chosen_processor() == chosen
+    monkeypatch.setenv("TILEWORK_ISA", other)
     with pytest.raises(DeviceError, match=f"use one of .*{name}"):
         chosen_processor()

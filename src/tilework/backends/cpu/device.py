@@ -1,7 +1,6 @@
 """The CPU as a device."""
 
 import hashlib
-import os
 import re
 from functools import cached_property
 
@@ -59,9 +58,7 @@ class CpuDevice(Device):
     def identity(self) -> str:
         triple, name = self.processor.triple, self.processor.name
         features = sorted(self.processor.features)
-        # The target cuts products into tasks by the number of cores.
-        machine = f"{triple} {name} {features} {os.cpu_count()}"
-        return f"LLVM {llvm.VERSION} {machine} {self.target_identity}"
+        return f"LLVM {llvm.VERSION} {triple} {name} {features} {self.target_identity}"
 
     def emit(self, function: Function) -> Binary:
         # Objects that are loaded together need symbols that differ, so each is named by its code.

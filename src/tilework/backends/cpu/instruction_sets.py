@@ -24,16 +24,18 @@ def named_processor(name: str, triple: str) -> Processor:
 
 
 def chosen_processor() -> Processor:
-    """The host, or the part of it that `TILEWORK_ISA` names."""
-    host, name = host_processor(), settings.instruction_set()
+    """The host, or the first part of it that `TILEWORK_ISA` names."""
+    host, names = host_processor(), settings.instruction_sets()
     usable = {
         each: processor
         for each in INSTRUCTION_SETS
         if (processor := named_processor(each, host.triple)).features <= host.features
     }
-    if name is not None and name not in usable:
+    if not names:
+        return host
+    if usable.keys().isdisjoint(names) or not INSTRUCTION_SETS.keys() >= set(names):
         raise DeviceError(
-            f"TILEWORK_ISA is {name!r}, which this CPU does not have. "
+            f"TILEWORK_ISA is {','.join(names)!r}, which this CPU does not have. "
             f"Unset it, or use one of {', '.join(usable)}."
         )
-    return host if name is None else usable[name]
+    return next(usable[name] for name in names if name in usable)

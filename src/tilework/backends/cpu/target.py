@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
+from tilework import settings
 from tilework.backends.cpu.instructions import DOT_INSTRUCTIONS
 from tilework.backends.cpu.natives import NATIVES, Native
 from tilework.lower.expressions import Expr
@@ -21,11 +22,21 @@ from tilework.tile import (
 from tilework.tile.targets import ProductBlocking
 
 
+def _task_count() -> int:
+    """Tiles change no result, so one Program serves any number of threads.
+
+    Code for a named instruction set is built for other machines, whose cores are not known.
+    """
+    return 8 if settings.instruction_sets() else max(os.cpu_count() or 1, 4)
+
+
 @dataclass(frozen=True)
 class CpuTarget:
     # The schedule value that it owns.
     value: str
     features: tuple[str, ...]
+    # How many a product is cut into, at least.
+    tasks: int = field(default_factory=_task_count)
     implementation_type = ImplementationType.VECTOR
     matrix_instructions = ()
 
@@ -36,10 +47,8 @@ class CpuTarget:
     @cached_property
     def blocking(self) -> Blocking:
         # A panel of weights stays in the first cache while the rows stream by from the second.
-        # Tiles change no result, so one Program serves any number of this machine's threads.
-        tasks = max(os.cpu_count() or 1, 4)
         # A staged factor stays in the second, and a few rows of the other one in the first.
-        product = ProductBlocking(rows=1056, columns=256, depth_bytes=2048, tasks=tasks)
+        product = ProductBlocking(rows=1056, columns=256, depth_bytes=2048, tasks=self.tasks)
         return Blocking(
             Schedule(self.value), rows=96, columns=64, depth=256, elements=8192, product=product
         )

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
+from tilework.backends.cpu.instruction_sets import chosen_processor
 from tilework.backends.cpu.job import WORD
-from tilework.backends.cpu.llvm import VERSION, Library, Processor, compile_object, host_processor
+from tilework.backends.cpu.llvm import VERSION, Library, Processor, compile_object
 from tilework.backends.cpu.walker import SYMBOL, Queue, State, emit_lone_walker, emit_walker
 from tilework.runtime import Buffer, DiskCache, HostMemory, source_fingerprint
 
@@ -26,14 +27,22 @@ _NAP_SECONDS = 50e-6
 
 @cache
 def _library(emit: Callable[[Processor], str]) -> Library:
-    host = host_processor()
-    key = DiskCache.key(emit.__name__, source_fingerprint(), VERSION, host)
-    code = DiskCache.instance().get_or_build(key, lambda: compile_object(emit(host), host))
+    processor = chosen_processor()
+    key = DiskCache.key(emit.__name__, source_fingerprint(), VERSION, processor)
+    code = DiskCache.instance().get_or_build(
+        key, lambda: compile_object(emit(processor), processor)
+    )
     return _libraries.setdefault(key, Library([code]))
 
 
 # Of two threads that load one at once, both must use the one that stays loaded.
 _libraries: dict[str, Library] = {}
+
+
+def load_walkers() -> None:
+    """Which of them runs a Program depends on its sizes, so a cache that travels needs both."""
+    for emit in (emit_walker, emit_lone_walker):
+        _library(emit)
 
 
 @cache

@@ -1,0 +1,38 @@
+"""Knowing a large file by its contents, so that what is cached for it also serves its copies."""
+
+import functools
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from tilework.runtime import DiskCache
+
+# Pieces are hashed apart, so that threads can share the work.
+_PIECE = 8 << 20
+_MOST_THREADS = 8
+
+
+def file_digest(path: Path) -> str:
+    """The file is read only if neither this process nor the cache has seen it as it now is."""
+    status = path.stat()
+    # A program can set the time of the last write back, but not that of the last change.
+    return _digest(str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=1024)
+def _digest(path: str, size: int, *times: int) -> str:
+    def read() -> bytes:
+        with open(path, "rb") as file, ThreadPoolExecutor(_MOST_THREADS) as threads:
+            pieces = threads.map(functools.partial(_piece, file.fileno()), range(0, size, _PIECE))
+            return hashlib.sha256(b"".join(pieces)).digest()
+
+    return DiskCache.instance().remember(DiskCache.key("digest", path, size, times), read).hex()
+
+
+def _piece(descriptor: int, start: int) -> bytes:
+    # In small reads, which stay in the processor's cache and leave the allocator nothing to keep.
+    total, step = hashlib.sha256(), _PIECE // 128
+    for offset in range(start, start + _PIECE, step):
+        total.update(os.pread(descriptor, step, offset))
+    return total.digest()
