@@ -153,15 +153,15 @@ def test_a_request_that_loses_its_pages_starts_again(folder, steps):
 def test_a_call_joins_the_batch_of_another_thread_and_leaves_it(folder, steps):
     model, cancel = plain(folder), threading.Event()
     endless = {"max_tokens": 1000, "ignore_eos": True, "cancel": cancel}
-    run, joined = model._engine.runner.run, threading.Event()
+    run, joined = model.engine.runner.run, threading.Event()
 
     def wait_for_the_second(chunks):
         joined.set()
-        while len(steps) == 1 and len(model._engine._scheduler.requests) < 2:
+        while len(steps) == 1 and len(model.engine._scheduler.requests) < 2:
             os.sched_yield()
         return run(chunks)
 
-    model._engine.runner.run = wait_for_the_second
+    model.engine.runner.run = wait_for_the_second
     with ThreadPoolExecutor(1) as pool:
         first = pool.submit(model.generate, [1], **endless)
         joined.wait()
@@ -256,7 +256,7 @@ def test_ctrl_c_at_any_line_harms_no_other_request(folder, eager, file, lines, t
                 model.generate([*prompt, count % 256, 5, 6, 7, 8], **options)
             finally:
                 sys.settrace(None)
-        assert not model._engine._turn, "the next call would wait for ever"
+        assert not model.engine._turn, "the next call would wait for ever"
         assert opening + "".join(stream) == expected.text
 
 

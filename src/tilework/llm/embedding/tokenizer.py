@@ -9,7 +9,7 @@ from tilework.errors import FormatError, NotFoundError
 from tilework.formats.checkpoint import TOKENIZER, TOKENIZER_CONFIG, Checkpoint
 from tilework.formats.pipeline import Pipeline
 from tilework.formats.text_files import REPAIR, checked, refuse_settings
-from tilework.llm.tokenizer import load_backend
+from tilework.llm.tokenizer import load_backend, token_ids
 
 _WORD_PIECE_FAMILIES = ("bert", "distilbert", "mpnet")
 
@@ -51,7 +51,7 @@ class TextTokenizer:
         self._backend = load_backend(msgspec.json.encode(parts).decode(), path, truncates=True)
 
     def encode(self, text: str) -> list[int]:
-        return list(self._backend.encode(text).ids)
+        return token_ids(self._backend, text)
 
     def prompt_length(self, prompt: str) -> int:
         """The tokens that come before a text that follows the prompt."""
