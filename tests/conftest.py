@@ -1,5 +1,5 @@
 import pytest
-from conformance.devices import DEVICES, HARDWARE, present
+from conformance.devices import DEVICES, HARDWARE, REMOTE, present
 
 from tilework import compiler
 from tilework.runtime import get_device
@@ -9,7 +9,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device",
         action="append",
-        choices=[*DEVICES, *HARDWARE],
+        choices=[*DEVICES, *HARDWARE, *REMOTE],
         help="Run only the conformance suite, on this device. Absent hardware fails. Repeatable.",
     )
 
@@ -30,6 +30,7 @@ def isolated_settings(tmp_path_factory):
     """The run, and the processes that it starts, neither use nor fill the user's own cache."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWORK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.delenv("RAY_ADDRESS", raising=False)
         patch.delenv("TILEWORK_CACHE_SIZE", raising=False)
         patch.delenv("TILEWORK_DEVICE", raising=False)
         patch.delenv("TILEWORK_ISA", raising=False)
@@ -42,6 +43,8 @@ def device(request, monkeypatch):
     """A test that takes this is part of the conformance suite, and runs on every device."""
     if request.param in DEVICES:
         return DEVICES[request.param]()
+    if request.param in REMOTE:
+        return get_device(request.param)
     id, variant = HARDWARE[request.param]
     if variant is not None:
         compile_graph = compiler.compile_graph

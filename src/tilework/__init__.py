@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tilework.errors import *  # noqa: F403
 
 if TYPE_CHECKING:
+    from tilework import cluster as cluster
     from tilework import ir as ir
     from tilework import llm as llm
     from tilework import nn as nn

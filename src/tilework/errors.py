@@ -51,6 +51,10 @@ class DeviceError(TileworkError, RuntimeError):
     """A device is unknown or cannot be used."""
 
 
+class ClusterError(DeviceError):
+    """A cluster cannot be reached, or one of its workers has been lost."""
+
+
 class OutOfMemoryError(TileworkError, MemoryError):
     """A device or the container has too little memory."""
 

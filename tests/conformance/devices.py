@@ -95,6 +95,9 @@ HARDWARE = {
     "metal": ("metal", None),
 }
 
+# Entries that run only when `--device` names them, as each takes a cluster.
+REMOTE = ("ray",)
+
 
 @cache
 def present():

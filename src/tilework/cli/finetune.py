@@ -3,6 +3,7 @@
 import sys
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -68,20 +69,24 @@ def finetune(
         bool | None, _running("Run layers twice to save memory. By default, if need be.")
     ] = None,
     checkpoint_every: Annotated[int | None, _running("In steps. By default, by the clock.")] = None,
+    workers: Annotated[
+        int | None, _running("Share each step among this many Ray workers, with --threads each.")
+    ] = None,
     threads: Threads = None,
     device: DeviceName = None,
     revision: Revision = None,
     json: Annotated[bool, Option("--json", help="Print the report as JSON.")] = False,
 ) -> None:
     """Fine-tune a language model. If it is stopped, the same command resumes it."""
-    options = {key: value for key, value in locals().items() if key != "json"}
-    from tilework import train
+    options = {key: value for key, value in locals().items() if key not in ("json", "workers")}
+    from tilework import cluster, train
 
+    run = train.finetune if workers is None else partial(cluster.finetune, workers=workers)
     with ProgressDisplay() as display, warnings.catch_warnings():
         warnings.showwarning = lambda message, *_: display.note(f"Warning: {message}")
         log = _Log(display)
         try:
-            report = train.finetune(**options, progress=display, on_step=log)
+            report = run(**options, progress=display, on_step=log)
         except KeyboardInterrupt:
             print("Stopped. The same command resumes from the last checkpoint.", file=sys.stderr)
             raise

@@ -48,6 +48,13 @@ Seed = Annotated[int | None, _sampling("Makes sampling repeatable.")]
 
 def prepare(given: Mapping[str, Any]) -> tuple[llm.Model, GenerationArguments]:
     """The model and the generation options that a command's arguments, by name, ask for."""
+    loading, options = sort_arguments(given)
+    with ProgressDisplay() as progress:
+        return llm.load(**loading, progress=progress), options
+
+
+def sort_arguments(given: Mapping[str, Any]) -> tuple[dict[str, Any], GenerationArguments]:
+    """Those of `llm.load`, and those of generation."""
     arguments = {name: given.get(name) for name in GenerationArguments.__annotations__}
     arguments["logit_bias"] = dict(map(_parse_bias, given["logit_bias"] or ())) or None
     arguments["template_variables"] = dict(map(_parse_variable, given["template_variable"] or ()))
@@ -55,8 +62,7 @@ def prepare(given: Mapping[str, Any]) -> tuple[llm.Model, GenerationArguments]:
     # A mistake should show before a download, not after it.
     GenerationOptions().updated(options)
     names = inspect.signature(llm.load).parameters.keys() & given.keys()
-    with ProgressDisplay() as progress:
-        return llm.load(**{name: given[name] for name in names}, progress=progress), options
+    return {name: given[name] for name in names}, options
 
 
 def opening(system: str | None) -> list[dict[str, str]]:

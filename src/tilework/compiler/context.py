@@ -22,7 +22,11 @@ class Context:
     precision: Precision = Precision.ACCURACY
     variant: str = DEFAULT_VARIANT
     operations: OperationRegistry = field(default_factory=OperationRegistry.instance)
-    targets: TileTargetRegistry = field(default_factory=TileTargetRegistry.instance)
+    # By default, the device's.
+    targets: TileTargetRegistry = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "targets", self.targets or self.device.targets)
 
     @property
     def target(self) -> TileTarget:

@@ -13,13 +13,14 @@ from tilework.compiler.packing import pack_weight, packed_bytes
 from tilework.compiler.pipeline import Compilation, kernel_program
 from tilework.dtypes import Quantized
 from tilework.ir import Dim, Graph, decode_hook, encode_hook, evaluate, round_up, symbol
-from tilework.ops import DEFAULT_VARIANT, INFERENCE_VARIANT, Precision
-from tilework.ops.registry import registry_fingerprint
+from tilework.ops import DEFAULT_VARIANT, INFERENCE_VARIANT, Precision, custom
+from tilework.ops.registry import AS_INSTALLED, registry_fingerprint
 from tilework.runtime import (
     Buffer,
     BufferSpec,
     Device,
     DiskCache,
+    GraphDevice,
     Program,
     source_fingerprint,
 )
@@ -43,7 +44,7 @@ def compile_graph(
     """`constants` are the positions of the inputs that the Program may want packed."""
     context, relative = Context(device, precision, variant), graph.relative()
     key = relative.to_bytes(), sorted(constants), precision.value, variant, registry_fingerprint()
-    return _cached(key, device, lambda: Compilation(relative, constants, context).program())
+    return _cached(key, device, lambda: _compile(relative, constants, context))
 
 
 def compile_network(
@@ -58,13 +59,47 @@ def compile_network(
     def build() -> bytes:
         setup, main = specialize(graph, argument_count, context)
         constants = frozenset(range(argument_count, len(main.inputs)))
-        program = Compilation(main, constants, context, is_simple=True).program()
+        program = _compile(main, constants, context, is_simple=True)
         return msgspec.msgpack.encode((program, setup), enc_hook=encode_hook)
 
     scalars = msgspec.msgpack.encode(graph.scalars, enc_hook=encode_hook)
     parts = graph.relative().to_bytes(), scalars, argument_count, precision.value
     data = _get_or_compile(_key((*parts, registry_fingerprint()), device), build)
     return msgspec.msgpack.decode(data, type=tuple[Program, Graph], dec_hook=decode_hook)
+
+
+def compile_source(source: bytes, device: Device) -> Program:
+    """The Program for what a `GraphDevice` was given, in this process or another."""
+
+    def build() -> Program:
+        job = msgspec.msgpack.decode(source, type=_Source, dec_hook=decode_hook)
+        context = Context(device, job.precision, job.variant)
+        return Compilation(job.graph, frozenset(job.constants), context, job.is_simple).program()
+
+    return _cached((source, registry_fingerprint()), device, build)
+
+
+class _Source(msgspec.Struct):
+    graph: Graph
+    constants: list[int]
+    precision: Precision
+    variant: str
+    is_simple: bool
+
+
+def _compile(
+    graph: Graph, constants: frozenset[int], context: Context, is_simple: bool = False
+) -> Program:
+    if not isinstance(context.device, GraphDevice) or _needs_this_process(graph):
+        return Compilation(graph, constants, context, is_simple).program()
+    job = _Source(graph, sorted(constants), context.precision, context.variant, is_simple)
+    return context.device.compile(msgspec.msgpack.encode(job, enc_hook=encode_hook))
+
+
+def _needs_this_process(graph: Graph) -> bool:
+    """A graph holds no code, and no other process has what a script has defined or registered."""
+    is_custom = any(op.name.startswith(custom.PREFIX) for op in graph.operations)
+    return is_custom or registry_fingerprint() != AS_INSTALLED
 
 
 def pack(weight: Buffer, spec: BufferSpec, device: Device) -> Buffer:

@@ -259,4 +259,5 @@ def registry_fingerprint() -> str:
 
 _instance_lock = ForkSafeLock()
 _instance: OperationRegistry | None = None
-_fingerprint = "as installed"
+AS_INSTALLED = "as installed"
+_fingerprint = AS_INSTALLED

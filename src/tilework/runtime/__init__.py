@@ -8,6 +8,7 @@ from tilework.runtime.device import (
     DeviceProperties,
     DeviceType,
     ExecutionContext,
+    GraphDevice,
 )
 from tilework.runtime.host import usable_memory
 from tilework.runtime.locks import ForkSafeLock
@@ -31,6 +32,7 @@ __all__ = [
     "Executable",
     "ExecutionContext",
     "ForkSafeLock",
+    "GraphDevice",
     "HostBuffer",
     "HostMemory",
     "Launch",

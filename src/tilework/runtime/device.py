@@ -147,6 +147,11 @@ class Device(ABC):
         return winner
 
     @property
+    def targets(self) -> TileTargetRegistry:
+        """Where the owners of its schedules are. Another machine's device has that machine's."""
+        return TileTargetRegistry.instance()
+
+    @property
     @abstractmethod
     def target(self) -> TileTarget:
         """The tile target that kernels are scheduled and lowered for."""
@@ -167,3 +172,11 @@ class Device(ABC):
     @abstractmethod
     def load(self, program: "Program", threads: int | None = None) -> "Executable":
         """Make a Program ready to run. `threads` bounds the host threads that it may use."""
+
+
+class GraphDevice(Device):
+    """Takes whole graphs and has them compiled elsewhere, as a remote device does."""
+
+    @abstractmethod
+    def compile(self, source: bytes) -> "Program":
+        """What `compiler.compile_source` makes of this, with `source` in place of its kernels."""

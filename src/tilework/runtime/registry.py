@@ -22,6 +22,7 @@ class _Backend:
     types: frozenset[str]
     discover: Callable[[], None]
     rank: int
+    is_listed: Callable[[], bool]
     discovering_thread: int | None = None
     discovered: bool = False
     failure: Exception | None = None
@@ -58,15 +59,21 @@ class DeviceRegistry:
         return _instance
 
     def register_backend(
-        self, name: str, device_types: Iterable[DeviceType | str], discover: Callable[[], None]
+        self,
+        name: str,
+        device_types: Iterable[DeviceType | str],
+        discover: Callable[[], None],
+        *,
+        is_listed: Callable[[], bool] = lambda: True,
     ) -> None:
         """Have `discover` run once, when one of these types is asked about or devices are listed.
 
         It calls `register_device` for each device that it finds, or raises `DeviceError` with the
-        reason that there is none and what to install.
+        reason that there is none and what to install. While `is_listed` is false, a mere listing
+        does not run it.
         """
         types = frozenset(str(type).lower() for type in device_types)
-        backend = _Backend(types, discover, next(self._ranks))
+        backend = _Backend(types, discover, next(self._ranks), is_listed)
         if self._backends.setdefault(name, backend) is not backend:
             raise RegistryError(f"The back end {name!r} is already registered. Rename this one.")
 
@@ -129,6 +136,8 @@ class DeviceRegistry:
     def _discover(self, type: DeviceType | str | None = None) -> None:
         for backend in self._backends_of(type).values():
             if backend.discovered or backend.discovering_thread == threading.get_ident():
+                continue
+            if type is None and not backend.is_listed():
                 continue
             with self._discovery:
                 if not backend.discovered:

@@ -1,7 +1,5 @@
 """Lines of training data, read as people save them and checked one by one."""
 
-import io
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -9,7 +7,8 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from tilework.errors import ArgumentError, FormatError, NotFoundError
+from tilework.errors import ArgumentError, FormatError
+from tilework.formats.json_lines import parse_line, read_lines
 
 # A file of JSON lines, or the objects that its lines would hold.
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
@@ -39,11 +38,7 @@ class Record(msgspec.Struct):
 def numbered_lines(data: Data) -> Iterator[tuple[int, object]]:
     """Each line that is not blank, not yet parsed, with the number that an editor shows."""
     if isinstance(data, str | os.PathLike):
-        # Unlike `splitlines`, this leaves the separators that a JSON string may hold.
-        lines = io.StringIO(_read(Path(data).expanduser()), newline=None)
-        # Files that were joined have a byte order mark each.
-        bare = (line.lstrip("\ufeff").strip() for line in lines)
-        return ((number, line) for number, line in enumerate(bare, 1) if line)
+        return read_lines(Path(data).expanduser())
     if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes):
         raise ArgumentError(
             f"The data is a {type(data).__name__}. Give a file's path, or a list of dictionaries."
@@ -51,29 +46,10 @@ def numbered_lines(data: Data) -> Iterator[tuple[int, object]]:
     return enumerate(data, 1)
 
 
-def _read(path: Path) -> str:
-    try:
-        data = path.read_bytes()
-        return data.decode(json.detect_encoding(data))
-    except OSError as error:
-        raise NotFoundError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        before = error.object[: error.start].decode(error.encoding, "replace")
-        number = len(io.StringIO(f"{before}.", newline=None).readlines())
-        raise FormatError(
-            f"{path}, line {number}: It is not {error.encoding.upper()} text. Save it as UTF-8."
-        ) from error
-
-
 def parse_record(line: object) -> Record:
     try:
-        record = msgspec.convert(json.loads(line) if isinstance(line, str) else line, Record)
-    except json.JSONDecodeError as error:
-        raise FormatError(
-            f"It is not valid JSON at column {error.colno}: {error.msg.removesuffix(' at')}. "
-            "Write one whole object on each line."
-        ) from error
-    except (msgspec.ValidationError, ValueError, RecursionError) as error:
+        record = msgspec.convert(parse_line(line) if isinstance(line, str) else line, Record)
+    except (msgspec.ValidationError, RecursionError) as error:
         raise FormatError(f"{error}. {_FORMS}") from error
     if not record.messages and not (record.text or "").strip():
         raise FormatError(f"It has neither messages nor a text. {_FORMS}")

@@ -23,9 +23,10 @@ from tilework.train.data import Data
 from tilework.train.examples import Corpus, Encoder
 from tilework.train.folder import FORMAT_VERSION, PLOT, Record, Report, RunFolder
 from tilework.train.loading import Blueprint
+from tilework.train.model import Trainable
 from tilework.train.plan import Plan, digest
-from tilework.train.settings import Arguments, parse_settings
-from tilework.train.trainer import Trainer
+from tilework.train.settings import Arguments, Settings, parse_settings
+from tilework.train.trainer import Trainer, Training
 
 _MAX_LENGTH = 2048
 
@@ -42,6 +43,7 @@ def finetune(
     checkpoint_every: int | None = None,
     progress: Progress | None = None,
     on_step: Callable[[Report], object] | None = None,
+    make_trainer: Callable[[Trainable, Settings, Plan], Training] | None = None,
     **options: Unpack[Arguments],
 ) -> Report:
     """Train a model on texts or conversations. The same call resumes a run that was stopped.
@@ -53,6 +55,7 @@ def finetune(
         checkpoint_every: In steps. By default it goes by the clock.
         progress: Is told of each slow stage.
         on_step: Is given the report so far, before the first step and after each.
+        make_trainer: Gives what takes the steps, in place of this process, as a cluster does.
         options: See `Settings`. Only these must be the same for a run to resume.
     """
     settings, device, progress = (
@@ -89,7 +92,11 @@ def finetune(
             folder.remove_checkpoint()
             return record.report
         model = blueprint.build(device, progress, recompute=recompute)
-        trainer = Trainer(model, settings, plan.steps, plan.room)
+        trainer: Training = (
+            make_trainer(model, settings, plan)
+            if make_trainer
+            else Trainer(model, settings, plan.steps, plan.room)
+        )
         count = sum(math.prod(x.shape) for x in model.trainable_parameters().values())
         long_lines = len(corpus.split + corpus.cut + corpus.left_out)
         report = Report(plan.steps, count, plan.training_lines, plan.held_out_lines, long_lines)
@@ -101,7 +108,7 @@ def finetune(
         progress("Compiling the model", None)
         _train(trainer, plan, report, folder, _Clock(checkpoint_every), on_step or (lambda _: None))
         progress("Saving", None)
-        model.save(folder.path, end_tokens=corpus.end_tokens)
+        trainer.model.save(folder.path, end_tokens=corpus.end_tokens)
         _save_plot(folder, report)
         folder.finish(record, report)
     return report
@@ -151,7 +158,7 @@ class _Clock:
 
 
 def _train(
-    trainer: Trainer,
+    trainer: Training,
     plan: Plan,
     report: Report,
     folder: RunFolder,

@@ -1,6 +1,7 @@
 """The compiled steps of a run, and the state that they update in place."""
 
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import tilework.tensor as tw
 from tilework import optim
@@ -13,9 +14,26 @@ from tilework.train.settings import Settings
 Batches = Sequence[Sequence[Example]]
 
 
+class Training(Protocol):
+    """What a run needs of a `Trainer`, or of several that act as one."""
+
+    @property
+    def model(self) -> Trainable: ...
+
+    def step(self, batches: Batches) -> float: ...
+
+    def measure(self, batches: Batches) -> float: ...
+
+    def is_finite(self) -> bool: ...
+
+    def state(self) -> dict[str, Tensor]: ...
+
+    def restore(self, state: Mapping[str, Tensor]) -> None: ...
+
+
 class Trainer:
     def __init__(self, model: Trainable, settings: Settings, steps: int, room: Room) -> None:
-        self._room = room
+        self.model, self._room = model, room
         self._parameters = model.trainable_parameters()
         self._optimizer = optimizer = optim.AdamW(
             model,

@@ -1,0 +1,38 @@
+"""Work on many machines, through Ray: `batch`, `finetune` and the devices `ray:0`, `ray:1`, ...
+
+Every process imports this as a plugin, so all but `register` loads on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from tilework.cluster.connection import connect, is_in_use
+from tilework.errors import DeviceError, MissingPackageError
+from tilework.runtime import DeviceRegistry
+
+__all__ = ["batch", "connect", "finetune", "register"]
+
+if TYPE_CHECKING:
+    from tilework.cluster.batching.running import batch
+    from tilework.cluster.training import finetune
+else:
+    _HOMES = {"batch": "batching.running", "finetune": "training"}
+
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def register() -> None:
+    DeviceRegistry.instance().register_backend("ray", ["ray"], _discover, is_listed=is_in_use)
+
+
+def _discover() -> None:
+    try:
+        connect()
+    except MissingPackageError as error:
+        raise DeviceError(str(error)) from error
+    from tilework.cluster.remote.device import discover
+
+    discover(DeviceRegistry.instance())

@@ -1,0 +1,1 @@
+"""Devices that belong to other processes, each behind a Ray actor."""
