@@ -210,7 +210,7 @@ FOUND = ("weather", {"city": "</tool_call>}"})
 @pytest.mark.parametrize(
     ("format", "reply", "expected"),
     [
-        (HERMES, f"So:\n<tool_call>\n{CALL}\n</tool_call>\nDone. ", ["So:", FOUND, "Done. "]),
+        (HERMES, f"So:\n<tool_call>\n{CALL}\n</tool_call>\nIt is warm.", ["So:", FOUND]),
         (HERMES, f"<tool_call>{CALL}</tool_call>\n<tool_call>{CALL}", [FOUND, FOUND]),
         (HERMES, f'<tool_call>[{CALL}, {{"name": "clock"}}]</tool_call>', [FOUND, ("clock", {})]),
         (

@@ -22,25 +22,21 @@ class _Written(msgspec.Struct):
 class CallParser:
     """Splits a reply into text and calls, in the same way however it is cut into pieces.
 
-    What is not a whole call of a known tool stays text. White space next to a call is dropped.
+    What is not a whole call of a known tool stays text. The reply is done when anything but a call
+    follows one, since a model that goes on makes the results up.
     """
 
     def __init__(self, format: CallFormat, toolbox: Toolbox) -> None:
         self._format = format
         self._names = {tool.name for tool in toolbox.callable}
-        self.is_single = not toolbox.is_parallel
+        self._is_parallel = toolbox.is_parallel
         self._held = ""
         self._is_at_start, self._is_after_call = True, False
-        self.has_called = False
-
-    @property
-    def is_done(self) -> bool:
-        """Whether it has found the one call that the reply may make."""
-        return self.is_single and self.has_called
+        self.has_called = self.is_done = False
 
     def push(self, piece: str, *, last: bool = False) -> Iterator[str | ToolCall]:
         self._held += piece
-        while not self.is_done and self._skip_closer():
+        while not self.is_done and self._pass_closer():
             start, is_opened = self._find_opener()
             if text := self._held[:start].rstrip() if is_opened or not last else self._held:
                 yield self._take(len(text))
@@ -56,7 +52,8 @@ class CallParser:
                 length = 0
             if calls := self._calls(body[:length]):
                 self._held, self._is_after_call, self.has_called = body[length:], True, True
-                yield from calls[: 1 if self.is_single else None]
+                self.is_done = not self._is_parallel
+                yield from calls[: 1 if self.is_done else None]
             else:
                 yield self._take(after)
 
@@ -64,12 +61,13 @@ class CallParser:
         text, self._held, self._is_at_start = self._held[:length], self._held[length:], False
         return text
 
-    def _skip_closer(self) -> bool:
-        """Drop what ends a call. False while that may still go on."""
+    def _pass_closer(self) -> bool:
+        """After a call, go to the next one. False if there is none, or none yet."""
         if self._is_after_call:
-            closer, held = self._format.closer, self._held.lstrip()
+            opener, closer, held = self._format.opener, self._format.closer, self._held.lstrip()
             rest = held.removeprefix(closer).lstrip()
-            if not rest or closer.startswith(held):
+            if not rest.startswith(opener):
+                self.is_done = not (closer.startswith(held) or opener.startswith(rest))
                 return False
             self._held, self._is_after_call = rest, False
         return True

@@ -175,7 +175,7 @@ class Model:
             frozenset() if options.ignore_eos else self.end_tokens,
             self._constraint(options),
             inbox=inbox,
-            is_followed=bool(stops or (calls and calls.is_single)),
+            is_followed=bool(stops or calls),
             cancel=options.cancel,
         )
         return Generation(request, self.tokenizer, stops, calls)
