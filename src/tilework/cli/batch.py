@@ -2,7 +2,7 @@
 
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -10,10 +10,8 @@ from tilework import cluster
 from tilework.cli import generating as shared
 from tilework.cli.arguments import DeviceName, ModelName, Revision, Variant, Weights
 from tilework.cli.terminal import ProgressDisplay
+from tilework.cluster.batching.running import ANSWERING, Summary
 from tilework.ops import DEFAULT_VARIANT
-
-if TYPE_CHECKING:
-    from tilework.cluster.batching.running import Summary
 
 Source = Annotated[
     Path, Argument(metavar="IN", help='JSON lines with an "id", and a "prompt" or "messages".')
@@ -65,7 +63,7 @@ def batch(
                 target=target,
                 workers=workers,
                 progress=display,
-                on_line=lambda summary: display("Answering", None, _describe(summary)),
+                on_line=lambda summary: display(ANSWERING, None, _describe(summary)),
                 **loading,
                 **options,
             )
@@ -75,6 +73,6 @@ def batch(
     print(f"Wrote {target}. {_describe(summary)}.", file=sys.stderr)
 
 
-def _describe(summary: "Summary") -> str:
+def _describe(summary: Summary) -> str:
     earlier = f", done earlier: {summary.resumed:,}" if summary.resumed else ""
     return f"Lines answered: {summary.answered:,}, with errors: {summary.errors:,}{earlier}"

@@ -4,9 +4,10 @@ Every process imports this as a plugin, so all but `register` loads on first use
 """
 
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
-from tilework.cluster.connection import connect, is_in_use
+from tilework import settings
 from tilework.errors import DeviceError, MissingPackageError
 from tilework.runtime import DeviceRegistry
 
@@ -14,9 +15,10 @@ __all__ = ["batch", "connect", "finetune", "register"]
 
 if TYPE_CHECKING:
     from tilework.cluster.batching.running import batch
+    from tilework.cluster.connection import connect
     from tilework.cluster.training import finetune
 else:
-    _HOMES = {"batch": "batching.running", "finetune": "training"}
+    _HOMES = {"batch": "batching.running", "connect": "connection", "finetune": "training"}
 
     def __getattr__(name):
         if name not in _HOMES:
@@ -25,10 +27,21 @@ else:
 
 
 def register() -> None:
-    DeviceRegistry.instance().register_backend("ray", ["ray"], _discover, is_listed=is_in_use)
+    DeviceRegistry.instance().register_backend("ray", ["ray"], _discover, is_listed=_is_in_use)
+
+
+def _is_in_use() -> bool:
+    """Whether this process has joined a cluster, or has been told of one."""
+    ray = sys.modules.get("ray")
+    if ray is None or not ray.is_initialized():
+        return settings.ray_address() is not None
+    # A worker's devices are those of its own machine.
+    return getattr(ray.get_runtime_context().worker, "mode", None) != ray.WORKER_MODE
 
 
 def _discover() -> None:
+    from tilework.cluster.connection import connect
+
     try:
         connect()
     except MissingPackageError as error:

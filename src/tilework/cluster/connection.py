@@ -3,10 +3,12 @@
 import logging
 import os
 import socket
+import subprocess
 import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from types import ModuleType
 
 from tilework import settings
@@ -14,16 +16,16 @@ from tilework.errors import ClusterError, MissingPackageError
 from tilework.runtime import ForkSafeLock
 
 _CONNECT_SECONDS = 10
+# Its input ends when this process does.
+_GUARD = """
+import contextlib, signal, sys
+sys.stdin.read()
+for descriptor in sys.argv[1:]:
+    with contextlib.suppress(ProcessLookupError):
+        signal.pidfd_send_signal(int(descriptor), signal.SIGKILL)
+"""
+_guards: list["subprocess.Popen[bytes]"] = []
 _lock = ForkSafeLock()
-
-
-def is_in_use() -> bool:
-    """Whether this process has joined a cluster, or has been told of one. It imports nothing."""
-    ray = sys.modules.get("ray")
-    if ray is None or not ray.is_initialized():
-        return settings.ray_address() is not None
-    # A worker's devices are those of its own machine.
-    return bool(ray.get_runtime_context().worker.mode != ray.WORKER_MODE)
 
 
 def connect() -> None:
@@ -88,6 +90,30 @@ def _start(ray: ModuleType) -> None:
             logging_level=logging.ERROR,
             _system_config={"enable_metrics_collection": False},
         )
+    # An old kernel has no descriptors for processes, and there the agents take their minute.
+    with suppress(OSError):
+        _guard_agents()
+
+
+def _guard_agents() -> None:
+    """If this process is killed, Ray's agents spend a minute trying to report it. End them."""
+    if sys.platform != "linux":
+        return
+    # Ray brings its own copy.
+    import psutil  # type: ignore[import-untyped]
+
+    raylets = (child for child in psutil.Process().children() if child.name() == "raylet")
+    # Unlike its id, a descriptor can never come to mean another process.
+    agents = [os.pidfd_open(agent.pid) for raylet in raylets for agent in raylet.children()]
+    command = [sys.executable, "-I", "-S", "-c", _GUARD, *map(str, agents)]
+    quiet = subprocess.DEVNULL
+    _guards.append(
+        subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=quiet, pass_fds=agents, start_new_session=True
+        )
+    )
+    for agent in agents:
+        os.close(agent)
 
 
 def _in_lasting_thread(start: Callable[[], None]) -> None:

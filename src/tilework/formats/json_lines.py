@@ -2,15 +2,18 @@
 
 import codecs
 import io
+import itertools
 import json
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from tilework.errors import FormatError, NotFoundError
 
+_LIST_OF_OBJECTS = re.compile(r"\[\s*(\{|$)")
 # Stands for bytes that are not text, so that they spoil only their own line. No text decodes to it.
 _NOT_TEXT = "\udcff"
-codecs.register_error("tilework.mark", lambda error: (_NOT_TEXT, error.end))  # type: ignore[attr-defined]
+codecs.register_error("tilework.mark", lambda error: (_NOT_TEXT, error.end))
 
 
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -18,10 +21,16 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     try:
         with path.open("rb") as file:
             text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "tilework.mark")
-            for number, line in enumerate(text, 1):
-                # Files that were joined have a byte order mark each.
-                if bare := line.lstrip("\ufeff").strip():
-                    yield number, bare
+            # Files that were joined have a byte order mark each.
+            bare = (line.lstrip("\ufeff").strip() for line in text)
+            numbered = ((number, line) for number, line in enumerate(bare, 1) if line)
+            for number, line in itertools.islice(numbered, 1):
+                if _LIST_OF_OBJECTS.match(line):
+                    raise FormatError(
+                        f"{path} is a JSON list. Write its objects alone, one on each line."
+                    )
+                yield number, line
+            yield from numbered
     except OSError as error:
         raise NotFoundError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 

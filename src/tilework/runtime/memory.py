@@ -101,6 +101,9 @@ class MemoryUsage:
 class MemoryResource(ABC):
     """One kind of a device's memory."""
 
+    # The most bytes that it can hand out.
+    capacity: int
+
     @abstractmethod
     def allocate(self, nbytes: int, dtype: ElementType | None = None) -> Buffer:
         """A buffer aligned to 64 bytes, holding anything, for elements of `dtype`."""

@@ -3,13 +3,13 @@
 import heapq
 import itertools
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 import tilework.tensor as tw
+from tilework.ir import evaluate
 from tilework.train.batches import Room, group
 from tilework.train.examples import Example
 from tilework.train.model import Trainable
@@ -61,8 +61,8 @@ class Replica(Trainer):
         return vector
 
     def apply_gradient(self, vector: Floats) -> None:
-        assert self._sums is not None
-        sizes: Sequence[int] = [math.prod(x.shape) for x in self._parameters.values()]
+        assert self._sums is not None and self._update is not None
+        sizes = [evaluate(x.size, {}) for x in self._parameters.values()]
         parts = np.split(vector, np.cumsum(sizes)[:-1])
         self._sums.add(
             {

@@ -57,7 +57,12 @@ class Answerer:
         except TileworkError as error:
             message = f"Line {number}: {error}" if id is None else str(error)
             return Answer(_encode(id=id, error=message), True)
-        return Answer(_encode(id=id, text=done.text, finish_reason=done.finish_reason), False)
+        result: dict[str, object] = {"text": done.text, "finish_reason": done.finish_reason}
+        if done.tool_calls:
+            # Without their ids, which are random.
+            calls = [{"name": x.name, "arguments": x.arguments} for x in done.tool_calls]
+            result["tool_calls"] = calls
+        return Answer(_encode(id=id, **result), False)
 
     def close(self) -> None:
         """Calls return at once, with answers that must not be used."""

@@ -28,6 +28,8 @@ from tilework.runtime import DeviceId
 
 # For each line that is being answered, how many may be held, waiting for an earlier one.
 _LOOKAHEAD = 8
+# The last stage that `progress` is told of.
+ANSWERING = "Answering"
 
 # Answers a line, given with its number. Many threads call it at once.
 Answering = Callable[[int, str], Answer]
@@ -85,6 +87,7 @@ def batch(
             _answerer(workers, loading, options, progress) as answering,
             closing(_in_order(answering, lines, width)) as answers,
         ):
+            progress(ANSWERING, None)
             for line, answer in answers:
                 output.write(line, answer.line)
                 summary.errors += answer.is_error
@@ -107,7 +110,7 @@ def _identity(loading: dict[str, Any], options: GenerationArguments) -> dict[str
         "device": str(DeviceId.parse(loading["device"]).type),
         "variant": loading.get("variant", DEFAULT_VARIANT),
         **{name: loading.get(name) for name in ("context", "kv_dtype")},
-        **options,
+        **{name: value for name, value in options.items() if value is not None},
         "seed": options.get("seed") or 0,
     }
 

@@ -17,11 +17,13 @@ from tilework.llm.options import GenerationArguments
 _MOST_RESTARTS = 5
 # How long the first worker waits for the others, so that a short file is shared out too.
 _GATHERING_SECONDS = 10
+_PATIENCE_SECONDS = 30
 
 
 class BatchWorker:
     def __init__(self, share: Share, loading: dict[str, Any], options: GenerationArguments) -> None:
-        self._loading, self._options = loading | {"threads": share.threads_here()}, options
+        self._loading: dict[str, Any] = loading | {"threads": share.threads_here()}
+        self._options = options
         self._lock = threading.Lock()
         self._answerer: Answerer | None = None
 
@@ -61,6 +63,7 @@ class Workers:
         )
         self._workers = [_Worker(actors.remote(share, loading, options)) for _ in range(count)]
         self._change, self._is_closed = threading.Condition(), False
+        self._waiters: list[threading.Thread] = []
         for worker in self._workers:
             self._await_in_background(worker)
 
@@ -85,7 +88,7 @@ class Workers:
                     return answer
             except (RayActorError, ray.exceptions.OutOfMemoryError):
                 with self._change:
-                    if worker.is_ready:
+                    if worker.is_ready and not self._is_closed:
                         self._await_in_background(worker)
             finally:
                 with self._change:
@@ -99,6 +102,9 @@ class Workers:
             self._change.notify_all()
         for worker in self._workers:
             ray.kill(worker.actor)
+        # Ray ends the process with an error if a thread is still calling it at exit.
+        for waiter in self._waiters:
+            waiter.join(_PATIENCE_SECONDS)
 
     def _least_busy(self) -> _Worker | None:
         if self._is_closed:
@@ -110,7 +116,8 @@ class Workers:
 
     def _await_in_background(self, worker: _Worker) -> None:
         worker.is_ready = False
-        threading.Thread(target=self._await, args=[worker], daemon=True).start()
+        self._waiters.append(threading.Thread(target=self._await, args=[worker], daemon=True))
+        self._waiters[-1].start()
 
     def _await(self, worker: _Worker) -> None:
         try:

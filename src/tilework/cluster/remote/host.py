@@ -64,7 +64,7 @@ class DeviceHost:
             reply = question and getattr(self, question[0])(*question[1:])
         except TileworkError as error:
             reply = error
-        return bytes(cloudpickle.dumps(reply))  # type: ignore[attr-defined]
+        return bytes(cloudpickle.dumps(reply))  # type: ignore[no-untyped-call]
 
     def describe(self) -> Description:
         device = get_device(self._name)

@@ -1,5 +1,6 @@
 """The client's line to an actor. Commands are saved up, and travel with the next question."""
 
+import atexit
 import itertools
 import os
 import pickle
@@ -21,6 +22,7 @@ from tilework.errors import ClusterError, TileworkError
 
 # How long a drop waits for a question to travel with.
 _LINGER_SECONDS = 0.2
+_PATIENCE_SECONDS = 5
 
 
 @dataclass
@@ -42,7 +44,9 @@ class Link:
         self._numbers, self._lock = itertools.count(), threading.Lock()
         # These take no lock, since the garbage collector may drop a handle at any moment.
         self._commands, self._drops = deque[Command](), SimpleQueue[None]()
-        threading.Thread(target=self._send_drops, daemon=True).start()
+        self._dropper = threading.Thread(target=self._send_drops, daemon=True)
+        self._dropper.start()
+        atexit.register(self._close)
 
     def handle(self) -> "Handle":
         handle = Handle(next(self._numbers))
@@ -65,7 +69,7 @@ class Link:
             with self._lock:
                 self._check()
                 commands = [self._commands.popleft() for _ in range(len(self._commands))]
-                message = cloudpickle.dumps((commands, question))  # type: ignore[attr-defined]
+                message = cloudpickle.dumps((commands, question))  # type: ignore[no-untyped-call]
                 pending = self._actor.execute.remote(message)
                 self.traffic.messages += 1
                 self.traffic.sent_bytes += len(message)
@@ -88,6 +92,12 @@ class Link:
                 f"The actor behind {self.name} has been lost, and its tensors with it. Use "
                 f"another device, or start this process again. Ray says: {self._loss}"
             )
+
+    def _close(self) -> None:
+        """Before Ray shuts down, which no thread that is calling it would survive."""
+        self._loss = "This process is ending."
+        self._drops.put(None)
+        self._dropper.join(_PATIENCE_SECONDS)
 
     def _drop(self, number: int) -> None:
         self.tell("drop", number)
