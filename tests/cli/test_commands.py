@@ -91,7 +91,8 @@ def test_json_holds_the_completion_and_its_timings(run, folder):
     assert fields["timings"].keys() == {"prompt_seconds", "generation_seconds"}
 
 
-def test_the_first_run_shows_its_progress_on_stderr(run, tmp_path):
+def test_the_first_run_shows_its_progress_on_stderr(run, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path / "cache"))
     status, output, errors = run("generate", save_llama(tmp_path), PROMPT, "--json")
     assert (status, "text" in json.loads(output)) == (0, True)
     assert [line.split()[0] for line in errors.splitlines()] == ["Compiling", "Converting"]

@@ -62,14 +62,16 @@ def test_a_warm_start_needs_no_network_tracer_or_compiler():
     assert not {*cold, "huggingface_hub", "ml_dtypes", "torch"}.intersection(modules)
 
 
-def test_only_the_first_load_compiles_and_converts(tmp_path):
+def test_only_the_first_load_compiles_and_converts(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path / "cache"))
     assert stages(save_llama(tmp_path), weights="int8") == ["Compiling", "Converting"]
     before = compilation_count()
     assert stages(tmp_path, weights="int8", threads=1, context=100) == []
     assert compilation_count() == before
 
 
-def test_another_program_shares_the_packed_weights(tmp_path):
+def test_another_program_shares_the_packed_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path / "cache"))
     tw.llm.load(save_llama(tmp_path), weights="int8")
     assert stages(tmp_path, weights="int8", kv_dtype="fp32") == ["Compiling"]
 
