@@ -77,3 +77,12 @@ def test_random_conversations_in_little_memory_give_the_same_tokens(folder, eage
         texts.append(batch[0] + tokens[0])
     for opening, stream, prompt in streams:
         assert opening + "".join(stream) == reference.generate(prompt, **SAMPLED).text
+
+
+def test_a_large_cache_makes_room_for_its_idle_pages_in_one_copy(folder, monkeypatch):
+    monkeypatch.setattr("tilework.llm.page_store._SLOW_COPY_BYTES", PAGE_BYTES)
+    model, sizes = tw.llm.load(folder, kv_memory=100 * PAGE_BYTES), set()
+    for seed in range(30):
+        model.generate(random_tokens(100, seed), max_tokens=1)
+        sizes.add(model.kv_bytes)
+    assert len(sizes) == 2 and max(sizes) == 100 * PAGE_BYTES

@@ -6,6 +6,9 @@ from tilework.errors import OutOfMemoryError
 from tilework.llm.step import PAGE_TOKENS
 from tilework.runtime import Buffer, Executable, MemoryResource
 
+# Every request waits while the store is copied, so from here on it grows in fewer steps.
+_SLOW_COPY_BYTES = 10**8
+
 
 class PageStore:
     """At most `limit` pages, allocated as they are needed. The first `used` are in use."""
@@ -16,13 +19,17 @@ class PageStore:
         memory: MemoryResource,
         page_bytes: dict[int, int],
         limit: int,
+        likely: int,
     ) -> None:
-        """`page_bytes` gives the size of a page in each of the Program's buffers that hold them."""
+        """`page_bytes` gives the size of a page in each of the Program's buffers that hold them.
+
+        A store that is used for long comes to at least `likely` pages.
+        """
         self._executable = executable
         self._memory = memory
         self._page_bytes = page_bytes
         self._buffers: dict[int, Buffer] = {}
-        self.limit = limit
+        self.limit, self._likely = limit, likely
         self.capacity = self.used = 0
 
     @property
@@ -42,7 +49,8 @@ class PageStore:
             if count > self.capacity:
                 # Spare pages keep the total cost of copying linear. A host pays only once they
                 # are touched.
-                self._grow(min(max(count + max(count // 4, 2), 2 * self.capacity), self.limit))
+                spare = max(count // 4, 2, self._likely if self.nbytes > _SLOW_COPY_BYTES else 0)
+                self._grow(min(max(count + spare, 2 * self.capacity), self.limit))
             # Attention weighs a page's unused end by zero, which would not hide a stray NaN.
             added = count - self.used
             zeros = self._memory.wrap(np.zeros(added * max(self._page_bytes.values()), np.uint8))

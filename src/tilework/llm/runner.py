@@ -73,7 +73,7 @@ class Runner:
         constants = (memory.wrap(np.frombuffer(c, np.uint8)) for c in manifest.constants)
         for position, buffer in enumerate([*network.weights, *constants], manifest.first_weight):
             executable.bind(position, buffer)
-        store = PageStore(executable, memory, manifest.page_bytes, page_limit)
+        store = PageStore(executable, memory, manifest.page_bytes, page_limit, most_idle)
         self.pages = PagePool(store, most_idle)
         self.vocabulary, self.context = manifest.vocabulary, manifest.context
         self.weight_bytes = manifest.weight_bytes
