@@ -37,8 +37,11 @@ def test_a_message_gives_what_python_gives(ask, model):
     expected = model.generate(chat, max_tokens=20, **sampling)
     done = ask(
         [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}],
-        max_tokens=20, system="Be brief", metadata={"user_id": "ada"},
-        thinking={"type": "disabled"}, extra_body=sampling,
+        max_tokens=20,
+        system="Be brief",
+        metadata={"user_id": "ada"},
+        thinking={"type": "disabled"},
+        extra_body=sampling,
     )
     assert [(block.type, block.text) for block in done.content] == [("text", expected.text)]
     assert (done.stop_reason, done.stop_sequence) == ("max_tokens", None)

@@ -104,10 +104,11 @@ def test_past_the_kv_memory_a_request_is_refused(folder, gate):
 
 
 def test_a_large_or_slow_body_is_refused(model):
-    with serving(model, max_request_bytes=1000, client_seconds=1) as server:
+    with serving(model, max_request_bytes=1000) as server:
         assert server.call(CHAT, b"", Content_Length="1001").status == 413
         chunked = server.call(MESSAGES, iter([b" " * 600] * 2))
         assert (chunked.status, chunked.json["error"]["type"]) == (413, "request_too_large")
+    with serving(model, client_seconds=0.1) as server:
         assert server.call(CHAT, b"{", Content_Length="100").status == 408
 
 

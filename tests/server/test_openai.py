@@ -95,9 +95,20 @@ def test_harmless_settings_change_nothing(chat):
     parts = [{"type": "text", "text": "Hel"}, {"type": "text", "text": "lo"}]
     dressed = chat(
         [{"role": "developer", "content": "Be brief"}, {"role": "user", "content": parts}],
-        max_completion_tokens=8, user="ada", metadata={"a": "b"}, top_p=1, n=1,
-        tool_choice="auto", tools=[], store=False, service_tier="auto", stop=[],
-        response_format={"type": "text"}, logit_bias={}, audio=None, logprobs=False,
+        max_completion_tokens=8,
+        user="ada",
+        metadata={"a": "b"},
+        top_p=1,
+        n=1,
+        tool_choice="auto",
+        tools=[],
+        store=False,
+        service_tier="auto",
+        stop=[],
+        response_format={"type": "text"},
+        logit_bias={},
+        audio=None,
+        logprobs=False,
     )
     assert dressed.choices[0].message.content == plain.choices[0].message.content
 

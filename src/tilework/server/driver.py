@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +15,9 @@ from tilework.llm.engine import Engine
 from tilework.llm.generation import Generation
 from tilework.llm.request import Inbox, Request
 
-# Streams are written together this often. A write for each token would take cores from the model.
-_WRITE_SECONDS = 0.03
+# Each write takes a core from the model for a moment, so the more streams there are, the more
+# tokens each gathers for one. All are written at the same ticks.
+_SECONDS_PER_STREAM, _LEAST_SECONDS, _MOST_SECONDS = 0.01, 0.03, 0.15
 
 
 class Update(NamedTuple):
@@ -33,16 +35,18 @@ class Reply:
     Nothing waits for the coroutine, so a slow client holds some text, but no part of the engine.
     """
 
-    def __init__(self, generations: Sequence[Generation], *, is_streamed: bool) -> None:
+    def __init__(
+        self, driver: "Driver", generations: Sequence[Generation], *, is_streamed: bool
+    ) -> None:
         self.generations = generations
-        self._is_streamed = is_streamed
+        self._driver, self._is_streamed = driver, is_streamed
         self._updates: deque[Update | Exception] = deque()
         self._loop, self._has_news = asyncio.get_running_loop(), asyncio.Event()
         # Whether the coroutine has found nothing to take, and so has set itself no timer.
         self._is_starved = False
 
     async def batches(self) -> AsyncIterator[list[Update]]:
-        """A first token and an end come at once, and other updates at the next common tick."""
+        """A first token and an end come at once, and other updates at the driver's next tick."""
         unfinished = len(self.generations)
         while unfinished:
             self._has_news.clear()
@@ -50,7 +54,7 @@ class Reply:
             if batch := self._take():
                 self._is_starved = False
                 unfinished -= sum(update.completion is not None for update in batch)
-                self._loop.call_later(-self._loop.time() % _WRITE_SECONDS, self._has_news.set)
+                self._loop.call_later(self._driver.seconds_to_tick(), self._has_news.set)
                 yield batch
             if unfinished:
                 await self._has_news.wait()
@@ -120,6 +124,10 @@ class Driver:
             if not self._is_driving:
                 self._is_driving = True
                 self._thread.submit(self._drive)
+
+    def seconds_to_tick(self) -> float:
+        period = min(max(len(self._readers) * _SECONDS_PER_STREAM, _LEAST_SECONDS), _MOST_SECONDS)
+        return period - time.monotonic() % period
 
     def _drive(self) -> None:
         while self._has_work():

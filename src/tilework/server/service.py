@@ -107,7 +107,7 @@ class Service:
                 pool, lambda: self._prepare(kind(exchange.body, model, self.names), model, driver)
             )
             order = translation.order
-            reply = claim.reply = Reply(generations, is_streamed=order.is_streamed)
+            reply = claim.reply = Reply(driver, generations, is_streamed=order.is_streamed)
             claim.count = order.count
             self._check_places()
             if self._tokens() > max(model.engine.most_tokens, claim.tokens):
