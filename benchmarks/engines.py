@@ -274,24 +274,28 @@ def llama_cpp_speed(setup: Setup, story: list[int]) -> Speed:
             speeds[key] = max(speeds[key], statistics.median(test["samples_ts"]))
         return speeds[True, False], speeds[False, True], speeds[True, True]
 
-    def streams(flash):
-        output = run(
-            *(setup.llama_cpp / "llama-batched-bench", *model, "-tb", setup.threads, "-fa", flash),
-            *("-npp", STREAM_TOKENS, "-ntg", GENERATED_TOKENS, "-npl", STREAMS),
-            *("-c", STREAMS * 256, "--output-format", "jsonl"),
-        )
-        return STREAMS * GENERATED_TOKENS / json.loads(re.search("{.*}", output)[0])["t"]
-
     both = f"{PROMPT_TOKENS},{GENERATED_TOKENS}"
     prompt, generation, turn = bench("-n", GENERATED_TOKENS, "-pg", both, "-r", 2)
     turn *= GENERATED_TOKENS / (PROMPT_TOKENS + GENERATED_TOKENS)
     rows = {PROMPT: prompt, GENERATION: generation, TURN: turn}
     if "streams" in setup.extras:
-        rows[BATCH] = max(map(streams, ("on", "off")))
+        rows[BATCH] = llama_cpp_streams(setup.llama_cpp, setup.gguf, setup.threads)
     if "depth" in setup.extras:
         deep = bench("-n", GENERATED_TOKENS // 4, "-d", DEPTH, "-r", 2)
         rows[DEEP_PROMPT], rows[DEEP_GENERATION], _ = deep
     return Speed(rows)
+
+
+def llama_cpp_streams(programs: Path, gguf: Path, threads: int) -> float:
+    def streams(flash):
+        output = run(
+            *(programs / "llama-batched-bench", "-m", gguf, "-t", threads, "-tb", threads),
+            *("-fa", flash, "-npp", STREAM_TOKENS, "-ntg", GENERATED_TOKENS, "-npl", STREAMS),
+            *("-c", STREAMS * 256, "--output-format", "jsonl"),
+        )
+        return STREAMS * GENERATED_TOKENS / json.loads(re.search("{.*}", output)[0])["t"]
+
+    return max(map(streams, ("on", "off")))
 
 
 def llama_cpp_start(setup: Setup, cache: str) -> float:
