@@ -286,15 +286,15 @@ class RegisterBlocking:
             case ir.Apply(
                 name="cast", operands=(ir.Load(axes=(), operands=(*row, last)) as entry,)
             ):
-                distance, start = self.code.register(0), [*map(frame.scalar, row)]
+                distance, start, zero = self.code.register(0), [*map(frame.scalar, row)], ex.lift(0)
                 with self.code.when(frame.check(entry.view, entry.operands, Point())[0]):
                     after = ex.minimum(frame.scalar(last) + 1, frame.size(entry.view.shape[-1]) - 1)
-                    addresses = [frame.address(entry.view, [*start, i]) for i in (after, 0)]
+                    addresses = [frame.address(entry.view, [*start, i]) for i in (after, zero)]
                     page, first = (ex.cast(load(self.code, x, None), ir.INDEX) for x in addresses)
                     # Zeros pad a row. The next task starts that again, in the pages' next slice.
                     is_last = ex.equal(page, 0)
                     pages = ex.where(is_last, first, page) - frame.scalar(rhs.operands[0])
-                    steps = [pages, ex.where(is_last, ex.lift(1), 0), *[0] * len(rhs.operands[2:])]
+                    steps = [pages, ex.where(is_last, zero + 1, 0), *[zero] * len(rhs.operands[2:])]
                     self.code.set(distance, frame.address(rhs.view, steps).offset)
                 return self.code.get(distance)
         return None
