@@ -179,4 +179,4 @@ class GraphDevice(Device):
 
     @abstractmethod
     def compile(self, source: bytes) -> "Program":
-        """What `compiler.compile_source` makes of this, with `source` in place of its kernels."""
+        """What `compiler.compile_source` makes of this, with `source` in place of its code."""

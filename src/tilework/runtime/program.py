@@ -76,7 +76,7 @@ class Program(msgspec.Struct, frozen=True):
     literals: tuple[Scalar, ...] = ()
     # In the order of the launches, if the compiler counted them.
     costs: tuple[Cost, ...] = ()
-    # For a `GraphDevice`, in place of the kernels: the graph, and how to compile it.
+    # For a `GraphDevice`, whose kernels have no code: the graph, and how to compile it.
     source: bytes = b""
 
     def to_bytes(self) -> bytes:

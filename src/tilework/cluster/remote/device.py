@@ -1,6 +1,8 @@
 """The devices of a cluster's machines, as `ray:0`, `ray:1` and so on."""
 
 import itertools
+import threading
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -13,19 +15,19 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from tilework.cluster.remote.host import Description, DeviceHost, Span, list_devices
 from tilework.cluster.remote.link import Handle, Link
 from tilework.cluster.remote.memory import RemoteBuffer, RemoteMemory
-from tilework.errors import UnsupportedError
 from tilework.ir import Scalar
 from tilework.runtime import (
     Binary,
     Buffer,
     ConstructionKey,
+    Device,
     DeviceId,
     DeviceRegistry,
     DeviceType,
     GraphDevice,
     Program,
 )
-from tilework.runtime.binding import observers
+from tilework.runtime.binding import KernelRun, observers
 from tilework.tile import TileTarget, TileTargetRegistry
 
 if TYPE_CHECKING:
@@ -98,7 +100,7 @@ class RemoteDevice(GraphDevice):
         kept = self._send_graph(source)[0] if source else self._send_program(program.to_bytes())
         handle = self._link.handle()
         self._link.ask("load", handle.number, kept.number, threads)
-        return RemoteExecutable(program, self._link, handle)
+        return RemoteExecutable(program, self, self._link, handle)
 
     def _compile(self, source: bytes) -> tuple[Handle, Program]:
         handle = self._link.handle()
@@ -115,8 +117,8 @@ class RemoteDevice(GraphDevice):
 class RemoteExecutable:
     """A run is one round trip, which carries the commands that lead up to it."""
 
-    def __init__(self, program: Program, link: Link, handle: Handle) -> None:
-        self.program, self._link, self._handle = program, link, handle
+    def __init__(self, program: Program, device: Device, link: Link, handle: Handle) -> None:
+        self.program, self._device, self._link, self._handle = program, device, link, handle
 
     def bind(self, position: int, buffer: Buffer | None) -> None:
         self._link.tell("bind", self._handle.number, position, buffer and _span(buffer))
@@ -133,11 +135,14 @@ class RemoteExecutable:
         self._launch("call", [*map(_span, buffers)], tuple(scalars), dict(sizes))
 
     def _launch(self, method: str, *arguments: object) -> None:
-        if observers:
-            raise UnsupportedError(
-                f"{self._link.name} cannot time its kernels. Profile on its own machine."
-            )
-        self._link.ask(method, self._handle.number, *arguments)
+        question = method, self._handle.number, *arguments
+        if not observers:
+            self._link.ask(*question)
+            return
+        now, thread = time.perf_counter(), threading.get_ident()
+        for cost, sizes, start, end in self._link.ask("observe", *question):
+            for observe in tuple(observers):
+                observe(KernelRun(self._device, cost, sizes, thread, now + start, now + end))
 
 
 def _span(buffer: Buffer) -> Span:

@@ -1,6 +1,7 @@
 """The actor's side: a real device, and the things on it that a client knows by number."""
 
 import pickle
+import time
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -19,6 +20,7 @@ from tilework.runtime import (
     get_device,
     source_fingerprint,
 )
+from tilework.runtime.binding import KernelRun, observers
 from tilework.runtime.host import Bytes
 from tilework.tile import TileTarget, TileTargetRegistry
 
@@ -94,11 +96,12 @@ class DeviceHost:
         get_device(self._name).device_memory.trim()
 
     def compile(self, number: int, source: bytes) -> bytes:
-        """Gives all of the Program that a caller needs to bind its buffers."""
+        """Gives the Program without its code."""
         from tilework.compiler import compile_source
 
         program = self._things[number] = compile_source(source, get_device(self._name))
-        return replace(program, kernels=(), launches=(), costs=()).to_bytes()
+        kernels = tuple(replace(kernel, code=b"") for kernel in program.kernels)
+        return replace(program, kernels=kernels).to_bytes()
 
     def keep(self, number: int, program: bytes) -> None:
         self._things[number] = Program.from_bytes(program)
@@ -129,6 +132,16 @@ class DeviceHost:
         sizes: Mapping[str, int],
     ) -> None:
         self._thing(number).call([*map(self._buffer, spans)], scalars, sizes)
+
+    def observe(self, method: str, *arguments: object) -> list[tuple[Any, ...]]:
+        """Run or call. Gives each kernel's cost and sizes, and when it started and ended."""
+        runs, start = list[KernelRun](), time.perf_counter()
+        observers.append(runs.append)
+        try:
+            getattr(self, method)(*arguments)
+        finally:
+            observers.remove(runs.append)
+        return [(run.cost, run.sizes, run.start - start, run.end - start) for run in runs]
 
     def _thing(self, number: int) -> Any:
         if isinstance(thing := self._things[number], TileworkError):
