@@ -1,6 +1,6 @@
 """How `tilework batch` scales from one one-thread worker to two, and what a cluster's steps move.
 
-python benchmarks/batch.py [--lines 32] [--weights int4]
+python benchmarks/batch.py [--lines 40] [--weights int4]
 python benchmarks/batch.py --traffic
 """
 
@@ -12,6 +12,8 @@ import tempfile
 import time
 from dataclasses import astuple
 from pathlib import Path
+
+import psutil
 
 import tilework as tw
 from tilework.cluster.batching.running import ANSWERING
@@ -35,24 +37,39 @@ def scaling(given: argparse.Namespace, folder: Path) -> None:
     start = time.perf_counter()
     tw.cluster.connect()
     print(f"Starting Ray: {time.perf_counter() - start:.1f} s")
-    seconds, stages = {}, {}
-    for workers in (1, 2):
-        start = time.perf_counter()
-        tw.cluster.batch(
-            given.model,
-            folder / "in",
-            folder / f"out{workers}",
-            workers=workers,
-            threads=1,
-            weights=given.weights,
-            max_tokens=4,
-            progress=lambda stage, _: stages.update({stage: time.perf_counter()}),
-        )
-        seconds[workers] = time.perf_counter() - stages[ANSWERING]
-        loading = stages[ANSWERING] - start
-        print(f"{workers} workers: {loading:.1f} s to start, {seconds[workers]:.1f} s to answer")
+    one, two = (run(given, folder, workers) for workers in (1, 2))
     assert (folder / "out1").read_bytes() == (folder / "out2").read_bytes()
-    print(f"Two workers answer {seconds[1] / seconds[2]:.2f}x as fast as one, with the same bytes.")
+    print(f"Two workers answer {one[0] / two[0]:.2f}x as fast as one, with the same bytes.")
+    print(f"By processor time, two idle cores would give {one[1] / two[1]:.2f}x.")
+
+
+def run(given: argparse.Namespace, folder: Path, workers: int) -> tuple[float, float]:
+    """The seconds that answering took, and the least that it could take on two idle cores."""
+    marks = {}
+
+    def mark(stage, *_):
+        processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+        marks[stage] = time.perf_counter(), {x.pid: sum(x.cpu_times()[:2]) for x in processes}
+
+    mark("start")
+    tw.cluster.batch(
+        given.model,
+        folder / "in",
+        folder / f"out{workers}",
+        workers=workers,
+        threads=1,
+        weights=given.weights,
+        max_tokens=4,
+        progress=mark,
+        on_line=lambda summary: summary.answered == given.lines and mark("end"),
+    )
+    (start, _), (ready, before), (end, after) = marks["start"], marks[ANSWERING], marks["end"]
+    used = sorted(seconds - before.get(pid, 0) for pid, seconds in after.items())
+    print(
+        f"{workers} workers: {ready - start:.1f} s to start, {end - ready:.1f} s to answer. "
+        f"Processor time: {used[-1]:.1f} s in the busiest, {sum(used[:-workers]):.1f} s outside."
+    )
+    return end - ready, max(used[-1], sum(used) / 2)
 
 
 def traffic(given: argparse.Namespace) -> None:
@@ -86,7 +103,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--weights", default="auto")
-    parser.add_argument("--lines", type=int, default=32)
+    parser.add_argument("--lines", type=int, default=40)
     parser.add_argument("--words", type=int, default=500, help="In each prompt")
     parser.add_argument("--traffic", action="store_true")
     given = parser.parse_args()

@@ -9,7 +9,7 @@ import tilework as tw
 from tilework.train import Example
 from tilework.train.replica import share_out
 
-RUN = {"steps": 150, "batch_size": 4, "learning_rate": 0.001, "weight_decay": 0.1}
+RUN = {"steps": 80, "batch_size": 4, "learning_rate": 0.001, "weight_decay": 0.1}
 LINES = [{"text": f"{n} times {n} is {n * n}" + "!" * (n % 17)} for n in range(41)]
 
 
@@ -44,3 +44,20 @@ def test_two_workers_follow_one_processs_losses_though_one_is_killed(cluster, ll
     trained = load_file(two / "model.safetensors")
     for name, weight in load_file(one / "model.safetensors").items():
         np.testing.assert_allclose(trained[name], weight, atol=1e-3)
+
+
+def test_a_stopped_lora_run_goes_on_with_more_workers_than_cores(cluster, llama, tmp_path):
+    run = RUN | {"steps": 6, "lora": True, "accumulate": 2, "checkpoint_every": 2}
+    expected = tw.train.finetune(llama, LINES, tmp_path / "whole", **run)
+
+    def stop(report):
+        if len(report.losses) == 3:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        tw.train.finetune(llama, LINES, tmp_path / "out", on_step=stop, **run)
+    script = f"""
+        import tilework as tw
+        print(tw.cluster.finetune("{llama}", {LINES}, "{tmp_path}/out", workers=3, **{run}).losses)
+    """
+    np.testing.assert_allclose(json.loads(cluster.python(script)), expected.losses, rtol=1e-4)

@@ -36,7 +36,7 @@ def _is_in_use() -> bool:
     if ray is None or not ray.is_initialized():
         return settings.ray_address() is not None
     # A worker's devices are those of its own machine.
-    return getattr(ray.get_runtime_context().worker, "mode", None) != ray.WORKER_MODE
+    return bool(getattr(ray.get_runtime_context().worker, "mode", None) != ray.WORKER_MODE)
 
 
 def _discover() -> None:

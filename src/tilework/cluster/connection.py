@@ -41,6 +41,8 @@ def connect() -> None:
         ray = _import_ray()
         if ray.is_initialized():
             return
+        # Even without `log_to_driver`, Ray prints a worker's death to stdout, which is for results.
+        ray._private.worker._worker_logs_enabled = False
         try:
             if address is None:
                 _in_lasting_thread(lambda: _start(ray))

@@ -101,8 +101,10 @@ class MemoryUsage:
 class MemoryResource(ABC):
     """One kind of a device's memory."""
 
-    # The most bytes that it can hand out.
-    capacity: int
+    @cached_property
+    def capacity(self) -> int:
+        """The most bytes that it can hand out."""
+        return usable_memory()
 
     @abstractmethod
     def allocate(self, nbytes: int, dtype: ElementType | None = None) -> Buffer:
