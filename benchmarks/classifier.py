@@ -144,8 +144,10 @@ def main() -> None:
     parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=["example"])
     parser.add_argument("--precisions", nargs="+", default=["fp32", "bf16"])
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
-    parser.add_argument("--steps", type=int, help=f"in place of an epoch; at least {TURNS}")
+    parser.add_argument("--steps", type=int, help="in place of an epoch")
     options = parser.parse_args()
+    if options.steps is not None and options.steps < TURNS:
+        parser.error(f"--steps must be at least {TURNS}")
     torch.set_num_threads(settings.threads())
     for name, precision in product(options.networks, options.precisions):
         Console().print(compare(name, precision, options.engines, options.steps))

@@ -1,5 +1,6 @@
 """Each test puts the gradients of many layers into one Program, against PyTorch's in FP64."""
 
+import math
 from functools import partial
 
 import numpy as np
@@ -11,6 +12,9 @@ from image_layers import TORCH
 
 import tilework as tw
 from tilework import nn
+from tilework.compiler.context import Context
+from tilework.compiler.pipeline import Compilation
+from tilework.runtime import get_device
 
 
 @pytest.fixture
@@ -130,6 +134,7 @@ def test_convolutions_have_the_gradients_that_torch_gives(device):
 def test_transposed_convolutions_have_the_gradients_that_torch_gives():
     cases = [
         conv("conv_transpose2d", (2, 5, 4, 3), (5, 6, 4, 3), 2, (1, 0), (1, 0)),
+        conv("conv_transpose2d", (1, 2, 8, 9), (2, 5, 2, 3), 1, 3),
         conv("conv_transpose1d", (2, 4, 5), (4, 3, 3), 4, 3, 5, 2, dilation=6),
         conv("conv_transpose3d", (1, 2, 2, 3, 2), (2, 5, 2, 1, 2), (2, 1, 2)),
     ]
@@ -283,3 +288,20 @@ def test_gradients_have_the_same_bits_on_any_number_of_threads(monkeypatch):
         results.append(run("cpu", partial(compute, nn, cases, 1), *cases[0][1]))
     for one, several in zip(*results, strict=True):
         assert_same(one, several)
+
+
+def test_a_block_stores_its_image_once_and_transposes_none():
+    def loss(x, weight):
+        return (nn.max_pool2d(nn.relu(normed(nn, nn.conv2d(x, weight, padding=1))), 2) ** 2).sum()
+
+    graph = tw.trace(tw.grad(loss, 1), tw.ones((32, 1, 16, 16)), tw.ones((32, 1, 3, 3)))
+    groups = Compilation(graph, frozenset(), Context(get_device("cpu"))).groups
+    large = [x.result.shape for x in groups if math.prod(x.result.shape) >= 32 * 32 * 16 * 16]
+    assert large == [(32, 16, 16, 32)]
+
+
+def test_the_variance_survives_a_large_mean_and_an_outlier():
+    x = normal(9, 16, 4, 4) + np.float32(1000)
+    x[0, 0, 0, 0] = 3000
+    expected = normed(TORCH, torch.tensor(x).double()).numpy()
+    assert_close(run("cpu", partial(normed, nn), x), expected, scale=100)

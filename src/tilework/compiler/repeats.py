@@ -8,8 +8,9 @@ from collections import Counter
 from typing import NamedTuple
 
 from tilework.compiler.context import Context
+from tilework.compiler.groups import estimated_bytes
 from tilework.dtypes import DType
-from tilework.ir import Graph, TensorIr, element_count, evaluate, plain_dtype, symbols
+from tilework.ir import Graph, TensorIr, plain_dtype
 from tilework.ops import Element
 
 _CHEAP = frozenset(
@@ -19,8 +20,6 @@ _CHEAP = frozenset(
 _MOST_STEPS = 10
 # A smaller tensor stays in a core's own cache.
 _FEWEST_ELEMENTS = 1 << 16
-# What a length that is not yet known is taken for.
-_UNKNOWN_LENGTH = 64
 
 
 class _Formula(NamedTuple):
@@ -54,5 +53,4 @@ def cheap_to_repeat(graph: Graph, context: Context) -> set[int]:
 
 
 def _count(x: TensorIr) -> int:
-    count = element_count(x.shape)
-    return evaluate(count, dict.fromkeys(symbols(count), _UNKNOWN_LENGTH))
+    return estimated_bytes(TensorIr(x.id, x.shape, DType.UINT8))

@@ -23,6 +23,7 @@ from tilework.ir import (
     ceil_div,
     element_count,
     exact_div,
+    is_nonnegative,
     plain_dtype,
     symbols,
 )
@@ -183,7 +184,8 @@ def _convolve(
     takes_lines = groups == 1 and window[-1] > 1 == dilation[-1]
     is_narrow = precision is not Precision.ACCURACY
     is_short = channels <= _COLOURS and (is_narrow or channels * window[-1] < _SHORT_RUN)
-    stacks = takes_lines and is_permuted and is_short and dilation == (1, 1)
+    is_uncut = all(is_nonnegative(width) for widths in padding for width in widths)
+    stacks = takes_lines and is_permuted and is_short and is_uncut and dilation == (1, 1)
     if stacks:
         weight = weight.reshape(outputs, -1, 1, window[1])
     taps = (*weight.shape[2:-1], 1) if takes_lines else tuple(window)
@@ -284,7 +286,8 @@ def _overlay(
     padding: Padding,
 ) -> Tile:
     runs, place, phases, is_own = [Run(*each) for each in runs], [], [], True
-    for i, size, run, step, (cut, _) in zip(at[1:], part.shape[1:], runs, stride, padding):  # noqa: B905
+    axes = at[1:-1], part.shape[1:-1], runs, stride, padding
+    for i, size, run, step, (cut, _) in zip(*axes, strict=True):
         place.append(tile.clamp((i + cut) // step - _skipped(run, step, cut), size))
         phases.append(tile.clamp(phase := (i + cut) % step - run.start, run.phases))
         is_own = (phases[-1] == phase) & is_own

@@ -37,6 +37,7 @@ from tilework.ops.registry import Factory, Precision
 from tilework.runtime import ExecutionContext
 from tilework.tile import Position, Ref, Tile, TileTarget, widen
 
+# The channels in a vector, and the outputs that repay a copy of each patch.
 _LANES, _MANY_OUTPUTS = 16, 48
 
 
@@ -49,27 +50,32 @@ def _conv_backward(gradient: Node, x: Node, weight: Node, **settings: Any) -> Se
         unseen = (size + sum(widths) - reach) % step
         extra.append(unseen if isinstance(unseen, int) else step - 1)
     name = f"conv_transpose{len(extra)}d"
-    spread = x.apply(name, gradient.astype(x.dtype), weight, output_padding=(*extra,), **settings)
+    spread = x.apply(
+        name, gradient.astype(plain_dtype(x.dtype)), weight, output_padding=(*extra,), **settings
+    )
     return cropped(spread, x.shape[2:]), _filter_gradient(x, gradient, weight, settings)
 
 
 def _conv_transpose_backward(
     gradient: Node, x: Node, weight: Node, *, output_padding: Steps, **settings: Any
 ) -> Sequence[Node]:
-    gathered = x.apply(f"conv{x.ndim - 2}d", gradient.astype(x.dtype), weight, **settings)
+    gathered = x.apply(
+        f"conv{x.ndim - 2}d", gradient.astype(plain_dtype(x.dtype)), weight, **settings
+    )
     return cropped(gathered, x.shape[2:]), _filter_gradient(gradient, x, weight, settings)
 
 
 def _filter_gradient(x: Node, gradient: Node, weight: Node, settings: dict[str, Any]) -> Node:
     if 0 in (x.size, gradient.size):
         return x.apply("zeros", shape=weight.shape, dtype=weight.dtype)
-    settings = {**settings, "result": weight.type.shape, "dtype": weight.dtype}
+    settings = {**settings, "result": weight.shape, "dtype": weight.dtype}
     return x.builder.custom("filter_gradient", [x, gradient], [weight.type], settings)[0]
 
 
 def _jumps(image: Shape, window: Steps, dilation: Steps) -> list[tuple[int, Dim]]:
     """After each so many taps, the next lies so many points further than it would otherwise."""
-    jumps, taps, covered = [], 1, 0
+    covered: Dim = 0
+    jumps, taps = [], 1
     for axis in reversed(range(len(window))):
         if window[axis] > 1:
             step = dilation[axis] * element_count(image[axis + 2 : -1])

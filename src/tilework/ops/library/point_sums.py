@@ -30,7 +30,7 @@ def summed_in_parts(
     return sums.apply("sum", sums, axes=(0,))
 
 
-def share(part: Tile, parts: Dim, length: Dim, size: int | None = None) -> Iterator[Tile]:
+def share(part: Tile, parts: Any, length: Dim, size: int | None = None) -> Iterator[Tile]:
     """The loop over one of equal parts of a range."""
     each = ceil_div(length, parts)
     return tile.loop(tile.minimum((part + 1) * each, length), start=part * each, size=size)

@@ -15,16 +15,17 @@ from tilework.ops.implementation import (
     Implementation,
     Kernel,
     PerOperation,
+    call,
 )
 from tilework.ops.library import pooling
-from tilework.ops.library.windows import Tap, fold_window
+from tilework.ops.library.windows import Tap, as_launch, fold_window
 from tilework.tile import Position, Ref, Tile, where, widen
 
 
-def _windows_over(window: Steps, stride: Steps, dilation: Steps) -> Steps:
+def _windows_over(*, window: Steps, stride: Steps, dilation: Steps) -> Steps:
     """Along each axis, the most windows that span an element."""
-    counts: Any = tuple(map(ceil_div, map(span, window, dilation), stride))
-    return counts  # type: ignore[no-any-return]
+    spans: Any = map(span, window, dilation)
+    return tuple(map(ceil_div, spans, stride))
 
 
 def _gathered(
@@ -39,7 +40,7 @@ def _gathered(
     dilation: Steps,
 ) -> Tile:
     """The sum over the windows that hold an element, or only those whose choice it is."""
-    counts = _windows_over(window, stride, dilation)
+    counts = _windows_over(window=window, stride=stride, dilation=dilation)
 
     def term(back: Tap) -> Tile:
         place, tap, holds = [*at[:2]], tile.astype(0, tile.INDEX), tile.astype(True, DType.BOOL)
@@ -60,24 +61,16 @@ def _gathered(
     return fold_window("add", term, at, counts, plain_dtype(result.dtype).compute)
 
 
-@tile.kernel
-def window_gather(out: Ref, *inputs: Ref, settings: dict[str, Any]) -> None:
-    for at in tile.grid(*out.shape):
-        out[at] = _gathered(at, TensorType(out.shape, out.dtype), *inputs, **settings)
-
-
 def _choose_gather(op: OperationIr) -> Element | Kernel:
     """Without overlap it only enlarges a smaller tensor, which is cheaper to read again."""
-    settings = {name: op.attribute(name) for name in ("window", "stride", "padding", "dilation")}
-    if set(_windows_over(*map(settings.get, ("window", "stride", "dilation")))) == {1}:  # type: ignore[arg-type]
-        return Element(_gathered, is_free=True)
-    return Kernel(window_gather, options={"settings": settings})
+    overlaps = set(call(_windows_over, op.attributes)) != {1}
+    return as_launch(_gathered, streams=()) if overlaps else Element(_gathered, is_free=True)
 
 
 def _gather(x: Node, settings: dict[str, Any], *windows: Node) -> Node:
     """`windows` have an element for each, and gain zeros for those that would overhang `x`."""
     stride, widths = settings["stride"], []
-    counts = _windows_over(settings["window"], stride, settings["dilation"])
+    counts = call(_windows_over, settings)
     axes = x.shape[2:], windows[0].shape[2:], counts, stride, settings["padding"]
     for size, results, count, step, (before, _) in zip(*axes, strict=True):
         missing = (size + before - 1) // step + 1 - results

@@ -117,15 +117,15 @@ def fold_window(
     return total.value
 
 
-def as_launch(formula: Callable[..., Tile]) -> Kernel:
-    """The kernel that stores a formula. What gives its inputs can run inside it."""
+def as_launch(formula: Callable[..., Tile], streams: tuple[int, ...]) -> Kernel:
+    """The kernel that stores a formula. What gives the inputs that it `streams` runs inside it."""
 
     @tile.kernel
-    def store(out: Ref, x: Ref, **attributes: Any) -> None:
+    def store(out: Ref, *inputs: Ref, **attributes: Any) -> None:
         for at in tile.grid(*out.shape):
-            out[at] = call(formula, attributes, at, TensorType(out.shape, out.dtype), x)
+            out[at] = call(formula, attributes, at, TensorType(out.shape, out.dtype), *inputs)
 
-    return Kernel(store, streams=(0,))
+    return Kernel(store, streams)
 
 
 _COPIES: dict[str, Callable[..., Tile]] = {
@@ -134,6 +134,6 @@ _COPIES: dict[str, Callable[..., Tile]] = {
 }
 IMPLEMENTATIONS: dict[str, Implementation] = {
     **{name: Element(formula) for name, formula in _COPIES.items()},
-    **{f"{name}_copy": as_launch(formula) for name, formula in _COPIES.items()},
+    **{f"{name}_copy": as_launch(formula, (0,)) for name, formula in _COPIES.items()},
     "surround_view": Element(_surround, is_free=True),
 }
