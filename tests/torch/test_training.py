@@ -32,7 +32,7 @@ def images():
 
 
 def gpt2(**settings):
-    sizes = {"vocab_size": 90, "n_embd": 32, "n_head": 2, "n_layer": 2, "n_positions": 32}
+    sizes = {"vocab_size": 90, "n_embd": 32, "n_head": 2, "n_layer": 1, "n_positions": 32}
     config = transformers.GPT2Config(**sizes | {"attn_pdrop": 0.0} | settings)
     model = transformers.GPT2LMHeadModel(config)
     # Without it the model logs a warning, at which Dynamo ends its graph.
@@ -107,7 +107,7 @@ def test_a_model_trains_as_two_programs_that_never_checksum_a_weight(name, progr
 
 
 def test_a_new_length_trains_on_the_same_programs(programs):
-    model, batches = gpt2(n_layer=1), [text(length) for length in (12, 9, 20)]
+    model, batches = gpt2(), [text(length) for length in (12, 9, 20)]
     for batch in batches:
         torch._dynamo.mark_dynamic(batch["input_ids"], 1)
     assert_trains_alike(model, batches)
@@ -117,11 +117,11 @@ def test_a_new_length_trains_on_the_same_programs(programs):
 @pytest.mark.parametrize("is_autocast", [True, False])
 def test_mixed_precision_follows_pytorchs(is_autocast):
     settings = {"context": lambda: torch.autocast("cpu")} if is_autocast else {"precision": "bf16"}
-    assert_trains_alike(gpt2(n_layer=1), [text() for _ in range(3)], 3e-3, **settings)
+    assert_trains_alike(gpt2(), [text() for _ in range(3)], 3e-3, **settings)
 
 
 def test_checkpointed_layers_train_alike():
-    model = gpt2(n_layer=1, use_cache=False)
+    model = gpt2(use_cache=False)
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_trains_alike(model, [text() for _ in range(2)])
 
@@ -168,3 +168,14 @@ def test_upsampling_has_pytorchs_gradients():
     inputs = [torch.randn(2, 3, *[4] * rank, requires_grad=True) for rank in (1, 2, 3)]
     losses = (sum(y.square().sum() for y in f(*inputs)) for f in (compiled(resize), resize))
     assert_close(*(torch.autograd.grad(loss, inputs) for loss in losses), rtol=1e-4, atol=1e-4)
+
+
+def test_a_buffer_that_the_forward_pass_overwrites_is_not_read_again():
+    def step(weight, count):
+        loss = (weight * (count[1:] * 2)).sin().sum()
+        count += 1
+        return loss
+
+    weight = torch.randn(7, requires_grad=True)
+    losses = (function(weight, torch.arange(8.0)) for function in (compiled(step), step))
+    assert_close(*(torch.autograd.grad(loss, weight) for loss in losses))

@@ -78,7 +78,8 @@ def attention(
     """
     operands, heads = (q, k, v) if mask is None else (q, k, v, mask), _heads(k)
     group = exact_div(_heads(q), heads) if heads not in (0, 1) and heads == _heads(v) else None
-    if group in (None, 0, 1) or _heads(operands[-1]) not in (1, _heads(v if mask is None else q)):
+    mask_fits = mask is None or _heads(mask) in (1, _heads(q))
+    if group in (None, 0, 1) or not mask_fits:
         return apply("attention", *operands, scale=_scale(q, scale), causal=causal)
 
     def grouped(x: Tensor) -> Tensor:
@@ -116,8 +117,10 @@ def ragged_attention(
     """
     spans = starts if query_starts is None else query_starts, starts
     operands = (q, k, v, *spans) if bias is None else (q, k, v, *spans, bias)
-    limits = {"causal": causal, "window": window, "softcap": softcap and float(softcap)}
-    return apply("ragged_attention", *operands, scale=_scale(q, scale), **limits)
+    scale, cap = _scale(q, scale), None if softcap is None else float(softcap)
+    return apply(
+        "ragged_attention", *operands, scale=scale, causal=causal, window=window, softcap=cap
+    )
 
 
 def write_pages(pages: Tensor, rows: Tensor, slots: Tensor, *, transposed: bool = False) -> Tensor:

@@ -52,7 +52,7 @@ def partition(
     finally:
         stream.tracing.reset(token)
     # It takes its arguments out of a list, so that each dies after its last use.
-    splitter.graph.set_codegen(_BoxedCodeGen())  # type: ignore[no-untyped-call]
+    splitter.graph.set_codegen(_BoxedCodeGen())
     return fx.GraphModule(module, splitter.graph), splitter.refusals
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -29,12 +30,25 @@ def split_joint(
     So are views, since a saved one with gaps would have to be copied. What PyTorch takes for random
     is always saved: it would run that itself to repeat it, even attention without dropout.
     """
+    written = _written_inputs(joint.graph)
     for node in joint.graph.nodes:
-        if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
+        if not written.isdisjoint(node.all_input_nodes):
+            if is_view(node) or node.target is operator.getitem:
+                written.add(node)
+            elif node.op == "call_function":
+                _mark(node, CheckpointPolicy.MUST_SAVE)
+        elif torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
             _mark(node, CheckpointPolicy.MUST_SAVE)
         elif "recompute" not in node.meta and (is_view(node) or node.target in _UNREAD):
             _mark(node, CheckpointPolicy.PREFER_RECOMPUTE)
     return min_cut_rematerialization_partition(joint, inputs, **settings)
+
+
+def _written_inputs(graph: fx.Graph) -> set[fx.Node]:
+    """Those that the forward pass overwrites, from which nothing can be computed again."""
+    results = graph.output_node().meta["desc"]
+    written = {x.mutated_input for x in results if isinstance(x, InputMutationAOTOutput)}
+    return {x for x in graph.find_nodes(op="placeholder") if x.meta.get("desc") in written}
 
 
 def _mark(node: fx.Node, policy: CheckpointPolicy) -> None:

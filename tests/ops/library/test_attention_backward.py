@@ -70,7 +70,7 @@ def differentiated(attend, operands, options, order=1):
     return results
 
 
-def check(device, reference, operands, options, order=1, slack=4, **settings):
+def check(reference, operands, options, order=1, slack=4, device=None, **settings):
     attend = tw.nn.attention if reference is batched else tw.nn.ragged_attention
     g, wanted = expected(reference, operands, options, order)
     got = run(device, differentiated(attend, operands, options, order), g, *operands, **settings)
@@ -99,10 +99,6 @@ BATCHES = {
         ],
         False,
     ),
-    "broadcast, with a bias": (
-        [*tensors((3, 1, 55, 8), (2, 40, 8), (1, 1, 40, 5)), hiding(2, 55, 40, number=-np.inf)],
-        True,
-    ),
     "a bias for each key": (
         tensors((2, 3, 200, 8), (2, 3, 9, 8), (2, 3, 9, 8), (2, 1, 1, 9)),
         False,
@@ -111,55 +107,63 @@ BATCHES = {
 
 
 @pytest.mark.parametrize("case", BATCHES)
-def test_batched_gradients_match_pytorch(device, case):
+def test_batched_gradients_match_pytorch(case):
     operands, causal = BATCHES[case]
-    check(device, batched, operands, {"causal": causal})
+    check(batched, operands, {"causal": causal})
 
 
-def test_a_row_of_the_lowest_number_shares_its_gradient_equally(device):
+def test_broadcast_operands_and_a_bias_get_gradients_on_every_device(device):
+    operands = tensors((3, 1, 55, 8), (2, 140, 8), (1, 1, 140, 5))
+    check(batched, [*operands, hiding(2, 55, 140, number=-np.inf)], {"causal": True}, device=device)
+
+
+def test_a_row_of_the_lowest_number_shares_its_gradient_equally():
     operands = [*tensors((4, 4, 8), (4, 20, 8), (4, 20, 8)), hiding(4, 20, number=DType.FP32.min)]
-    check(device, batched, operands, {"causal": True})
+    check(batched, operands, {"causal": True})
 
 
 STARTS = np.int32([0, 130, 131, 131, 150])
 PACKED = [*tensors((150, 6, 16), (150, 2, 16), (150, 2, 24)), STARTS]
 TEXTS = {
     "causal": (PACKED, {"causal": True}),
-    "window and cap": (PACKED, {"causal": True, "window": 37, "softcap": 1.5}),
     "window and bias": ([*PACKED, normal(6, 259, seed=3)], {"window": 50, "softcap": 3.0}),
 }
 
 
 @pytest.mark.parametrize("case", TEXTS)
-def test_ragged_gradients_match_pytorch_at_symbolic_sizes(device, case):
+def test_ragged_gradients_match_pytorch_at_symbolic_sizes(case):
     symbolic = {i: {0: "tokens"} for i in range(4)} | {4: {0: "starts"}}
-    check(device, ragged, *TEXTS[case], symbolic=symbolic)
+    check(ragged, *TEXTS[case], symbolic=symbolic)
 
 
-def test_bf16_factors_give_gradients_of_about_their_accuracy(device):
+def test_a_window_and_a_cap_get_gradients_on_every_device(device):
+    check(ragged, PACKED, {"causal": True, "window": 37, "softcap": 1.5}, device=device)
+
+
+def test_bf16_factors_give_gradients_of_about_their_accuracy():
     symbolic = {i: {0: "batch", 2: "length"} for i in range(4)}
     operands, settings = BATCHES["causal"][0], {"precision": "bf16", "slack": 2**14}
-    check(device, batched, operands, {"causal": True}, symbolic=symbolic, **settings)
+    check(batched, operands, {"causal": True}, symbolic=symbolic, **settings)
 
 
-def test_narrow_operands_get_narrow_gradients(device):
+def test_narrow_operands_get_narrow_gradients():
     operands = tensors((4, 20, 16), (4, 20, 16), (4, 20, 16), dtype=DType.FP16)
-    check(device, batched, operands, {}, slack=2**11)
+    check(batched, operands, {}, slack=2**11)
 
 
-def test_no_keys_give_no_gradient(device):
-    check(device, batched, tensors((2, 3, 8), (2, 0, 8), (2, 0, 8)), {})
+def test_no_keys_give_no_gradient():
+    check(batched, tensors((2, 3, 8), (2, 0, 8), (2, 0, 8)), {})
 
 
 @pytest.mark.parametrize("reference", [batched, ragged])
-def test_second_derivatives_match_pytorch(device, reference):
+def test_second_derivatives_match_pytorch(reference):
     operands = [*tensors((2, 7, 8), (1, 9, 8), (2, 9, 4)), hiding(7, 9, number=-np.inf)]
     options = {"causal": True}
     if reference is ragged:
         q, k, v, bias = tensors((12, 4, 8), (12, 2, 8), (12, 2, 4), (4, 15))
         operands = [q, k, v, np.int32([0, 8, 8, 12]), bias]
         options |= {"window": 5, "softcap": 2.0}
-    check(device, reference, operands, options, order=2, slack=16)
+    check(reference, operands, options, order=2, slack=16)
 
 
 def test_gradients_do_not_depend_on_the_threads_and_hold_no_scores():

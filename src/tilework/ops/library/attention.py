@@ -137,8 +137,10 @@ def ragged_attention(
     out: Ref, *operands: Ref, shapes: Sequence[Shape] = (), **options: Any
 ) -> None:
     out, *statistics = unbundled(out, shapes) if shapes else [out]
-    for task in tile.grid(*RaggedHead.tasks(out.shape, [x.shape for x in operands]), scalars=2):
-        head = RaggedHead(task, operands, call(Scoring, options))
+    # An encoder's many short texts go one after another, which keeps their rows in the cache.
+    tasks, step = RaggedHead.tasks(out.shape, [x.shape for x in operands]), 1 if shapes else -1
+    for task in tile.grid(*tasks[::step], scalars=2):
+        head = RaggedHead(task[::step], operands, call(Scoring, options))
         for i in tile.loop(head.queries):
             mean, d = _attend(head, i, statistics)
             head.of_queries(out)[i, d] = mean.result()

@@ -50,7 +50,12 @@ class _Pair(NamedTuple):
 
 @tile.kernel
 def attention_gradients(
-    out: Ref, *inputs: Ref, form: str, shapes: Sequence[Shape], tiles: Any, **options: Any
+    out: Ref,
+    *inputs: Ref,
+    form: str,
+    shapes: Sequence[Any],
+    tiles: Sequence[int | None],
+    **options: Any,
 ) -> None:
     """Gives the gradients of q (one for each part), k and v, for each head of the result.
 
@@ -65,9 +70,8 @@ def attention_gradients(
         of_q, of_k, of_v = head.of_queries(results[0].select(part)), *map(head.of_keys, results[1:])
         for i in tile.loop(head.queries, size=tiles[0]):
             of_q[i, tile.axis(of_q.shape[1])] = 0.0
-        first, end = (head.keys * (part + n) // parts for n in (0, 1))
-        first, end = (0, head.keys) if parts == 1 else (first, end)
-        for j in tile.loop(end, start=first, size=tiles[1]):
+        ends = (0, head.keys) if parts == 1 else [head.keys * (part + n) // parts for n in (0, 1)]
+        for j in tile.loop(ends[1], start=ends[0], size=tiles[1]):
             e, d = tile.axis(of_k.shape[1]), tile.axis(of_v.shape[1])
             of_keys, of_values = (tile.var((j, x), tile.astype(0, head.dtype)) for x in (e, d))
             for i in head.queries_that_see(j, tiles[0]):

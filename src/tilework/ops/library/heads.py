@@ -184,26 +184,27 @@ class BatchedHead(Head):
 
 
 class RaggedHead(Head):
-    """For the operands of `ragged_attention`. A task is a text and a head of queries.
+    """For the operands of `ragged_attention`. A task is a head of queries and a text.
 
-    Tiles count from a text's start, so its bits depend on no other text.
+    In that order, a run of tasks is an even share however the texts' lengths differ. Tiles count
+    from a text's start, so its bits depend on no other text.
     """
 
     first_mask, token_axis = 5, 0
 
     def __init__(self, task: Position, operands: Sequence[Ref], scoring: Scoring) -> None:
-        (text, self._head), self._heads = task, operands[0].shape[1]
+        (self._head, text), self._heads = task, operands[0].shape[1]
         self._first_query, self.queries = _span(operands[3], text)
         self._first_key, self.keys = _span(operands[4], text)
         super().__init__(task, operands, scoring)
 
     @staticmethod
     def tasks(result: Shape, operands: Sequence[Shape]) -> Shape:
-        return operands[3][0] - 1, result[1]
+        return result[1], operands[3][0] - 1
 
     @staticmethod
     def mask_matrices(mask: Shape, tasks: Shape) -> Shape:
-        return 1, mask[0], 1, mask[1]
+        return mask[0], 1, 1, mask[1]
 
     def of_queries(self, x: Ref) -> Ref:
         return _Rows(x, lambda row: (self._first_query + row, self._head))

@@ -97,7 +97,7 @@ def _layer_norm(
     if not forward or forward[0].target is not aten.native_layer_norm.default:
         raise UnsupportedError("its forward operator is in another graph")
     rows = as_rows(x, shape)
-    weight = tw.ones(rows.shape[-1:], dtype=x.dtype) if weight is None else weight.reshape(-1)
+    weight = tw.ones(rows.shape[-1:]) if weight is None else weight.reshape(-1)
     operands = reshaped(g, rows.shape), rows, weight, weight
     return apply_many("layer_norm_backward", *operands, eps=forward[0].args[4])
 
