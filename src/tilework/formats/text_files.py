@@ -42,7 +42,7 @@ def parse_json(text: str, schema: type[T], path: Path) -> T:
 
 def checked(settings: object, schema: type[T], path: Path) -> T:
     try:
-        return msgspec.convert(settings, schema)
+        return msgspec.convert(settings, schema, str_keys=True)
     except msgspec.ValidationError as error:
         raise FormatError(f"{path} has a wrong setting: {error}. Correct it.") from error
 

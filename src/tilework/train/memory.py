@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from tilework import nn
-from tilework.dtypes import storage_bytes
+from tilework.dtypes import Quantized, storage_bytes
 from tilework.errors import OutOfMemoryError
 from tilework.ir import evaluate
 from tilework.models.qwen3_moe import Mixture
@@ -13,7 +13,7 @@ from tilework.train.batches import Room
 from tilework.train.loading import Blueprint
 
 # For the interpreter, the libraries, the tokenizer and the compiler.
-_RESERVED_BYTES = 600 * 10**6
+_RESERVED_BYTES = 400 * 10**6
 _FP32_BYTES = 4
 # The loss holds this many rows of logits, and their gradients, at a time.
 _LOGIT_ROWS = 512
@@ -40,12 +40,15 @@ def must_recompute(blueprint: Blueprint, room: Room, device: Device, wish: bool 
 
 def _weight_bytes(blueprint: Blueprint) -> int:
     frozen, shapes = blueprint.frozen, blueprint.shapes
-    held = sum(evaluate(storage_bytes(dtype, shapes[name]), {}) for name, dtype in frozen.items())
+    # Quantized weights also have a packed copy.
+    held = sum(
+        evaluate(storage_bytes(dtype, shapes[name]), {}) * (1 + isinstance(dtype, Quantized))
+        for name, dtype in frozen.items()
+    )
     trained = sum(math.prod(shape) for name, shape in shapes.items() if name not in frozen)
     # A weight, its gradient, two moments and perhaps a sum of gradients.
     copies = 4 + (blueprint.settings.accumulate > 1)
-    # Frozen weights are also packed for the products.
-    return 2 * held + trained * copies * _FP32_BYTES
+    return held + trained * copies * _FP32_BYTES
 
 
 def _activation_bytes(blueprint: Blueprint, room: Room, recomputes: bool) -> int:

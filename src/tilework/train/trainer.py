@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import tilework.tensor as tw
 from tilework import optim
+from tilework.nn.module import is_plain_float
 from tilework.tensor import Tensor
+from tilework.tensor.compiling.state import declare
 from tilework.train.batches import Batch, Room, pack
 from tilework.train.examples import Example
 from tilework.train.model import Trainable
@@ -17,6 +19,8 @@ class Trainer:
     def __init__(self, model: Trainable, settings: Settings, steps: int, room: Room) -> None:
         self._room = room
         self._parameters = model.trainable_parameters()
+        # Gradients read floats as they lie, so a packed copy would serve only for measuring.
+        declare(x for x in model.parameters() if is_plain_float(x))
         self._optimizer = optimizer = optim.AdamW(
             model,
             lr=_schedule(settings, steps),
@@ -29,7 +33,7 @@ class Trainer:
             clip = settings.clip
             optimizer.step(optim.clip_grad_norm(gradients, clip) if clip else gradients)
 
-        # As one function, learning and measuring share their packed copies of frozen weights.
+        # As one function, learning and measuring share their packed copies of quantized weights.
         def run(batch: Batch, learns: bool) -> Tensor:
             if not learns:
                 return model.loss(batch)
