@@ -33,7 +33,7 @@ def _products(graph: Graph) -> set[int]:
     """Large results of `linear`, and of what adds a bias to one."""
     uses = Counter(x.id for op in graph.operations for x in op.inputs())
     linears: set[int] = set()
-    found = set()
+    found: set[int] = set()
     for op in graph.operations:
         if op.name == "linear":
             linears.add(op.results[0].id)

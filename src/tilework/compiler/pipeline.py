@@ -15,8 +15,9 @@ from tilework.compiler.mixed_precision import narrow_saved_results
 from tilework.compiler.overlap import map_overlapping
 from tilework.compiler.packing import choose_packings, packed_bytes
 from tilework.compiler.simplify import lift_literals, lift_scalars, separate_outputs, simplify
+from tilework.compiler.unrolled import lift_turns
 from tilework.compiler.updates import copy_before_updates
-from tilework.ir import Dim, Graph, plain_dtype, symbols
+from tilework.ir import Dim, Graph, Scalar, plain_dtype, symbols
 from tilework.lower import Function, schedule
 from tilework.ops.library.channels_last import PACK
 from tilework.runtime import Binary, BufferSpec, Launch, Program
@@ -49,11 +50,13 @@ class Compilation:
     ) -> None:
         """A graph that `is_simple` has been simplified, and its scalars are compiled in."""
         self.context = context
-        simplified = graph
+        simplified, turns = graph, list[Scalar]()
         if not is_simple:
             simplified = narrow_saved_results(lift_scalars(graph), context)
             simplified = simplify(arrange_images(simplified, context), context)
-        simplified, self._literals = lift_literals(simplified, context)
+            simplified, turns = lift_turns(simplified)
+        simplified, literals = lift_literals(simplified, context)
+        self._literals = turns + literals
         self.graph = separate_outputs(copy_before_updates(simplified, context))
         self.groups = fuse(self.graph, context)
         self.memory = plan_memory(self.graph, self.groups, len(graph.inputs))

@@ -42,6 +42,10 @@ def _slice(at: Position, result: TensorType, x: Ref, *, starts: Shape, steps: Ax
     return x[sliced(at, starts, steps)]
 
 
+def _slice_at(at: Position, result: TensorType, x: Ref, start: Ref, *, axis: int) -> Tile:
+    return x[_replace(at, axis, tile.astype(start[()], INDEX))]
+
+
 def _tile(at: Position, result: TensorType, x: Ref) -> Tile:
     return x[tuple(i % size for i, size in zip(at, x.shape, strict=True))]
 
@@ -96,6 +100,7 @@ IMPLEMENTATIONS: dict[str, Implementation] = {
     "swap_dims": _view(_swap_dims),
     "flip": _view(_flip),
     "slice": _view(_slice),
+    "slice_at": _view(_slice_at),
     "tile": _view(_tile),
     "unfold": _view(_unfold),
     "take": Element(_take),

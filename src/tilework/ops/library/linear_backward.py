@@ -34,7 +34,8 @@ def _linear_backward(context: ExecutionContext, precision: Precision) -> Decompo
 
 
 def _add_rows(total: Node, gradient: Node, ids: Node) -> Node:
-    return total.apply("put", total, ids, gradient.astype(total.dtype), axis=0, accumulate=True)
+    rows = gradient.astype(plain_dtype(total.dtype))
+    return total.apply("put", total, ids, rows, axis=0, accumulate=True)
 
 
 def _embedding_backward(gradient: Node, table: Node, ids: Node) -> Node:
