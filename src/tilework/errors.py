@@ -42,6 +42,9 @@ class TraceError(TileworkError, TypeError):
 class CompileError(TileworkError, RuntimeError):
     """A graph or a kernel cannot be compiled."""
 
+    # The position of the donated input that cannot be updated in place, if that is why.
+    position: int | None = None
+
 
 class RegistryError(TileworkError, LookupError):
     """A registry lacks an entry, or already has it."""

@@ -97,6 +97,40 @@ def test_state_may_be_transposed_swapped_and_returned_as_it_was():
     assert b.tolist() == [[1, 3], [2, 4]]
 
 
+def test_state_that_cannot_be_updated_in_place_leaves_the_rest_in_place():
+    a, b, c = (tw.asarray([[1, 2], [3, 4]]) for _ in range(3))
+
+    @tw.jit
+    def step():
+        a[...], b[...], c[...] = a + a.T, b + 1, c.T
+
+    step()
+    before = address(b)
+    step()
+    assert address(b) == before and b.tolist() == [[3, 4], [5, 6]]
+    assert (a.tolist(), c.tolist()) == ([[4, 10], [10, 16]], [[1, 2], [3, 4]])
+
+
+def test_a_step_holds_the_temporaries_of_one_shape_at_a_time():
+    total, memory = tw.asarray(0.0), tw.runtime.get_device().device_memory
+
+    @tw.jit
+    def step(x):
+        total[...] += nn.softmax(x[:, None] * x).max()
+
+    used = []
+    for length in (3000, 3001, 3000):
+        step(tw.asarray(np.zeros(length, np.float32)))
+        used.append(memory.usage.used_bytes)
+    assert max(used) - used[0] < 1 << 20 and total.item() == pytest.approx(1e-3, rel=1e-3)
+
+
+def test_a_symbolic_batch_of_one_leaves_running_statistics_alone():
+    layer = nn.BatchNorm1d(2)
+    tw.jit(layer, symbolic={0: {0: "n"}})(tw.ones((1, 2)))
+    assert (layer.running_mean.tolist(), layer.running_var.tolist()) == ([0, 0], [1, 1])
+
+
 @pytest.mark.parametrize("reads_first", [False, True])
 def test_a_function_that_only_reads_state_is_fresh_and_compiles_once(reads_first):
     w, x, traces = tw.asarray(np.eye(32, dtype=np.float32)), tw.asarray(np.ones((1, 32), "f")), []
@@ -224,6 +258,38 @@ print(compilation_count())
     command, environments = [sys.executable, "-c", script], [{"PYTHONHASHSEED": x} for x in "12"]
     counts = [int(subprocess.check_output(command, env=os.environ | x)) for x in environments]
     assert counts == [1, 0]
+
+
+@pytest.mark.parametrize("classes", [5, 5000])
+def test_a_label_or_a_token_out_of_range_changes_nothing(device, classes):
+    if classes > 5 and device is not tw.runtime.get_device():
+        pytest.skip("The loss in chunks is checked alike on every device.")
+    model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, classes)).to(device)
+    optimizer, table = tw.optim.SGD(model), tw.asarray([0, -100, classes, -1], device=device)
+
+    @tw.jit(symbolic={0: {0: "n"}, 1: {0: "n"}})
+    def step(ids, places):
+        optimizer.step(tw.grad(lambda model: nn.cross_entropy(model(ids), table[places]))(model))
+
+    def run(*lists):
+        step(*(tw.asarray(x, device=device) for x in lists))
+
+    def state():
+        return [x.tolist() for part in (model, optimizer) for x in part.state_dict().values()]
+
+    run([0, 6], [-4, 1])
+    before = state()
+    for *bad, name in [
+        ([0, 7], [0, 0], "embedding"),
+        ([0, 1], [0, 2], "cross_entropy"),
+        ([0, 1], [3, 0], "cross_entropy"),
+        ([0, 1], [0, 4], "out of range"),
+    ]:
+        with pytest.raises(tw.IndexOutOfRangeError, match=name):
+            run(*bad)
+    assert state() == before
+    run([1, 2, 3], [0, 0, 0])
+    assert optimizer.steps == 2
 
 
 def test_an_unknown_precision_is_refused_at_once():

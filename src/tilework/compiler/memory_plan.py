@@ -94,7 +94,9 @@ class _Planner:
         if target is None:
             target = slots[result.id] = self._take(nbytes, stays)
         elif self._tenants.get(target) not in (None, *reusable):
-            raise _must_copy(group, "the state that it replaces is still needed while it runs")
+            error = _must_copy(group, "the state that it replaces is still needed while it runs")
+            error.position = target
+            raise error
         self._tenants[target] = result.id
         self._read |= read
         self._written.add(target)

@@ -45,7 +45,10 @@ def batch_norm(
             if running is not None:
                 expect_shape("A running statistic", expect_tensor(running).type, seen.shape)
                 moved = running.astype(plain_dtype(seen.dtype)) * (1 - momentum) + seen * momentum
-                running[...] = moved.astype(plain_dtype(running.dtype))
+                moved = moved.astype(plain_dtype(running.dtype))
+                # A symbolic batch may turn out too small to have a variance.
+                is_fixed = isinstance(x.size, int)
+                running[...] = moved if is_fixed else apply("where", count > 1, moved, running)
     return y
 
 

@@ -1,10 +1,10 @@
 """A graph's Program with its constants in place, called on tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, ref
 
 import msgspec
 
@@ -28,6 +28,10 @@ if TYPE_CHECKING:
     from tilework.ops import Precision
 
 _MOST_SHAPES = 256
+# Temporaries of this size cost more to keep than a Program does to load again.
+_LARGE_BYTES = 1 << 25
+# What a length that is not yet known is taken for.
+_UNKNOWN_LENGTH = 512
 
 
 @dataclass
@@ -43,10 +47,18 @@ class Shared:
     def __init__(self) -> None:
         self._idle = WeakValueDictionary[tuple[int, Device], Idle]()
         self._constants = WeakValueDictionary[object, Constant]()
+        self._latest: Callable[[], Idle | None] = lambda: None
 
     def idle(self, program: Program, device: Device) -> Idle:
         """The caller must hold `program` for as long as it holds this."""
         return self._idle.setdefault((id(program), device), Idle())
+
+    def take_turn(self, idle: Idle) -> None:
+        """Free the last taker's temporaries, or a step would hold a set for each shape of batch."""
+        if (latest := self._latest()) is not idle:
+            self._latest = ref(idle)
+            if latest:
+                latest.clear()
 
     def constant(self, value: Value, spec: BufferSpec, device: Device) -> Constant:
         key = _origin(value), spec, device
@@ -131,6 +143,8 @@ class Compiled:
         packable = frozenset(range(count, len(graph.inputs)))
         self.program = compile_program(graph, device, options.precision, options.variant, packable)
         self._idle = options.shared.idle(self.program, device)
+        self._shared = options.shared
+        self._takes_turns = update_count > 0 and _temporary_bytes(self.program) >= _LARGE_BYTES
         self._constants = [
             options.shared.constant(value, spec, device)
             for value, spec in zip(constants, self.program.buffers[count:], strict=False)
@@ -149,6 +163,8 @@ class Compiled:
         sizes, types = self._fixed or self.fit(tuple([x.type for x in arguments]))
         inputs += self._buffers
         device = self.device
+        if self._takes_turns:
+            self._shared.take_turn(self._idle)
         if self._donated:
             buffers = self._run_in_place(arguments, inputs, sizes)
         else:
@@ -193,6 +209,11 @@ def buffers_of(tensors: Sequence[Tensor]) -> tuple[Device | None, list[Buffer]]:
         device = value.device
         buffers.append(value.buffer)
     return device, buffers
+
+
+def _temporary_bytes(program: Program) -> int:
+    sizes = dict.fromkeys(program.symbols, _UNKNOWN_LENGTH)
+    return sum(max(evaluate(x, sizes) for x in tenants) for tenants in program.temporaries)
 
 
 def _size_conditions(graph: Graph) -> set[Dim]:

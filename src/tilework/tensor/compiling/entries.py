@@ -13,11 +13,15 @@ from tilework.tensor import trees
 from tilework.tensor.compiling import state
 from tilework.tensor.compiling.captures import NEVER, Captures, Guard
 from tilework.tensor.compiling.compiled import Compiled, Options
+from tilework.tensor.compiling.indices import IndexCheck, index_check
 from tilework.tensor.lazy import stream
 from tilework.tensor.lazy.donation import uninterrupted
 from tilework.tensor.lazy.stream import Value
 from tilework.tensor.tensor import Tensor, TensorSpec
 from tilework.tensor.tracing import Trace
+
+# Each repeats the passes over the graph.
+_MOST_RETRIES = 8
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +39,7 @@ class Entry:
     replaced: list[int]
     updated: list[int]
     lock: ForkSafeLock
+    check: IndexCheck | None
     guard: Guard = NEVER
     # By position, the arguments that the function also captures.
     bound: Mapping[int, Tensor] | None = None
@@ -57,8 +62,11 @@ class Entry:
         given = [*tensors, *self.variables]
         with self.lock:
             state.make_private([given[i] for i in self.updated], self.compiled.device)
+            inputs = self._buffers(given)
+            if self.check:
+                self.check(tensors, inputs)
             with uninterrupted():
-                return self._run(tensors, self._buffers(given))
+                return self._run(tensors, inputs)
 
     def _buffers(self, tensors: Sequence[Tensor]) -> list[Buffer]:
         return state.buffers_on(tensors, self.compiled.device)
@@ -175,9 +183,9 @@ class Tracer:
         variables = [*dict.fromkeys([*written, *(owners[x] for x in leaves if x in owners)])]
         writes.update(enumerate(written.values(), len(trace.types)))
 
-        def compile(in_place: bool) -> tuple[Entry, set[Value]]:
+        def compile(in_place: set[int]) -> tuple[Entry, set[Value]]:
             types = [*trace.types, *(x.type for x in variables)]
-            updated = [i for i, value in writes.items() if in_place and value.type == types[i]]
+            updated = [i for i, value in writes.items() if i in in_place and value.type == types[i]]
             replaced = sorted(writes.keys() - updated)
             outputs = [*(made[x] for x in kept), *(writes[i] for i in (*replaced, *updated))]
             first = len(trace.outputs) + len(outputs) - len(updated)
@@ -185,16 +193,24 @@ class Tracer:
             graph, constants = trace.to_graph(pairs, [firsts[x] for x in variables], outputs)
             sources, counts = _sources(constants), (len(variables), len(updated))
             compiled = Compiled(graph, constants, device, self._options, *counts)
-            parts = trace.structure, variables, kept, replaced, updated, self.lock
+            check = None
+            if writes:
+                check = index_check(graph, len(trace.types), constants, device, self._options)
+            parts = trace.structure, variables, kept, replaced, updated, self.lock, check
             return Entry(compiled, *parts, written=written_arguments), sources
 
-        try:
-            return compile(in_place=True)
-        except CompileError:
-            if not writes:
-                raise
-        # Some state is still read while its next value is written, as in `w[...] = w.T`.
-        return compile(in_place=False)
+        in_place = set(writes)
+        while True:
+            try:
+                return compile(in_place)
+            except CompileError as error:
+                if not in_place:
+                    raise
+                # Some state is still read while its next value is written, as in `w[...] = w.T`.
+                may_retry = (
+                    error.position in in_place and len(writes) - len(in_place) < _MOST_RETRIES
+                )
+                in_place = in_place - {error.position} if may_retry else set()
 
 
 def _types(tensors: Sequence[Tensor]) -> list[TensorSpec]:
