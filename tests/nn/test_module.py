@@ -121,6 +121,49 @@ def test_call_and_forward_are_each_other():
         nn.Module()(1)
 
 
+def test_a_call_that_goes_through_forward_is_not_replaced():
+    class Doubling(nn.Module):
+        def __call__(self, x):
+            return 2 * self.forward(x)
+
+    class Next(Doubling):
+        def forward(self, x):
+            return x + 1
+
+    class Negated(Next):
+        def __call__(self, x):
+            return -super().__call__(x)
+
+    assert (Next()(1), Negated()(1), Negated().forward(1)) == (4, -4, 2)
+
+
+def test_a_module_that_is_wrapped_or_private_is_trained_switched_and_copied():
+    model = nn.Sequential(tw.recompute(nn.Linear(2, 2, bias=False)), tw.jit(nn.BatchNorm1d(2)))
+    model._last, x = nn.PReLU(), tw.asarray([[1.0, 2.0], [3.0, 5.0]])
+    twins = copy.deepcopy(model.eval()), pickle.loads(pickle.dumps(model))
+    gradients = tw.jit(tw.grad(lambda model: model(x).sum()))(model)
+    assert [*gradients] == ["0.weight", "1.weight", "1.bias", "_last.weight"]
+    assert gradients["0.weight"].numpy().any() and not any(x.training for x in model.modules())
+    expected = model(x).tolist()
+    nn.init.zeros_(model.parameters()[0])
+    assert [twin(x).tolist() for twin in twins] == [expected] * 2 and model(x).tolist() != expected
+
+
+def test_a_cycle_or_a_key_that_is_an_attribute_is_refused():
+    model = nn.Sequential(nn.ReLU())
+    model[0].parent = model
+    with pytest.raises(tw.ArgumentError, match="inside itself"):
+        model.parameters()
+    with pytest.raises(tw.ArgumentError, match="'train'"):
+        nn.ModuleDict({"train": nn.ReLU()})
+
+
+def test_a_jitted_function_loads_a_state_that_it_has_computed():
+    target, x = nn.Linear(1, 1, bias=False), tw.ones((1, 1))
+    tw.jit(lambda x: target.load_state_dict({"weight": x * 3}) is None)(x)
+    assert target.weight.item() == 3
+
+
 def test_the_repr_shows_the_tree_and_the_settings():
     model = nn.ModuleDict({"net": nn.Sequential(nn.Linear(2, 3), nn.Dropout(0.1))})
     assert repr(model).splitlines() == [

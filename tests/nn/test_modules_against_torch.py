@@ -26,6 +26,7 @@ LAYERS = [
     layer("LayerNorm", IMAGE, (6, 5), bias=False),
     layer("RMSNorm", ROWS, 8),
     layer("GroupNorm", IMAGE, 2, 4),
+    layer("PReLU", IMAGE, 4),
     layer("MaxPool2d", IMAGE, 3, 2, 1),
     layer("AvgPool1d", (2, 4, 9), 2, ceil_mode=True),
     layer("AdaptiveAvgPool2d", IMAGE, 1),
@@ -80,6 +81,7 @@ def test_a_layer_follows_pytorch_in_training_and_after(name, shape, arguments, o
         ("ConvTranspose2d", (20, 300, 3)),
         ("MultiheadAttention", (300, 3)),
         ("BatchNorm1d", (4,)),
+        ("GRU", (200, 100)),
     ],
 )
 def test_a_layer_starts_from_pytorchs_distribution(name, arguments):
@@ -121,6 +123,94 @@ def test_activations_and_their_gradients_match_at_the_corners():
         x = torch.tensor(points, requires_grad=True)
         assert_matches(y, theirs(x))
         assert_matches(gradient, torch.autograd.grad(theirs(x).sum(), x)[0])
+
+
+def flat(tree):
+    return [x for part in tree for x in flat(part)] if isinstance(tree, tuple | list) else [tree]
+
+
+def converted(tree, convert):
+    return [converted(x, convert) for x in tree] if isinstance(tree, list) else convert(tree)
+
+
+def assert_trains_alike(ours, theirs, inputs, device=None):
+    def loss(model, inputs):
+        results = flat(model(*inputs))
+        return sum((y * y).mean() for y in results), results
+
+    given = converted(inputs, lambda x: tw.asarray(x, device=device))
+    step = tw.jit(tw.grad(loss, has_aux=True))
+    gradients, results = step(ours.to(device), given)
+    total, expected = loss(theirs, converted(inputs, torch.tensor))
+    total.backward()
+    expected += [x.grad for x in theirs.parameters()]
+    for own, other in zip([*results, *gradients.values()], expected, strict=True):
+        assert_matches(own, other)
+    return step
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "inputs"),
+    [
+        (
+            "LSTM",
+            {"num_layers": 2, "bidirectional": True, "batch_first": True},
+            [normal(2, 3, 4), [normal(4, 2, 5), normal(4, 2, 5, seed=1)]],
+        ),
+        ("GRU", {"bias": False}, [normal(3, 4)]),
+        ("RNNCell", {"nonlinearity": "relu"}, [normal(2, 4), normal(2, 5)]),
+        ("LSTMCell", {}, [normal(4)]),
+        ("GRUCell", {}, [normal(2, 4), normal(2, 5)]),
+    ],
+)
+def test_a_recurrent_layer_and_its_gradients_match(name, options, inputs):
+    assert_trains_alike(*pair(name, 4, 5, **options), inputs)
+
+
+def test_the_steps_of_a_long_sequence_share_their_kernels(device):
+    ours, theirs = pair("RNN", 4, 5)
+    step = assert_trains_alike(ours, theirs, [normal(60, 2, 4)], device)
+    (compiled,) = step.compiled.values()
+    assert len(compiled.program.kernels) < 60
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "inputs"),
+    [
+        ("Encoder", {"activation": "gelu"}, [normal(3, 2, 8), normal(3, 3)]),
+        ("Decoder", {"norm_first": True, "batch_first": True}, [normal(2, 3, 8), normal(2, 4, 8)]),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+def test_a_transformer_and_its_gradients_match(kind, options, inputs):
+    layers = pair(f"Transformer{kind}Layer", 8, 2, 16, 0.0, **options)
+    ours, theirs = (
+        getattr(library, f"Transformer{kind}")(layer, 2, library.LayerNorm(8))
+        for library, layer in zip((nn, torch.nn), layers, strict=True)
+    )
+    torch.nn.init.normal_(theirs.norm.weight)
+    ours.load_state_dict(theirs.state_dict())
+    assert_trains_alike(ours, theirs, inputs)
+
+
+def test_functions_stay_finite_where_they_saturate():
+    x = np.array([[-95, -89, -30, 0.5, 30], [0, 0, 0, 0, 0]], np.float32)
+
+    def functions(library, x):
+        return [
+            library.binary_cross_entropy(library.sigmoid(x), (x == x) * 1.0, reduction="none"),
+            library.normalize(x, 3, eps=0.1),
+            library.cosine_similarity(x, x[:1] + 9, eps=0.1),
+        ]
+
+    def loss(library, x):
+        return sum(y.sum() for y in functions(library, x))
+
+    ours = tw.jit(lambda x: [tw.grad(loss, 1)(nn, x), *functions(nn, x)[1:]])(tw.asarray(x))
+    given, library = torch.tensor(x, requires_grad=True), torch.nn.functional
+    theirs = [*torch.autograd.grad(loss(library, given), given), *functions(library, given)[1:]]
+    for own, other in zip(ours, theirs, strict=True):
+        assert_matches(own, other)
 
 
 def test_losses_and_their_gradients_match():

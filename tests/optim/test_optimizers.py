@@ -1,5 +1,7 @@
 import copy
+import itertools
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -47,6 +49,7 @@ def assert_follows(ours, theirs, tolerance=2e-6):
         ("SGD", {"momentum": 0.8, "nesterov": True, "weight_decay": 0.1}),
         ("Adam", {"weight_decay": 0.1, "betas": (0.0, 0.5), "amsgrad": True}),
         ("AdamW", {"eps": 0.01}),
+        ("RMSprop", {"alpha": 0.5, "momentum": 0.5, "centered": True, "weight_decay": 0.1}),
     ],
 )
 def test_an_optimizer_follows_pytorch_through_groups_and_new_rates(name, options):
@@ -187,7 +190,8 @@ def test_a_whole_step_is_one_program_that_updates_in_place_and_follows_pytorch(d
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.5)
         other.step(), schedule.step()
         assert loss.item() == pytest.approx(expected.item(), abs=1e-4)
-    assert compilation_count() <= before + 1 and len(traces) == 1
+    # The other Program checks the labels.
+    assert compilation_count() <= before + 2 and len(traces) == 1
     assert all(x.value.buffer is buffer for x, buffer in zip(state, buffers, strict=True))
     assert_follows(ours.state_dict(), theirs.state_dict(), 1e-4)
     assert own.lr == pytest.approx(schedule.get_last_lr()[0], rel=1e-4)
@@ -236,6 +240,32 @@ def test_a_run_resumes_from_files_to_the_same_bits(tmp_path):
     step(2), resumed_step(2)
     for name, x in model.state_dict().items():
         assert_array_equal(resumed.state_dict()[name], x)
+
+
+def test_a_list_of_parameters_gets_a_modules_gradients_whatever_its_order():
+    model = nn.Sequential(*(nn.Linear(2, 2, bias=False) for _ in range(3))).freeze("1.*")
+    optimizer = optim.SGD(itertools.chain(*(x.parameters() for x in model[::-1])), lr=1.0)
+    before, gradients = model.state_dict(), tw.grad(lambda model: model(tw.ones(2)).sum())(model)
+    optimizer.step(gradients)
+    for name, x in model.state_dict().items():
+        assert_array_equal(x, before[name] - gradients.get(name, 0))
+
+
+def test_an_optimizer_pickles_with_its_model_and_its_schedule():
+    model = nn.Linear(5, 3)
+    optimizer = optim.Adam(model, optim.warmup(optim.cosine(0.1, 4), 2))
+    optimizer.step(tensors(0))
+    twin, other = pickle.loads(pickle.dumps((model, optimizer)))
+    optimizer.step(tensors(1)), other.step(tensors(1))
+    assert_array_equal(twin.weight, model.weight)
+
+
+def test_a_parameter_of_a_new_shape_needs_a_new_optimizer():
+    model = nn.Linear(5, 4)
+    optimizer = optim.Adam(model)
+    model.weight, model.bias = tensors(0).values()
+    with pytest.raises(tw.ShapeError, match="after replacing"):
+        optimizer.step(tensors(1))
 
 
 def test_frozen_and_replaced_parameters_are_respected():

@@ -2,6 +2,7 @@
 
 from tilework.nn import init
 from tilework.nn.activations import (
+    cosine_similarity,
     dropout,
     dropout2d,
     elu,
@@ -11,6 +12,8 @@ from tilework.nn.activations import (
     leaky_relu,
     logsigmoid,
     mish,
+    normalize,
+    prelu,
     relu6,
     softplus,
 )
@@ -54,6 +57,7 @@ from tilework.nn.layers import (
     GroupNorm,
     LayerNorm,
     Linear,
+    PReLU,
     RMSNorm,
 )
 from tilework.nn.losses import (
@@ -82,6 +86,7 @@ from tilework.nn.pooling import (
     max_pool2d,
     max_pool3d,
 )
+from tilework.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from tilework.nn.resampling import grid_sample, interpolate
 from tilework.nn.sampling import penalize, sample, score_tokens
 from tilework.nn.stateless import (
@@ -126,10 +131,19 @@ from tilework.nn.stateless import (
     Unflatten,
     Upsample,
 )
+from tilework.nn.transformer import (
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
+    "RNN",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AdaptiveAvgPool3d",
@@ -152,6 +166,7 @@ __all__ = [
     "Dropout2d",
     "Embedding",
     "Flatten",
+    "GRUCell",
     "GroupNorm",
     "Hardsigmoid",
     "Hardswish",
@@ -160,6 +175,7 @@ __all__ = [
     "Identity",
     "KLDivLoss",
     "L1Loss",
+    "LSTMCell",
     "LayerNorm",
     "LeakyReLU",
     "Linear",
@@ -175,8 +191,10 @@ __all__ = [
     "ModuleList",
     "MultiheadAttention",
     "NLLLoss",
+    "PReLU",
     "Parameter",
     "RMSNorm",
+    "RNNCell",
     "ReLU",
     "ReLU6",
     "Sequential",
@@ -186,6 +204,10 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Tanh",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
     "Upsample",
     "adaptive_avg_pool1d",
@@ -204,6 +226,7 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cosine_similarity",
     "cross",
     "cross_entropy",
     "deform_conv2d",
@@ -234,9 +257,11 @@ __all__ = [
     "mish",
     "mse_loss",
     "nll_loss",
+    "normalize",
     "paged_attention",
     "parameter",
     "penalize",
+    "prelu",
     "ragged_attention",
     "relu",
     "relu6",

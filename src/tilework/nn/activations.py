@@ -1,5 +1,7 @@
 """Dropout, and the activations that are formulas over the IR's own."""
 
+import math
+
 import tilework.tensor as tw
 from tilework.errors import ArgumentError
 from tilework.ir import Shape, plain_dtype
@@ -44,6 +46,30 @@ def logsigmoid(x: Tensor) -> Tensor:
 
 def mish(x: Tensor) -> Tensor:
     return x * tw.tanh(softplus(x))
+
+
+def prelu(x: Tensor, weight: Tensor) -> Tensor:
+    """`leaky_relu` with one slope, or one for each channel of x[batch, channels, ...]."""
+    slopes = expect_tensor(weight).reshape(-1, *[1] * (expect_tensor(x).ndim - 2))
+    return tw.where(x > 0, x, x * (slopes if x.ndim else slopes[0]))
+
+
+def normalize(x: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
+    """`x` over its `p`-norm along `dim`, or over `eps` if that is larger."""
+    dtype = plain_dtype(expect_tensor(x).dtype)
+    wide = x.astype(dtype.compute)
+    if p == math.inf:
+        norm = tw.max(abs(wide), axis=dim, keepdims=True)
+    else:
+        total = tw.sum(wide * wide if p == 2 else abs(wide) ** p, axis=dim, keepdims=True)
+        # A root has an infinite slope at 0.
+        norm = tw.where(total == 0, 0.0, tw.where(total == 0, 1.0, total) ** (1 / p))
+    return (wide / tw.maximum(norm, eps)).astype(dtype)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    a, b = (normalize(x, 2, dim, eps) for x in tw.broadcast_arrays(x1, x2))
+    return tw.sum(a * b, axis=dim)
 
 
 def dropout(x: Tensor, p: float = 0.5, training: bool = True) -> Tensor:

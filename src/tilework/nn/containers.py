@@ -3,17 +3,29 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any, Self
 
-from tilework.errors import DTypeError
+from tilework.errors import ArgumentError, DTypeError
 from tilework.nn.module import Module
 
 
 def _items(module: Module) -> dict[str, Any]:
-    return {key: x for key, x in vars(module).items() if callable(x) and not key.startswith("_")}
+    def is_item(key: str, x: object) -> bool:
+        return isinstance(x, Module) if key.startswith("_") else callable(x)
+
+    return {key: x for key, x in vars(module).items() if is_item(key, x)}
 
 
 def _put(module: Module, key: str, item: object) -> None:
     if not callable(item) or isinstance(item, type):
         raise DTypeError(f"{type(module).__name__} cannot hold {item!r}. Give it modules.")
+    if (
+        not isinstance(key, str)
+        or "." in key
+        or (hasattr(module, key) and key not in _items(module))
+    ):
+        raise ArgumentError(
+            f"{type(module).__name__} cannot have the key {key!r}. "
+            "Give a string without a dot that is not one of its attributes."
+        )
     setattr(module, key, item)
 
 

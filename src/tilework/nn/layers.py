@@ -8,7 +8,7 @@ import tilework.tensor as tw
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, ShapeError
 from tilework.ir import as_shape, plain_dtype
-from tilework.nn import convolution, functions, init, norms
+from tilework.nn import activations, convolution, functions, init, norms
 from tilework.nn.arguments import PerAxis, Widths, integers, widths
 from tilework.nn.module import Module, parameter
 from tilework.tensor import Tensor
@@ -217,6 +217,14 @@ class GroupNorm(Module):
 
     def __call__(self, x: Tensor) -> Tensor:
         return norms.group_norm(x, self.num_groups, self.weight, self.bias, self.eps)
+
+
+class PReLU(Module):
+    def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
+        self.weight = parameter(num_parameters) + init
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return activations.prelu(x, self.weight)
 
 
 def _as_rows(shape: Sequence[Any], x: Tensor, *affine: Tensor | None) -> list[Any]:

@@ -16,6 +16,7 @@ from tilework.ir.rules import (
 from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
 _REDUCTIONS = "mean", "sum", "none"
+_LEAST_CHANCE = 1e-12
 
 
 def cross_entropy(
@@ -115,9 +116,9 @@ def binary_cross_entropy(
     """The loss of probabilities, whose logarithms are kept from falling below -100."""
 
     def loss(p: Tensor, y: Tensor) -> Tensor:
-        yes = tw.where(p == 0, -100.0, tw.log(tw.where(p == 0, 1.0, p)))
-        no = tw.where(p == 1, -100.0, tw.log1p(-tw.where(p == 1, 0.0, p)))
-        return (y - 1) * no - y * tw.maximum(yes, -100.0)
+        yes = _bounded_log(p, tw.log(tw.where(p < _LEAST_CHANCE, 1.0, p)))
+        no = _bounded_log(1 - p, tw.log1p(-tw.where(1 - p < _LEAST_CHANCE, 0.0, p)))
+        return (y - 1) * no - y * yes
 
     return _elementwise(loss, x, target, reduction, weight)
 
@@ -149,6 +150,13 @@ def kl_div(
         return _elementwise(loss, x, target, reduction)
     rows = tuple(range(1, expect_tensor(x).ndim))
     return _elementwise(lambda x, y: loss(x, y).sum(rows), x, target, "mean")
+
+
+def _bounded_log(p: Tensor, logarithm: Tensor) -> Tensor:
+    """`logarithm`, but for a tiny `p`, whose slope is limited as in PyTorch lest it overflow."""
+    fixed = tw.stop_gradient(p)
+    tiny = tw.maximum(tw.log(fixed), -100.0) + (p - fixed) / _LEAST_CHANCE
+    return tw.where(p < _LEAST_CHANCE, tiny, logarithm)
 
 
 def _huber(error: Tensor, delta: float) -> Tensor:

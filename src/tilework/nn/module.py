@@ -1,6 +1,7 @@
 """Modules: objects whose attributes are a checkpoint's keys."""
 
 import functools
+import inspect
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
@@ -24,8 +25,9 @@ class Mismatch(NamedTuple):
 class Module:
     """Its attributes that are tensors, modules, or containers of those make up its names.
 
-    `self.layers[0].norm.weight` is named "layers.0.norm.weight". An attribute that starts with an
-    underscore has no name. A subclass defines `__call__` or `forward`, and each is then the other.
+    `self.layers[0].norm.weight` is named "layers.0.norm.weight". A tensor or a container that
+    starts with an underscore has no name. A subclass defines `__call__` or `forward`, and each is
+    then the other, unless a `__call__` goes through `forward`.
     """
 
     training: bool
@@ -42,6 +44,8 @@ class Module:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
+        if any(_wraps_forward(vars(base).get("__call__")) for base in cls.__mro__):
+            return
         for name, other in ("__call__", "forward"), ("forward", "__call__"):
             if name in vars(cls) and other not in vars(cls):
                 setattr(cls, other, vars(cls)[name])
@@ -203,7 +207,9 @@ def load_into(tensors: Mapping[str, Tensor], state: Mapping[str, Any], strict: b
     writes = []
     for name, x in tensors.items():
         if name in state:
-            value = tw.asarray(state[name], device=x.device)
+            value = state[name]
+            is_traced = isinstance(value, Tensor) and value.device is None
+            value = tw.asarray(value, device=None if is_traced else x.device)
             _expect_shape(name, x, value)
             if isinstance(x.dtype, DType) and isinstance(value.dtype, DType):
                 value = value.astype(x.dtype)
@@ -228,9 +234,19 @@ class _Place(NamedTuple):
         return self.key in self.module._buffers
 
 
+def _wraps_forward(call: Any) -> bool:
+    """Whether it was written as a `__call__`, and goes through `forward`."""
+    code = getattr(inspect.unwrap(call), "__code__", None)
+    return code is not None and code.co_name != "forward" and "forward" in code.co_names
+
+
 def _members(module: Module, prefix: str, container: Any, path: str = "") -> Iterator[_Place]:
     for slot, item in container.items() if isinstance(container, dict) else enumerate(container):
-        if isinstance(item, _SEARCHED) and not str(slot).startswith("_"):
+        # A module stays one inside `jit` or `recompute`.
+        while not isinstance(item, Module) and callable(item) and hasattr(item, "__wrapped__"):
+            item = item.__wrapped__
+        is_hidden = container is vars(module) and str(slot).startswith("_")
+        if isinstance(item, Module if is_hidden else _SEARCHED) and item is not module:
             key = f"{path}{slot}"
             if isinstance(item, Tensor | Module):
                 yield _Place(prefix + key, item, module, key, container, slot)
@@ -238,13 +254,17 @@ def _members(module: Module, prefix: str, container: Any, path: str = "") -> Ite
                 yield from _members(module, prefix, item, f"{key}.")
 
 
-def _walk(module: Module, prefix: str = "") -> Iterator[_Place]:
+def _walk(module: Module, prefix: str = "", above: tuple[int, ...] = ()) -> Iterator[_Place]:
     """As in PyTorch, a module's own tensors come before its children."""
     members = _members(module, prefix, vars(module))
     for place in sorted(members, key=lambda x: isinstance(x.item, Module)):
+        if id(place.item) in above:
+            raise ArgumentError(
+                f"The module {place.name!r} is inside itself. Refer to it with `weakref.ref`."
+            )
         yield place
         if isinstance(place.item, Module):
-            yield from _walk(place.item, f"{place.name}.")
+            yield from _walk(place.item, f"{place.name}.", (*above, id(module)))
 
 
 def _tensors(module: Module) -> list[_Place]:

@@ -104,6 +104,49 @@ class AdamW(Adam):
     decouples_decay = True
 
 
+class RMSprop(Optimizer):
+    ranges = {"alpha": _SHARE, "eps": _ANY, "weight_decay": _ANY, "momentum": _ANY}  # noqa: RUF012
+
+    def __init__(
+        self,
+        params: Any,
+        lr: Rate = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        momentum: float = 0.0,
+        centered: bool = False,
+        *,
+        groups: Sequence[Mapping[str, Any]] = (),
+    ) -> None:
+        settings = {"alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
+        super().__init__(params, lr, groups, centered=centered, **settings)
+
+    def slots(self, **settings: Any) -> Sequence[str]:
+        optional = {"momentum_buffer": settings["momentum"], "grad_avg": settings["centered"]}
+        return ["square_avg", *filter(optional.get, optional)]
+
+    def rule(self, lr: Tensor, step: Tensor, **settings: Any) -> Update:
+        alpha, momentum, decay = settings["alpha"], settings["momentum"], settings["weight_decay"]
+
+        def update(x: Tensor, gradient: Tensor, state: Mapping[str, Tensor]) -> Tensor:
+            gradient = gradient + x * decay if decay else gradient
+            square = state["square_avg"]
+            square[...] = square * alpha + gradient * gradient * (1 - alpha)
+            if settings["centered"]:
+                mean = state["grad_avg"]
+                mean += (gradient - mean) * (1 - alpha)
+                square = square - mean * mean
+            change: Tensor = gradient / (tw.sqrt(square) + settings["eps"])
+            if momentum:
+                state["momentum_buffer"][...] = change = (
+                    state["momentum_buffer"] * momentum + change
+                )
+            return x - change * lr
+
+        return update
+
+
 def _correction(beta: float, step: Tensor) -> Tensor:
     """1 - beta ** step. In FP32 that subtraction would lose most of its digits."""
     return -tw.expm1(step * math.log(max(beta, 1e-30)))

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import tilework.tensor as tw
 from tilework.errors import ArgumentError
 from tilework.ir import plain_dtype
-from tilework.optim.names import matched, named, trainable
+from tilework.optim.names import listed, matched, named, trainable
 from tilework.optim.optimizer import stored, widened, zeros_for
 from tilework.tensor import Tensor, trees
 from tilework.tensor.compiling.state import declare
@@ -43,7 +43,8 @@ class Accumulator:
     """A running mean of the gradients of a module or a container, held in FP32 or wider."""
 
     def __init__(self, parameters: Any) -> None:
-        self._totals = {name: zeros_for(x) for name, x in trainable(parameters).items()}
+        self._parameters = trainable(listed(parameters))
+        self._totals = {name: zeros_for(x) for name, x in self._parameters.items()}
         self._weight = stored(0.0, next(iter(self._totals.values())))
         declare([*self._totals.values(), self._weight])
 
@@ -53,7 +54,7 @@ class Accumulator:
 
     @tw.jit
     def _add(self, gradients: Any, weight: Tensor) -> None:
-        for name, gradient in matched(gradients, self._totals).items():
+        for name, gradient in matched(gradients, self._parameters).items():
             self._totals[name] += widened(gradient) * weight
         self._weight += weight
 

@@ -1,11 +1,17 @@
 """Names for the tensors of modules and containers, by which parameters meet their gradients."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, ValuesView
 from typing import Any
 
 from tilework.errors import ArgumentError, ShapeError
 from tilework.nn.module import Module, is_plain_float
 from tilework.tensor import Tensor, trees
+from tilework.tensor.subjects import has_gradient_named
+
+
+def listed(tree: Any) -> Any:
+    """An iterator, or a dict's values, as a list."""
+    return [*tree] if isinstance(tree, Iterator | ValuesView) else tree
 
 
 def named(tree: Any) -> dict[str, Tensor]:
@@ -32,30 +38,33 @@ def trainable(tree: Any) -> dict[str, Tensor]:
     return tensors
 
 
-def matched(gradients: Any, shapes: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def matched(gradients: Any, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The gradients, under the names of the tensors that they belong to. Some may be absent."""
     given = named(gradients)
     if not given or isinstance(gradients, Module):
         raise ArgumentError(f"The {type(gradients).__name__} holds no gradients. Use `tw.grad`.")
-    # `module.parameters()` has no names, but is in the order of the module's gradient.
-    if isinstance(gradients, dict) and [*shapes] == [*map(str, range(len(given)))]:
-        given = (
-            given
-            if given.keys() == shapes.keys()
-            else dict(zip(shapes, given.values(), strict=True))
-        )
+    given = {_owner(name, parameters): x for name, x in given.items()}
     for name, gradient in given.items():
-        if name not in shapes:
-            raise ArgumentError(
-                f"There is a gradient for {name!r}, but no such parameter. Make the optimizer "
-                "from what you differentiate, after any `unfreeze`."
-            )
-        if gradient.shape != shapes[name].shape:
+        if gradient.shape != parameters[name].shape:
             raise ShapeError(
                 f"The gradient of {name!r} is {gradient.type}, but the parameter is "
-                f"{shapes[name].type}. Give the gradients in the parameters' structure."
+                f"{parameters[name].type}. Give the gradients in the parameters' structure."
             )
     return given
+
+
+def _owner(name: str, parameters: Mapping[str, Tensor]) -> str:
+    """A list, such as `module.parameters()`, has no names, but `grad` knows whose each one is."""
+    if name in parameters:
+        return name
+    owners = [key for key, x in parameters.items() if has_gradient_named(x, name)]
+    if len(owners) != 1:
+        raise ArgumentError(
+            f"There is a gradient for {name!r}, but no one parameter that it belongs to. Make the "
+            "optimizer from what you differentiate, after any `unfreeze`. What is not to be "
+            "trained must be frozen, or a buffer, or have a name that starts with an underscore."
+        )
+    return owners[0]
 
 
 def _paths(structure: trees.Structure) -> Iterator[tuple[str, ...]]:

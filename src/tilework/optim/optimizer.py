@@ -1,16 +1,15 @@
 """What all optimizers share: groups, the learning rate, the count of steps, and master weights."""
 
-import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any, ClassVar, TypeAlias
 
 import tilework.tensor as tw
-from tilework.errors import ArgumentError
+from tilework.errors import ArgumentError, ShapeError
 from tilework.ir import plain_dtype
 from tilework.nn.module import Module, load_into
-from tilework.optim.names import matched, named, trainable
+from tilework.optim.names import listed, matched, named, trainable
 from tilework.optim.schedules import Schedule
 from tilework.tensor import Tensor
 from tilework.tensor.compiling.state import declare
@@ -83,7 +82,7 @@ class Optimizer(ABC):
     def __init__(
         self, params: Any, lr: Rate, groups: Sequence[Mapping[str, Any]], **settings: Any
     ) -> None:
-        self._params = [*params] if inspect.isgenerator(params) else params
+        self._params = listed(params)
         if isinstance(params, list) and any(isinstance(x, dict) and "params" in x for x in params):
             raise ArgumentError("Gradients go by the module's names. Give it, and then `groups=`.")
         tensors = trainable(self._params)
@@ -169,6 +168,8 @@ class Optimizer(ABC):
 
 def _apply(update: Update, x: Tensor, gradient: Tensor, state: Mapping[str, Tensor]) -> None:
     dtype, wide = plain_dtype(x.dtype), widened(x)
+    if any(slot.shape != x.shape for slot in state.values()):
+        raise ShapeError(f"A parameter has become {x.type}. Make the optimizer after replacing it.")
     if "master" in state:
         # A parameter that is not its master, rounded, was written to, and that value counts.
         wide = tw.where(state["master"].astype(dtype) == x, state["master"], wide)
@@ -185,7 +186,7 @@ def _take(choice: Any, rest: dict[str, Tensor], tensors: Mapping[str, Tensor]) -
     if callable(choice) and not isinstance(choice, Module):
         names = [name for name, x in rest.items() if choice(name, x)]
     else:
-        ids = set(map(id, named([*choice] if inspect.isgenerator(choice) else choice).values()))
+        ids = set(map(id, named(listed(choice)).values()))
         if not ids <= set(map(id, tensors.values())) or isinstance(choice, str):
             raise ArgumentError("A group lists what the optimizer does not train. Leave that out.")
         names = [name for name, x in rest.items() if id(x) in ids]

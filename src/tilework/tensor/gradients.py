@@ -82,6 +82,8 @@ def recompute(function: Callable[..., Result]) -> Callable[..., Result]:
 
     Python runs it only once, so its random draws and its writes happen once.
     """
+    if isinstance(function, Trainable):
+        return _Recomputed(function)
 
     def call(arguments: Sequence[Any], keywords: dict[str, Any]) -> Result:
         if (tape := taping.get()) is None:
@@ -96,6 +98,16 @@ def recompute(function: Callable[..., Result]) -> Callable[..., Result]:
         return result
 
     return _wrapper(function, call)
+
+
+class _Recomputed:
+    """A module under `recompute`. A closure would not be copied or pickled with its model."""
+
+    def __init__(self, module: Any) -> None:
+        self.__wrapped__ = module
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        return recompute(self.__wrapped__.__call__)(*arguments, **keywords)
 
 
 def _with_unmarked(entries: list[Entry], first_id: int) -> list[Entry]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import is_dataclass
 from inspect import isroutine
 from typing import Any, NamedTuple, Protocol, runtime_checkable
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -19,6 +20,13 @@ from tilework.tensor.tensor import Tensor, apply
 
 # What stands for a tensor where a gradient is wanted.
 LEAVES = Tensor, float, np.floating, np.ndarray
+
+_named = WeakValueDictionary[tuple[int, str], Tensor]()
+
+
+def has_gradient_named(x: Tensor, name: str) -> bool:
+    """Whether the gradient of some module has had that name for this parameter."""
+    return (id(x), name) in _named
 
 
 @runtime_checkable
@@ -63,7 +71,8 @@ class Subjects:
                 places.append(self._add(x))
                 continue
             named = leaf.trainable_parameters()
-            for x in named.values():
+            for name, x in named.items():
+                _named[id(x), name] = x
                 if x not in self._parameters:
                     self._parameters[x] = self._add(x)
             places.append({name: self._parameters[x] for name, x in named.items()})
