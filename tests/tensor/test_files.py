@@ -88,7 +88,7 @@ def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     tw.save(tmp_path / "file", tw.asarray(1))
-    monkeypatch.setattr("tilework.tensor.files.stored_bytes", interrupt)
+    monkeypatch.setattr("tilework.tensor.files.stream.read", interrupt)
     with pytest.raises(KeyboardInterrupt):
         tw.save(tmp_path / "file", tw.asarray(2))
     assert os.listdir(tmp_path) == ["file"]
@@ -130,3 +130,8 @@ def test_a_mistake_is_explained(tmp_path):
             tw.save(*arguments, **options)
     with pytest.raises(tw.NotFoundError, match="Cannot read"):
         tw.load(path)
+
+
+def test_a_tensor_that_was_saved_is_still_updated_in_place(tmp_path):
+    tw.save(tmp_path / "x", x := tw.arange(4) + 1)
+    assert x.value.owns_buffer

@@ -78,9 +78,16 @@ def test_a_model_learns_to_reply_and_to_stop(finished):
     assert not (out / "checkpoint.safetensors").exists()
 
 
-def test_lora_learns_over_quantized_weights(llama, data, tmp_path):
+def test_lora_resumes_and_learns_over_quantized_weights(llama, data, tmp_path):
     options = RUN | {"steps": 60, "lora": True, "weights": "int4", "precision": "bf16"}
+    expected = tw.train.finetune(llama, data, tmp_path / "whole", **options)
+    tmp_path /= "resumed"
+    with pytest.raises(KeyboardInterrupt):
+        tw.train.finetune(
+            llama, data, tmp_path, checkpoint_every=5, on_step=stop_after(7), **options
+        )
     report = tw.train.finetune(llama, data, tmp_path, **options)
+    assert report == expected
     assert report.held_out_losses[60] < report.held_out_losses[0] / 4
     assert answer(tmp_path, weights="int4") == (" Arr!", "stop")
 

@@ -2,6 +2,7 @@
 
 import json
 
+import gguf_files
 import numpy as np
 import peft
 import pytest
@@ -80,7 +81,26 @@ def test_an_adapter_gives_the_same_logits_in_peft_as_here(tmp_path, case):
     logits = torch.from_numpy(assert_agree(tmp_path / "out", reference))
     if case == "phi3":
         loss = torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(TOKENS[1:]))
-        assert float(tw.jit(model.loss)(tw.train.pack([TOKENS]))) == pytest.approx(loss, abs=1e-4)
+        assert float(tw.jit(model.loss)(tw.train.pack([TOKENS]))) == pytest.approx(
+            float(loss), abs=1e-4
+        )
+
+
+def test_an_adapter_over_a_gguf_file_trains_as_it_runs_and_survives_quantizing(llama, tmp_path):
+    metadata, tensors = gguf_files.convert(reference_model(llama), [gguf_files.Type.Q4_0])
+    base = gguf_files.write(
+        tmp_path / "a.gguf", metadata | gguf_files.byte_vocabulary(llama), tensors
+    )
+    model = disturbed(tw.train.load(base, lora=True))
+    assert model.model.lm_head.weight.dtype.format.name == "ggml_q4_0"
+    model.save(tmp_path / "out")
+    tw.llm.quantize(tmp_path / "out", tmp_path / "small", weights="auto", tokens=64)
+    logits = tw.llm.load(tmp_path / "out").logits(TOKENS)
+    np.testing.assert_array_equal(tw.llm.load(tmp_path / "small").logits(TOKENS), logits)
+    loss = torch.nn.functional.cross_entropy(torch.tensor(logits[:-1]), torch.tensor(TOKENS[1:]))
+    assert float(tw.jit(model.loss)(tw.train.pack([TOKENS]))) == pytest.approx(
+        float(loss), abs=0.02
+    )
 
 
 def test_peft_adapts_the_same_layers_if_their_names_end_like_others(tmp_path):

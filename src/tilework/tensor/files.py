@@ -16,7 +16,7 @@ from tilework.formats.notes import FORMAT_VERSION, NOTES_KEY, NotedType, Notes, 
 from tilework.formats.stored import StoredTensor
 from tilework.ir.values import encode_hook
 from tilework.runtime import Device, HostBuffer, get_device
-from tilework.tensor.exchange import stored_bytes
+from tilework.tensor.lazy import stream
 from tilework.tensor.tensor import DeviceLike, Tensor, evaluate
 
 __all__ = ["load", "load_metadata", "save"]
@@ -50,7 +50,8 @@ def save(
             types[name], notes.types[name] = (DType.UINT8, (x.nbytes,)), NotedType(x.shape, x.dtype)
     if notes != Notes(FORMAT_VERSION):
         metadata[NOTES_KEY] = msgspec.json.encode(notes, enc_hook=encode_hook).decode()
-    safetensors.write_file(path, types, lambda name: stored_bytes(named[name]).data, metadata)
+    # A view would end a tensor's claim to its buffer, and the next write would copy all of them.
+    safetensors.write_file(path, types, lambda name: stream.read(named[name].value).data, metadata)
 
 
 def load(path: PathLike, /, *, device: DeviceLike = None) -> Any:

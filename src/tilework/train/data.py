@@ -14,6 +14,8 @@ from tilework.errors import ArgumentError, FormatError, NotFoundError
 # A file of JSON lines, or the objects that its lines would hold.
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
+# A role that is misspelled would take a reply out of the loss.
+_ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
 _FORMS = (
     'Write each line as {"text": "..."}, or as {"messages": [{"role": "user", "content": "..."}, '
     '{"role": "assistant", "content": "..."}]}.'
@@ -21,7 +23,7 @@ _FORMS = (
 
 
 class _Turn(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
+    role: str
     content: str | list[Any] | None = None
     tool_calls: list[Any] | None = None
     weight: Literal[0, 1] | None = None
@@ -39,8 +41,11 @@ class Record(msgspec.Struct):
 def numbered_lines(data: Data) -> Iterator[tuple[int, object]]:
     """Each line that is not blank, not yet parsed, with the number that an editor shows."""
     if isinstance(data, str | os.PathLike):
+        text = _read(Path(data).expanduser())
+        if text.lstrip().startswith("["):
+            raise FormatError(f"{data} is a JSON list. Write its objects alone, one on each line.")
         # Unlike `splitlines`, this leaves the separators that a JSON string may hold.
-        lines = io.StringIO(_read(Path(data).expanduser()), newline=None)
+        lines = io.StringIO(text, newline=None)
         # Files that were joined have a byte order mark each.
         bare = (line.lstrip("\ufeff").strip() for line in lines)
         return ((number, line) for number, line in enumerate(bare, 1) if line)
@@ -87,5 +92,9 @@ def _check_message(message: dict[str, Any], number: int) -> None:
         turn = msgspec.convert(message, _Turn)
     except msgspec.ValidationError as error:
         raise FormatError(f"Message {number} is wrong: {error}. {_FORMS}") from error
+    if turn.role not in _ROLES:
+        raise FormatError(
+            f"Message {number} has the role {turn.role!r}. Use one of {', '.join(_ROLES)}."
+        )
     if turn.content is None and not turn.tool_calls:
         raise FormatError(f"Message {number} has no content. {_FORMS}")

@@ -14,6 +14,7 @@ from typing import Unpack
 from tilework import settings as environment
 from tilework.errors import ArgumentError, NumericalError
 from tilework.formats.checkpoint import Checkpoint
+from tilework.ir import evaluate
 from tilework.llm.loading import check_progress
 from tilework.llm.options import Progress, check_flag, check_integer
 from tilework.runtime import default_device, get_device
@@ -90,7 +91,7 @@ def finetune(
             return record.report
         model = blueprint.build(device, progress, recompute=recompute)
         trainer = Trainer(model, settings, plan.steps, plan.room)
-        count = sum(math.prod(x.shape) for x in model.trainable_parameters().values())
+        count = sum(evaluate(x.size, {}) for x in model.trainable_parameters().values())
         long_lines = len(corpus.split + corpus.cut + corpus.left_out)
         report = Report(plan.steps, count, plan.training_lines, plan.held_out_lines, long_lines)
         if saved := folder.load_checkpoint():

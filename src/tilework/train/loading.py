@@ -22,7 +22,7 @@ from tilework.runtime import Device, default_device, get_device
 from tilework.tensor import Tensor
 from tilework.tensor.tensor import DeviceLike
 from tilework.train.model import Trainable
-from tilework.train.settings import Settings, parse_settings
+from tilework.train.settings import Arguments, Settings, parse_settings
 
 
 def load(
@@ -41,8 +41,7 @@ def load(
 ) -> Trainable:
     """A language model for a training loop of one's own. The options are those of `finetune`."""
     settings = parse_settings(
-        {"lora": lora, "rank": rank, "alpha": alpha, "targets": targets}
-        | {"weights": weights, "seed": seed}
+        Arguments(lora=lora, rank=rank, alpha=alpha, targets=targets, weights=weights, seed=seed)
     )
     check_flag("recompute", recompute)
     device, progress = get_device(device), check_progress(progress)
@@ -90,6 +89,7 @@ class Blueprint:
                 tw.evaluate(x)
                 weights[name] = x.to_device(device)
                 progress(stage, len(weights) / len(types))
+            get_device().device_memory.trim()
         self.model.load_parameters(weights | dict(self._new_adapters(device)))
         if self.frozen:
             self.model.freeze().unfreeze(f"*{lora.DOWN}", f"*{lora.UP}")

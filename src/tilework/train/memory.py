@@ -14,6 +14,8 @@ from tilework.train.loading import Blueprint
 
 # For the interpreter, the libraries, the tokenizer and the compiler.
 _RESERVED_BYTES = 400 * 10**6
+# Calibration runs the model on a sample, and the process does not get all of that memory back.
+_CALIBRATION_BYTES = 400 * 10**6
 _FP32_BYTES = 4
 # The loss holds this many rows of logits, and their gradients, at a time.
 _LOGIT_ROWS = 512
@@ -21,9 +23,9 @@ _LOGIT_ROWS = 512
 
 def must_recompute(blueprint: Blueprint, room: Room, device: Device, wish: bool | None) -> bool:
     """Whether to run layers twice. A run that cannot fit either way is refused."""
-    memory = device.device_memory
-    free = memory.capacity - memory.usage.used_bytes
-    fixed, needs = _RESERVED_BYTES + _weight_bytes(blueprint), 0
+    free = device.properties.memory_bytes - device.device_memory.usage.used_bytes
+    reserved = _RESERVED_BYTES + _CALIBRATION_BYTES * (blueprint.settings.weights != "auto")
+    fixed, needs = reserved + _weight_bytes(blueprint), 0
     for recomputes in [False, True] if wish is None else [wish]:
         if (needs := fixed + _activation_bytes(blueprint, room, recomputes)) <= free:
             return recomputes
@@ -54,7 +56,7 @@ def _weight_bytes(blueprint: Blueprint) -> int:
 def _activation_bytes(blueprint: Blueprint, room: Room, recomputes: bool) -> int:
     layers, width = blueprint.model.geometry.layers, blueprint.shapes[blueprint.model.output_key][1]
     per_layer = sum(_product_widths(blueprint)) // layers
-    per_token = layers * width + 2 * per_layer if recomputes else (layers + 1) * per_layer
+    per_token = 2 * layers * width + 2 * per_layer if recomputes else (layers + 1) * per_layer
     logits = 2 * min(room.targets, _LOGIT_ROWS) * blueprint.vocabulary
     return (room.inputs * per_token + logits) * _FP32_BYTES
 

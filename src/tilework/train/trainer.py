@@ -37,7 +37,8 @@ class Trainer:
         def run(batch: Batch, learns: bool) -> Tensor:
             if not learns:
                 return model.loss(batch)
-            loss, gradients = tw.value_and_grad(Trainable.loss)(model, batch)
+            both: tuple[Tensor, dict[str, Tensor]] = tw.value_and_grad(Trainable.loss)(model, batch)
+            loss, gradients = both
             if sums is None:
                 update(gradients)
             else:
@@ -45,12 +46,13 @@ class Trainer:
             return loss
 
         self._run = tw.jit(run, precision=settings.precision)
-        self._update = tw.jit(lambda: update(sums.take())) if sums else lambda: None
+        self._update = tw.jit(lambda: update(sums.take())) if sums else None
 
     def step(self, batches: Batches) -> float:
         """One update of the weights. It gives their loss before it."""
         loss = self._mean_loss(batches, learns=True)
-        self._update()
+        if self._update is not None:
+            self._update()
         return loss
 
     def measure(self, batches: Batches) -> float:
