@@ -88,7 +88,7 @@ def test_an_interrupted_save_leaves_the_old_file(tmp_path, monkeypatch):
         raise KeyboardInterrupt
 
     tw.save(tmp_path / "file", tw.asarray(1))
-    monkeypatch.setattr("tilework.tensor.files.stream.read", interrupt)
+    monkeypatch.setattr("os.fsync", interrupt)
     with pytest.raises(KeyboardInterrupt):
         tw.save(tmp_path / "file", tw.asarray(2))
     assert os.listdir(tmp_path) == ["file"]
