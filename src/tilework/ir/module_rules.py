@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 from functools import wraps
 from inspect import Signature, signature
+from itertools import islice
 from typing import Any
 
 from tilework.dtypes import DType
@@ -214,7 +215,7 @@ def attention_backward(attend: Callable[..., TensorType]) -> Callable[..., list[
         return [x for x in operands if plain_dtype(x.dtype).is_float]
 
     own, forward = (signature(each).parameters.values() for each in (rule, attend))
-    rule.__signature__ = Signature([*own][:3] + [*forward])  # type: ignore[attr-defined]
+    rule.__signature__ = Signature([*islice(own, 3), *forward])  # type: ignore[attr-defined]
     return rule
 
 

@@ -98,7 +98,8 @@ def register(registry: OperationRegistry) -> None:
     for entry in registry.entries():
         if entry.name in ("linear", "gated_linear", "matmul", "attention", "attention_parts"):
             registry.register(entry.name, _on_matrix_unit(entry.factory), variant=MATRIX_VARIANT)
-    for pattern in (*matmul.GATED_LINEARS, *patterns.PATTERNS, losses.PATTERN, linear_backward.PATTERN):
+    training = losses.PATTERN, linear_backward.PATTERN
+    for pattern in (*matmul.GATED_LINEARS, *patterns.PATTERNS, *training):
         registry.register_fused(pattern)
 
 
