@@ -171,3 +171,12 @@ def test_an_epoch_has_each_example_once_with_little_padding():
     assert sum(map(len, plan.held_out)) == plan.held_out_lines == 100
     used = sum(x.inputs for batch in batches for x in batch)
     assert used > 0.93 * len(batches) * plan.room.inputs
+
+
+@pytest.mark.parametrize(
+    ("count", "options", "size"),
+    [(5, {}, 1), (30, {}, 2), (500, {}, 8), (30, {"steps": 9}, 8), (30, {"batch_size": 6}, 6)],
+)
+def test_a_small_file_gets_enough_steps_by_default(count, options, size):
+    plan = Plan([[Example.of(range(33))]] * count, Settings(held_out=0, **options))
+    assert plan.room.inputs == 32 * size

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -172,6 +173,28 @@ def test_a_finished_run_is_not_repeated(llama, data, finished):
     before = contents(out)
     assert tw.train.finetune(llama, data, out, on_step=stop_after(0), **RUN) == report
     assert contents(out) == before
+
+
+def test_a_finished_run_whose_weights_are_gone_is_repeated(llama, data, finished, tmp_path):
+    out = shutil.copytree(finished[0], tmp_path / "out")
+    (out / "model.safetensors").unlink()
+    assert tw.train.finetune(llama, data, out, **RUN) == finished[1]
+    assert contents(out) == contents(finished[0])
+
+
+@pytest.mark.parametrize(
+    "text", ['{"version": 1, "notes": "mine"}', '{"text": "a"}\n{"text": "b"}']
+)
+def test_another_file_with_the_records_name_is_left_alone(llama, data, tmp_path, text):
+    (tmp_path / "training.json").write_text(text)
+    with pytest.raises(tw.FileError, match="not the record of a fine-tuning run"):
+        tw.train.finetune(llama, data, tmp_path, **RUN)
+    assert contents(tmp_path) == {"training.json": text.encode()}
+
+
+def test_a_file_managers_notes_leave_a_folder_empty(llama, data, finished, tmp_path):
+    (tmp_path / ".DS_Store").touch()
+    assert tw.train.finetune(llama, data, tmp_path, **RUN) == finished[1]
 
 
 def test_a_folder_that_holds_something_else_is_left_alone(llama, data):

@@ -1,6 +1,7 @@
 """What is saved loads here and in transformers or PEFT, and so do PEFT's own adapters."""
 
 import json
+import shutil
 
 import gguf_files
 import numpy as np
@@ -153,7 +154,35 @@ def test_an_adapter_names_its_base_from_any_working_directory(llama, tmp_path, m
     monkeypatch.chdir(llama.parent)
     tw.train.load(llama.name, lora=True).save(tmp_path, end_tokens={258})
     config = json.loads((tmp_path / "adapter_config.json").read_text())
-    assert config["base_model_name_or_path"] == str(llama)
+    assert config["base_model_name_or_path"] == f"./{llama.name}"
+    monkeypatch.chdir(tmp_path)
     assert open_checkpoint(tmp_path).end_tokens() == {257, 258}
     with pytest.raises(tw.UnsupportedError, match="adapter already"):
         tw.train.load(tmp_path)
+
+
+def test_an_adapter_holds_no_private_path_and_moves_with_its_project(llama, tmp_path, monkeypatch):
+    project, moved = tmp_path / "my project", tmp_path / "moved"
+    shutil.copytree(llama, project / "base")
+    monkeypatch.chdir(project)
+    model = tw.train.load("base", lora=True)
+    model.save("runs/first")
+    assert not any(b"my project" in x.read_bytes() for x in (project / "runs/first").iterdir())
+    # From here, the short name would mean the adapter itself.
+    model.save("others/base")
+    assert open_checkpoint("others/base").base.folder == project / "base"
+
+    monkeypatch.chdir(tmp_path)
+    project.rename(moved)
+    assert open_checkpoint(moved / "runs/first").base.folder == moved / "base"
+
+
+def test_a_save_neither_hides_nor_replaces_another_model(llama, tmp_path):
+    base = shutil.copytree(llama, tmp_path / "base")
+    whole, adapted = tw.train.load(base), tw.train.load(base, lora=True)
+    for _ in range(2):
+        whole.save(tmp_path / "whole")
+        adapted.save(tmp_path / "adapter")
+    for model, name in [(whole, "base"), (whole, "adapter"), (adapted, "base"), (adapted, "whole")]:
+        with pytest.raises(tw.FileError, match="Name another folder"):
+            model.save(tmp_path / name)

@@ -48,7 +48,9 @@ def finetune(
     precision: Annotated[str, _training("Of the products: fp32 or bf16.")] = "fp32",
     epochs: Annotated[float | None, _training("Passes over the data. By default 3.")] = None,
     steps: Annotated[int | None, _training("Updates of the weights, in place of epochs.")] = None,
-    batch_size: Annotated[int, _training("The mean number of texts in a batch.")] = 8,
+    batch_size: Annotated[
+        int | None, _training("The mean number of texts in a batch. By default, up to 8.")
+    ] = None,
     accumulate: Annotated[int, _training("The batches of one step.")] = 1,
     learning_rate: Annotated[
         float | None, _training("The peak. By default 5e-5, or 3e-4 with --lora.")

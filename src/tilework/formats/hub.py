@@ -69,8 +69,9 @@ def open_checkpoint(
     if not is_adapter(found.folder) or _is_whole(found):
         return found
     config = read_adapter_config(found.folder)
+    base = _seen_from(found.folder, config.base_model_name_or_path)
     try:
-        return Adapted(found.folder, _open(config.base_model_name_or_path, config.revision, vet))
+        return Adapted(found.folder, _open(base, config.revision, vet))
     except NotFoundError as error:
         raise NotFoundError(
             f"Cannot find the base model that {found.folder / ADAPTER_CONFIG} names. {error}"
@@ -82,6 +83,35 @@ def portable_name(name: str | os.PathLike[str]) -> str:
     place, tag = _split(os.fspath(name))
     if os.path.exists(path := os.path.expanduser(place)):
         place = os.path.abspath(path)
+    return _join(place, tag)
+
+
+def shareable_name(name: str, folder: Path) -> str:
+    """A portable name as an adapter in `folder` records it, with no private path if it can.
+
+    A model in a project that holds the adapter too is named from there, so both may move together.
+    """
+    place, tag = _split(name)
+    if not os.path.isabs(place):
+        return name
+    with suppress(ValueError, OSError):
+        relative = _join(f"./{Path(place).relative_to(Path.cwd()).as_posix()}", tag)
+        if _seen_from(folder, relative) == name:
+            return relative
+    return name
+
+
+def _seen_from(folder: Path, name: str) -> str:
+    """A path that starts with `./` is sought in the folders above an adapter's, nearest first."""
+    place, tag = _split(name)
+    if place.startswith("./"):
+        for parent in folder.resolve().parents:
+            if os.path.exists(parent / place):
+                return _join(str(parent / place), tag)
+    return name
+
+
+def _join(place: str, tag: str | None) -> str:
     return place if tag is None else f"{place}:{tag}"
 
 

@@ -4,21 +4,28 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import TypeVar
 
 import filelock
 import msgspec
 
 import tilework.tensor as tw
 from tilework.errors import FileError, FormatError
+from tilework.formats.adapters import ADAPTER_WEIGHTS
+from tilework.formats.checkpoint import WEIGHTS
 from tilework.formats.text_files import PARTIAL, parse_json, read_text, replacing, unwritable
 from tilework.tensor import Tensor
 from tilework.train.settings import Settings
+
+T = TypeVar("T")
 
 FORMAT_VERSION = 1
 RECORD = "training.json"
 CHECKPOINT = "checkpoint.safetensors"
 PLOT = "loss.png"
 _LOCK = ".training.lock"
+# File managers write these into a folder that is only looked at.
+_LITTER = (".DS_Store", "Thumbs.db", "desktop.ini")
 
 
 class Report(msgspec.Struct):
@@ -78,13 +85,18 @@ class RunFolder:
             return None
         path = self.path / RECORD
         text = read_text(path)
-        _check_version(str(parse_json(text, _Version, path).version), path)
+        foreign = FileError(f"{path} is not the record of a fine-tuning run. Name a new folder.")
+        _check_version(str(_parse(text, _Version, foreign).version), path)
+        record = _parse(text, Record, foreign)
+        if names.isdisjoint([WEIGHTS, ADAPTER_WEIGHTS]):
+            # If it had finished, its result has been removed since.
+            record.report = None
         # A run that has saved nothing has nothing to lose.
-        return parse_json(text, Record, path) if names != {RECORD} else None
+        return record if names != {RECORD} else None
 
     def _work(self) -> Iterator[Path]:
         files = self.path.iterdir()
-        return (x for x in files if x.name != _LOCK and not x.match(f".*{PARTIAL}"))
+        return (x for x in files if x.name not in (_LOCK, *_LITTER) and not x.match(f".*{PARTIAL}"))
 
     def check(self, record: Record) -> Record | None:
         """The record that is here, which must be of the same run."""
@@ -113,8 +125,8 @@ class RunFolder:
             found = self.check(record)
             for left_by_a_kill in self.path.glob(f".*{PARTIAL}"):
                 left_by_a_kill.unlink()
-            if found is None:
-                self._write_record(record)
+            if found is None or found.report is None:
+                self._write_record(found or record)
             yield found or record
         finally:
             with suppress(OSError):
@@ -149,6 +161,13 @@ class RunFolder:
 
     def remove_checkpoint(self) -> None:
         (self.path / CHECKPOINT).unlink(missing_ok=True)
+
+
+def _parse(text: str, schema: type[T], refusal: FileError) -> T:
+    try:
+        return msgspec.json.decode(text, type=schema)
+    except msgspec.DecodeError as error:
+        raise refusal from error
 
 
 def _check_version(version: str | None, path: Path) -> None:

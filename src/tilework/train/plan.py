@@ -12,6 +12,9 @@ from tilework.train.settings import Settings
 
 _MOST_HELD_OUT = 100
 _MEASUREMENTS = 10
+_BATCH_SIZE = 8
+# A dozen updates teach a model little, however many texts each of them has.
+_FEWEST_BATCHES = 12
 
 
 class Plan:
@@ -25,7 +28,7 @@ class Plan:
         self.held_out_lines, self.training_lines = held, len(lines) - held
         self._examples = [x for line in order[held:] for x in line]
         held_out = [x for line in order[:held] for x in line]
-        self.room = Room.on_average(settings.batch_size, [*self._examples, *held_out])
+        self.room = Room.on_average(self._batch_size(), [*self._examples, *held_out])
         self.held_out = list(group(held_out, self.room))
         self.steps = settings.steps or self._steps_in(settings.epochs)
         # A batch's forward pass costs a third of a step, so measuring adds at most a tenth.
@@ -39,6 +42,11 @@ class Plan:
 
     def measures_after(self, step: int) -> bool:
         return bool(self.held_out) and (step % self._period == 0 or step == self.steps)
+
+    def _batch_size(self) -> int:
+        """By default, few texts make small batches: more steps for the same work."""
+        fitting = min(max(len(self._examples) // _FEWEST_BATCHES, 1), _BATCH_SIZE)
+        return self._settings.batch_size or (_BATCH_SIZE if self._settings.steps else fitting)
 
     def _epoch(self, number: int) -> list[list[list[Example]]]:
         shuffling = random.Random(f"{self._settings.seed} {number}")

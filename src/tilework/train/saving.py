@@ -6,7 +6,10 @@ from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 import tilework.tensor as tw
+from tilework.errors import FileError
 from tilework.formats.adapters import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
@@ -15,6 +18,7 @@ from tilework.formats.adapters import (
     adapter_config_text,
 )
 from tilework.formats.checkpoint import CONFIG, GENERATION_CONFIG, WEIGHTS, Checkpoint
+from tilework.formats.hub import shareable_name
 from tilework.formats.text_files import replacing, unwritable
 from tilework.models import LanguageModel, lora
 from tilework.models.sources import read_tensor
@@ -32,6 +36,7 @@ def save(
     end_tokens: Set[int],
 ) -> None:
     """The config comes last, since nothing loads a folder before it has one."""
+    _check_folder(folder, checkpoint, is_adapter=adapter is not None)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -48,6 +53,15 @@ def save(
     for name, data in files.items():
         with replacing(folder / name) as file:
             file.write(data)
+
+
+def _check_folder(folder: Path, checkpoint: Checkpoint, *, is_adapter: bool) -> None:
+    """A model and an adapter in one folder hide each other: loaders differ on which is meant."""
+    if folder.resolve() == checkpoint.folder.resolve():
+        raise FileError(f"{folder} holds the model that was trained from. Name another folder.")
+    if (folder / (CONFIG if is_adapter else ADAPTER_CONFIG)).exists():
+        other = "a whole model" if is_adapter else "an adapter"
+        raise FileError(f"{folder} holds {other}. Name another folder.")
 
 
 def _save_whole(folder: Path, model: LanguageModel, checkpoint: Checkpoint) -> bytes:
@@ -71,6 +85,8 @@ def _save_adapter(folder: Path, model: LanguageModel, adapter: AdapterConfig) ->
     # PEFT adapts every layer whose name ends as a target does.
     others = {name.rpartition(".")[2] for name in layers - ranks.keys()}
     targets = {name if (end := name.rpartition(".")[2]) in others else end for name in ranks}
+    base = shareable_name(adapter.base_model_name_or_path, folder)
+    adapter = msgspec.structs.replace(adapter, base_model_name_or_path=base)
     is_transposed = bool(model.transposed_keys)
     return adapter_config_text(
         adapter, max(ranks.values()), targets, model.foreign_parts, is_transposed=is_transposed

@@ -51,8 +51,8 @@ class Settings:
     epochs: float = 3.0
     # Overrides `epochs`.
     steps: int | None = None
-    # The mean number of texts in a batch.
-    batch_size: int = 8
+    # The mean number of texts in a batch. By default 8, or fewer if epochs would be short.
+    batch_size: int | None = None
     # The batches of one step.
     accumulate: int = 1
     learning_rate: float = 5e-5
