@@ -1,7 +1,9 @@
 """What is saved loads here and in transformers or PEFT, and so do PEFT's own adapters."""
 
 import json
+import shutil
 
+import gguf_files
 import numpy as np
 import peft
 import pytest
@@ -80,7 +82,26 @@ def test_an_adapter_gives_the_same_logits_in_peft_as_here(tmp_path, case):
     logits = torch.from_numpy(assert_agree(tmp_path / "out", reference))
     if case == "phi3":
         loss = torch.nn.functional.cross_entropy(logits[:-1], torch.tensor(TOKENS[1:]))
-        assert float(tw.jit(model.loss)(tw.train.pack([TOKENS]))) == pytest.approx(loss, abs=1e-4)
+        assert float(tw.jit(model.loss)(tw.train.pack([TOKENS]))) == pytest.approx(
+            float(loss), abs=1e-4
+        )
+
+
+def test_an_adapter_over_a_gguf_file_trains_as_it_runs_and_survives_quantizing(llama, tmp_path):
+    metadata, tensors = gguf_files.convert(reference_model(llama), [gguf_files.Type.Q4_0])
+    base = gguf_files.write(
+        tmp_path / "a.gguf", metadata | gguf_files.byte_vocabulary(llama), tensors
+    )
+    model = disturbed(tw.train.load(base, lora=True))
+    assert model.model.lm_head.weight.dtype.format.name == "ggml_q4_0"
+    model.save(tmp_path / "out")
+    tw.llm.quantize(tmp_path / "out", tmp_path / "small", weights="auto", tokens=64)
+    logits = tw.llm.load(tmp_path / "out").logits(TOKENS)
+    np.testing.assert_array_equal(tw.llm.load(tmp_path / "small").logits(TOKENS), logits)
+    loss = torch.nn.functional.cross_entropy(torch.tensor(logits[:-1]), torch.tensor(TOKENS[1:]))
+    assert float(tw.jit(model.loss)(tw.train.pack([TOKENS]))) == pytest.approx(
+        float(loss), abs=0.02
+    )
 
 
 def test_peft_adapts_the_same_layers_if_their_names_end_like_others(tmp_path):
@@ -133,7 +154,35 @@ def test_an_adapter_names_its_base_from_any_working_directory(llama, tmp_path, m
     monkeypatch.chdir(llama.parent)
     tw.train.load(llama.name, lora=True).save(tmp_path, end_tokens={258})
     config = json.loads((tmp_path / "adapter_config.json").read_text())
-    assert config["base_model_name_or_path"] == str(llama)
+    assert config["base_model_name_or_path"] == f"./{llama.name}"
+    monkeypatch.chdir(tmp_path)
     assert open_checkpoint(tmp_path).end_tokens() == {257, 258}
     with pytest.raises(tw.UnsupportedError, match="adapter already"):
         tw.train.load(tmp_path)
+
+
+def test_an_adapter_holds_no_private_path_and_moves_with_its_project(llama, tmp_path, monkeypatch):
+    project, moved = tmp_path / "my project", tmp_path / "moved"
+    shutil.copytree(llama, project / "base")
+    monkeypatch.chdir(project)
+    model = tw.train.load("base", lora=True)
+    model.save("runs/first")
+    assert not any(b"my project" in x.read_bytes() for x in (project / "runs/first").iterdir())
+    # From here, the short name would mean the adapter itself.
+    model.save("others/base")
+    assert open_checkpoint("others/base").base.folder == project / "base"
+
+    monkeypatch.chdir(tmp_path)
+    project.rename(moved)
+    assert open_checkpoint(moved / "runs/first").base.folder == moved / "base"
+
+
+def test_a_save_neither_hides_nor_replaces_another_model(llama, tmp_path):
+    base = shutil.copytree(llama, tmp_path / "base")
+    whole, adapted = tw.train.load(base), tw.train.load(base, lora=True)
+    for _ in range(2):
+        whole.save(tmp_path / "whole")
+        adapted.save(tmp_path / "adapter")
+    for model, name in [(whole, "base"), (whole, "adapter"), (adapted, "base"), (adapted, "whole")]:
+        with pytest.raises(tw.FileError, match="Name another folder"):
+            model.save(tmp_path / name)

@@ -13,6 +13,8 @@ from tilework.formats.json_lines import parse_line, read_lines
 # A file of JSON lines, or the objects that its lines would hold.
 Data: TypeAlias = str | os.PathLike[str] | Iterable[Mapping[str, Any]]
 
+# A role that is misspelled would take a reply out of the loss.
+_ROLES = ("system", "user", "assistant", "tool", "developer", "function", "ipython")
 _FORMS = (
     'Write each line as {"text": "..."}, or as {"messages": [{"role": "user", "content": "..."}, '
     '{"role": "assistant", "content": "..."}]}.'
@@ -20,7 +22,7 @@ _FORMS = (
 
 
 class _Turn(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function", "ipython"]
+    role: str
     content: str | list[Any] | None = None
     tool_calls: list[Any] | None = None
     weight: Literal[0, 1] | None = None
@@ -63,5 +65,9 @@ def _check_message(message: dict[str, Any], number: int) -> None:
         turn = msgspec.convert(message, _Turn)
     except msgspec.ValidationError as error:
         raise FormatError(f"Message {number} is wrong: {error}. {_FORMS}") from error
+    if turn.role not in _ROLES:
+        raise FormatError(
+            f"Message {number} has the role {turn.role!r}. Use one of {', '.join(_ROLES)}."
+        )
     if turn.content is None and not turn.tool_calls:
         raise FormatError(f"Message {number} has no content. {_FORMS}")

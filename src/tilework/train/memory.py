@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from tilework import nn
-from tilework.dtypes import storage_bytes
+from tilework.dtypes import Quantized, storage_bytes
 from tilework.errors import OutOfMemoryError
 from tilework.ir import evaluate
 from tilework.models.qwen3_moe import Mixture
@@ -13,7 +13,9 @@ from tilework.train.batches import Room
 from tilework.train.loading import Blueprint
 
 # For the interpreter, the libraries, the tokenizer and the compiler.
-_RESERVED_BYTES = 600 * 10**6
+_RESERVED_BYTES = 400 * 10**6
+# Calibration runs the model on a sample, and the process does not get all of that memory back.
+_CALIBRATION_BYTES = 400 * 10**6
 _FP32_BYTES = 4
 # The loss holds this many rows of logits, and their gradients, at a time.
 _LOGIT_ROWS = 512
@@ -21,9 +23,9 @@ _LOGIT_ROWS = 512
 
 def must_recompute(blueprint: Blueprint, room: Room, device: Device, wish: bool | None) -> bool:
     """Whether to run layers twice. A run that cannot fit either way is refused."""
-    memory = device.device_memory
-    free = memory.capacity - memory.usage.used_bytes
-    fixed, needs = _RESERVED_BYTES + _weight_bytes(blueprint), 0
+    free = device.properties.memory_bytes - device.device_memory.usage.used_bytes
+    reserved = _RESERVED_BYTES + _CALIBRATION_BYTES * (blueprint.settings.weights != "auto")
+    fixed, needs = reserved + _weight_bytes(blueprint), 0
     for recomputes in [False, True] if wish is None else [wish]:
         if (needs := fixed + _activation_bytes(blueprint, room, recomputes)) <= free:
             return recomputes
@@ -40,18 +42,21 @@ def must_recompute(blueprint: Blueprint, room: Room, device: Device, wish: bool 
 
 def _weight_bytes(blueprint: Blueprint) -> int:
     frozen, shapes = blueprint.frozen, blueprint.shapes
-    held = sum(evaluate(storage_bytes(dtype, shapes[name]), {}) for name, dtype in frozen.items())
+    # Quantized weights also have a packed copy.
+    held = sum(
+        evaluate(storage_bytes(dtype, shapes[name]), {}) * (1 + isinstance(dtype, Quantized))
+        for name, dtype in frozen.items()
+    )
     trained = sum(math.prod(shape) for name, shape in shapes.items() if name not in frozen)
     # A weight, its gradient, two moments and perhaps a sum of gradients.
     copies = 4 + (blueprint.settings.accumulate > 1)
-    # Frozen weights are also packed for the products.
-    return 2 * held + trained * copies * _FP32_BYTES
+    return held + trained * copies * _FP32_BYTES
 
 
 def _activation_bytes(blueprint: Blueprint, room: Room, recomputes: bool) -> int:
     layers, width = blueprint.model.geometry.layers, blueprint.shapes[blueprint.model.output_key][1]
     per_layer = sum(_product_widths(blueprint)) // layers
-    per_token = layers * width + 2 * per_layer if recomputes else (layers + 1) * per_layer
+    per_token = 2 * layers * width + 2 * per_layer if recomputes else (layers + 1) * per_layer
     logits = 2 * min(room.targets, _LOGIT_ROWS) * blueprint.vocabulary
     return (room.inputs * per_token + logits) * _FP32_BYTES
 

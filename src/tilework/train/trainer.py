@@ -5,7 +5,9 @@ from typing import Protocol
 
 import tilework.tensor as tw
 from tilework import optim
+from tilework.nn.module import is_plain_float
 from tilework.tensor import Tensor
+from tilework.tensor.compiling.state import declare
 from tilework.train.batches import Batch, Room, pack
 from tilework.train.examples import Example
 from tilework.train.model import Trainable
@@ -35,6 +37,8 @@ class Trainer:
     def __init__(self, model: Trainable, settings: Settings, steps: int, room: Room) -> None:
         self.model, self._room = model, room
         self._parameters = model.trainable_parameters()
+        # Gradients read floats as they lie, so a packed copy would serve only for measuring.
+        declare(x for x in model.parameters() if is_plain_float(x))
         self._optimizer = optimizer = optim.AdamW(
             model,
             lr=_schedule(settings, steps),
@@ -47,11 +51,12 @@ class Trainer:
             clip = settings.clip
             optimizer.step(optim.clip_grad_norm(gradients, clip) if clip else gradients)
 
-        # As one function, learning and measuring share their packed copies of frozen weights.
+        # As one function, learning and measuring share their packed copies of quantized weights.
         def run(batch: Batch, learns: bool) -> Tensor:
             if not learns:
                 return model.loss(batch)
-            loss, gradients = tw.value_and_grad(Trainable.loss)(model, batch)
+            both: tuple[Tensor, dict[str, Tensor]] = tw.value_and_grad(Trainable.loss)(model, batch)
+            loss, gradients = both
             if sums is None:
                 update(gradients)
             else:
@@ -59,12 +64,13 @@ class Trainer:
             return loss
 
         self._run = tw.jit(run, precision=settings.precision)
-        self._update = tw.jit(lambda: update(sums.take())) if sums else lambda: None
+        self._update = tw.jit(lambda: update(sums.take())) if sums else None
 
     def step(self, batches: Batches) -> float:
         """One update of the weights. It gives their loss before it."""
         loss = self._mean_loss(batches, learns=True)
-        self._update()
+        if self._update is not None:
+            self._update()
         return loss
 
     def measure(self, batches: Batches) -> float:
