@@ -88,8 +88,9 @@ def _arguments(tool: Tool) -> Mapping[str, Any]:
     """A function takes no arguments but those that it lists, though JSON Schema allows any."""
     schema = {"type": "object"} | (tool.parameters or {"properties": {}})
     listed, required = schema.get("properties"), schema.get("required", [])
-    is_plain = schema.keys() <= _PLAIN and isinstance(listed, dict) and isinstance(required, list)
-    is_closed = is_plain and all(key in list(listed) for key in required)
+    if not (schema.keys() <= _PLAIN and isinstance(listed, dict) and isinstance(required, list)):
+        return schema
+    is_closed = all(key in list(listed) for key in required)
     return schema | {"additionalProperties": False} if is_closed else schema
 
 

@@ -52,7 +52,7 @@ class Model:
         self.engine = engine
         self.tokenizer = tokenizer
         self.chat_template = chat_template
-        self._chat = chat_template and Chat(chat_template, tokenizer)
+        self._chat = None if chat_template is None else Chat(chat_template, tokenizer)
         self.end_tokens = end_tokens
         # What the checkpoint asks for, where a call does not say.
         self.defaults = defaults
@@ -162,12 +162,9 @@ class Model:
 
     def _start(self, prompt: Prompt, options: GenerationOptions, inbox: Inbox) -> Generation:
         tokens = self._checked(self._encode(prompt, options), room=1)
-        stops, chat = options.stops(), self._chat
-        calls = (
-            chat
-            and options.toolbox
-            and CallParser(chat.call_format, chat.narrowed(options.toolbox))
-        )
+        stops, chat, calls = options.stops(), self._chat, None
+        if chat and options.toolbox:
+            calls = CallParser(chat.call_format, chat.narrowed(options.toolbox))
         request = Request(
             tokens,
             min(len(tokens) + options.max_tokens, self.context),
