@@ -26,8 +26,12 @@ from tilework.runtime import (
     DeviceRegistry,
     DeviceType,
     ExecutionContext,
+    ForkSafeLock,
 )
 from tilework.tile import GpuTarget
+
+# Some drivers' compilers, such as Oclgrind's, crash if two threads are in them.
+_compiler_lock = ForkSafeLock()
 
 
 def discover(registry: DeviceRegistry) -> None:
@@ -132,7 +136,7 @@ class OpenClDevice(GpuDevice[cl.Kernel]):
         self.check_process()
         writer = self._write(function)
         self.require(writer.dtypes, [] if "fp64" in self._features else [DType.FP64], function)
-        with driver_errors(f"compile `{function.name}`"):
+        with _compiler_lock, driver_errors(f"compile `{function.name}`"):
             # The Program's entry in the disk cache holds the binary, so pyopencl need not.
             program = cl.Program(self._context, writer.text)
             program.build(self._options, cache_dir=False)  # type: ignore[arg-type]
