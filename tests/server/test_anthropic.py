@@ -121,6 +121,16 @@ def test_cached_tokens_are_set_apart_only_for_those_who_ask(ask, client):
     assert (usage.input_tokens, usage.cache_read_input_tokens) == (1, total - 1)
 
 
+@pytest.mark.parametrize("choice", ["auto", "none"])
+def test_tokens_are_counted_with_the_tools_and_past_the_context(server, model, choice):
+    tools = [{"name": "clock", "input_schema": {"type": "object"}}]
+    body = {"messages": HELLO, "tools": tools, "tool_choice": {"type": choice}}
+    used = server.call(MESSAGES, body | {"max_tokens": 1}).json["usage"]["input_tokens"]
+    body["messages"] = [{"role": "user", "content": "Hello" + "a" * model.context}]
+    counted = server.call(f"{MESSAGES}/count_tokens", body).json
+    assert counted == {"input_tokens": used + model.context}
+
+
 @pytest.mark.parametrize(
     ("body", "named"),
     [

@@ -6,10 +6,11 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from checkpoints import save_llama
-from servers import CHAT, HELLO, LONG, NAME, PATIENCE, SHORT, Server, finish, wait_until
+from servers import CHAT, HELLO, LONG, NAME, PATIENCE, SHORT, TEXT, Server, finish, wait_until
 
 from tilework import cli, server
 from tilework.server import running
@@ -22,7 +23,7 @@ def port_in(line):
     return int(re.fullmatch(r"Listening on http://127\.0\.0\.1:(\d+)\s*", line)[1])
 
 
-def serve_here(model, client, **options):
+def serve_here(model, client, embedder=None, **options):
     """Serves on this thread, which signals reach, and runs `client` on another."""
     loads, outcome, before = threading.Event(), [], signal.getsignal(signal.SIGTERM)
 
@@ -43,7 +44,7 @@ def serve_here(model, client, **options):
 
     def load():
         assert loads.wait(PATIENCE)
-        return model, None
+        return model, embedder
 
     threads = []
     server.serve(load, server.ServerOptions(NAME), port=0, report=report, **options)
@@ -81,6 +82,35 @@ def test_what_outlasts_the_drain_gets_an_error(model, gate):
 
     whole, streamed = serve_here(model, client, drain_seconds=0)
     assert whole.status == 503 and "shutting down" in streamed.text
+
+
+def test_so_do_embedding_tokenizing_and_uploading(model, monkeypatch, caplog):
+    begun, released = threading.Semaphore(0), threading.Event()
+
+    def slow(*arguments):
+        begun.release()
+        released.wait(PATIENCE)
+        return []
+
+    def client(server, loads):
+        loads.set()
+        connections = [
+            server.send(CHAT, b"{", Content_Length="100"),
+            server.send("/v1/embeddings", {"input": "a"}),
+            server.send(TEXT, {"prompt": "a"}),
+        ]
+        assert begun.acquire(timeout=PATIENCE) and begun.acquire(timeout=PATIENCE)
+        signal.raise_signal(signal.SIGTERM)
+        return list(map(finish, connections))
+
+    monkeypatch.setattr(model.tokenizer, "encode", slow)
+    embedder = SimpleNamespace(dimension=1, count_tokens=slow, embed=slow)
+    try:
+        answers = serve_here(model, client, embedder, drain_seconds=0)
+    finally:
+        released.set()
+    assert all(each.status == 503 and "shutting down" in each.text for each in answers)
+    assert not caplog.records
 
 
 def test_the_command_serves_logs_no_prompt_and_exits_cleanly(tmp_path):
@@ -135,6 +165,7 @@ def test_a_mistake_gives_one_message(fails, folder):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert "another port" in fails(folder, "--port", taken.getsockname()[1])
     assert "--kv-memory" in fails(folder, "--kv-memory", "lots")
+    assert "drain_seconds" in fails(folder, "--drain-seconds", "nan")
     assert "int5" in fails(folder, "--port", 0, "--weights", "int5")
 
 

@@ -209,14 +209,17 @@ class Messages(Translation):
 
 
 class TokenCount(Messages):
-    """An order for no tokens, which the engine ends without a step."""
+    """An order for nothing, so it also counts a prompt that is too long for the context."""
 
     def _read(self, data: bytes) -> tuple[str | None, Order]:
         body = parse(data, _Conversation, _NEUTRAL)
-        return body.model, Order([_chat(body)], _constraints(body) | {"max_tokens": 0})
+        toolbox = self._model.defaults.updated(_constraints(body)).toolbox
+        tools = None if toolbox is None else toolbox.described
+        self._tokens = len(self._model.encode(_chat(body), tools=tools))
+        return body.model, Order([], {})
 
     def whole(self, completions: Sequence[Completion]) -> object:
-        return {"input_tokens": completions[0].prompt_tokens}
+        return {"input_tokens": self._tokens}
 
 
 def _chat(body: _Conversation) -> list[dict[str, Any]]:

@@ -48,7 +48,7 @@ def route(service: Service) -> FastAPI:
         "/v1/messages": partial(service.generate, Messages),
         "/v1/messages/count_tokens": partial(service.generate, TokenCount),
     }.items():
-        endpoint: Any = Endpoint(path, answer, options, service.metrics)
+        endpoint: Any = Endpoint(path, answer, options, service.metrics, service.exchanges)
         app.add_route(path, endpoint, ["POST"])
     _add_models(app, service)
     _add_page(app)
@@ -74,7 +74,7 @@ def route(service: Service) -> FastAPI:
 async def _refuse(request: Request, error: Exception) -> Response:
     if not isinstance(error, HTTPException):
         return as_refusal(error).response(request.scope)
-    message = f"There is no {request.method} {request.url.path}. The APIs are under /v1."
+    message = f"There is no {request.method} {request.scope['path']}. The APIs are under /v1."
     response = Refusal(error.status_code, message).response(request.scope)
     response.headers.update(error.headers or {})
     return response

@@ -88,7 +88,6 @@ class Reply:
         return is_over
 
     def fail(self, error: Exception) -> None:
-        """Any thread may call this."""
         self._put(error, is_urgent=True)
         self.cancel()
 

@@ -12,10 +12,12 @@ from starlette.types import Message, Receive, Scope, Send
 
 from tilework.server.metrics import Metrics
 from tilework.server.options import ServerOptions
-from tilework.server.refusals import Refusal, as_refusal
+from tilework.server.refusals import Refusal, as_refusal, stopping
 
 # As nginx records a client that left before its answer ended.
 _CLIENT_LEFT = 499
+# How long a client has to take the news that the server is stopping.
+_PARTING_SECONDS = 1
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -31,6 +33,13 @@ class Exchange:
         self.status = _CLIENT_LEFT
         self._options, self._scope, self._receive, self._send = options, scope, receive, send
         self._is_streaming = False
+        self._loop, self._aborted = asyncio.get_running_loop(), asyncio.Event()
+
+    def abort(self) -> None:
+        """End it with a 503, whatever it is waiting for. Any thread may call this."""
+        # The loop may have closed.
+        with suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(self._aborted.set)
 
     async def respond(self, response: Response) -> None:
         await response(self._scope, self._receive, self._write)
@@ -52,8 +61,9 @@ class Exchange:
         """Read the body and `answer` it, unless the client leaves first."""
         with suppress(ClientDisconnect):
             try:
-                await self._read_body()
-                await self._while_connected(answer(self))
+                await self._race(self._read_body())
+                # After the body, all that can be received is word that the client has gone.
+                await self._race(answer(self), self._receive())
             except ClientDisconnect:
                 raise
             except Exception as error:
@@ -77,9 +87,9 @@ class Exchange:
         if size > (limit := self._options.max_request_bytes):
             raise Refusal(413, f"The body is over the limit of {limit:,} bytes. Send less.")
 
-    async def _while_connected(self, answering: Awaitable[None]) -> None:
-        # After the body, all that can be received is word that the client has gone.
-        tasks = asyncio.ensure_future(answering), asyncio.ensure_future(self._receive())
+    async def _race(self, work: Awaitable[None], *rivals: Awaitable[object]) -> None:
+        """Do the work, unless a rival ends first or the exchange is aborted."""
+        tasks = [asyncio.ensure_future(each) for each in (work, *rivals, self._aborted.wait())]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -87,6 +97,8 @@ class Exchange:
                 task.cancel()
         if tasks[0] in done:
             tasks[0].result()
+        elif tasks[-1] in done:
+            raise stopping()
 
     async def _refuse(self, refusal: Refusal) -> None:
         if self._is_streaming:
@@ -95,8 +107,9 @@ class Exchange:
             await self.respond(refusal.response(self._scope))
 
     async def _write(self, message: Message) -> None:
+        seconds = _PARTING_SECONDS if self._aborted.is_set() else self._options.client_seconds
         try:
-            async with asyncio.timeout(self._options.client_seconds):
+            async with asyncio.timeout(seconds):
                 await self._send(message)
         except OSError as error:  # A timeout is one too.
             raise ClientDisconnect from error
@@ -110,12 +123,15 @@ class Endpoint:
     answer: Callable[[Exchange], Awaitable[None]]
     options: ServerOptions
     metrics: Metrics
+    # Those that are under way, of all endpoints.
+    exchanges: set[Exchange]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self.options, scope, receive, send)
+        self.exchanges.add(exchange := Exchange(self.options, scope, receive, send))
         try:
             await exchange.run(self.answer)
         finally:
+            self.exchanges.remove(exchange)
             seconds = time.perf_counter() - exchange.arrival
             self.metrics.requests.labels(self.path, exchange.status).inc()
             self.metrics.request_seconds.labels(self.path).observe(seconds)

@@ -58,6 +58,10 @@ class Refusal(TileworkError):
         return server_event(self.body(scope), "error" if speaks_anthropic(scope) else None)
 
 
+def stopping() -> Refusal:
+    return Refusal(503, "The server is shutting down. Try another, or try again later.")
+
+
 def as_refusal(error: Exception) -> Refusal:
     match error:
         case Refusal():

@@ -41,6 +41,8 @@ def serve(
     It listens before it calls `load`, so that a probe can tell a slow start from a dead process.
     """
     family, address = _resolve(host, check_integer("port", port, 0, 65535))
+    if not drain_seconds >= 0:
+        raise ArgumentError(f"drain_seconds is {drain_seconds!r}. Use a number from 0 up.")
     if not is_loopback(address[0]):
         if options.api_key is None and not waives_key:
             raise ArgumentError(

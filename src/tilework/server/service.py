@@ -16,7 +16,7 @@ from tilework.server.embeddings import Embeddings
 from tilework.server.exchange import Exchange
 from tilework.server.metrics import Metrics
 from tilework.server.options import ServerOptions
-from tilework.server.refusals import Refusal, json_response
+from tilework.server.refusals import Refusal, json_response, stopping
 from tilework.server.translation import Translation
 
 # Bodies beyond this are tokenized one at a time: each takes long, and a hundred times its size.
@@ -60,6 +60,7 @@ class Service:
         self.options, self.metrics = options, Metrics()
         self.names = [options.name, *options.aliases]
         self.is_draining = False
+        self.exchanges: set[Exchange] = set()
         self._claims: set[_Claim] = set()
         self._loaded = Future[_Loaded]()
         # So that a waiter who leaves cannot cancel it.
@@ -90,10 +91,9 @@ class Service:
         """End what is left, with an error that its client can read."""
         self.is_draining = True
         if not self._loaded.done():
-            self._loaded.set_exception(_stopping())
-        for claim in list(self._claims):
-            if claim.reply is not None and claim.places:
-                claim.reply.fail(_stopping())
+            self._loaded.set_exception(stopping())
+        for exchange in list(self.exchanges):
+            exchange.abort()
 
     async def loaded(self) -> _Loaded:
         loaded = self._loaded
@@ -175,7 +175,7 @@ class Service:
     @contextmanager
     def _claim(self) -> Iterator[_Claim]:
         if self.is_draining:
-            raise _stopping()
+            raise stopping()
         self._claims.add(claim := _Claim())
         try:
             self._check_places()
@@ -211,7 +211,3 @@ def _completions(reply: Reply) -> Sequence[Completion]:
 
 def _is_unfinished(generation: Generation) -> bool:
     return generation.finish_reason is None
-
-
-def _stopping() -> Refusal:
-    return Refusal(503, "The server is shutting down. Try another, or try again later.")
