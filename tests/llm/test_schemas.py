@@ -12,6 +12,7 @@ from generating import SAMPLED, plain
 import tilework as tw
 from tilework.errors import ArgumentError, UnsupportedError
 from tilework.llm import constraint
+from tilework.llm.tools import HERMES, read_tools
 
 WORD = {"type": "string", "maxLength": 5}
 SCHEMA = {
@@ -126,6 +127,34 @@ def test_a_bad_schema_is_refused_before_any_step(model, steps, options, message)
     with pytest.raises(ArgumentError, match=message):
         model.stream("Hello", **options)
     assert not steps
+
+
+def chain(length):
+    links = {
+        f"{n}": {"type": "object", "properties": {"next": {"$ref": f"#/$defs/{n + 1}"}}}
+        for n in range(length)
+    }
+    return {"$ref": "#/$defs/0", "$defs": links | {f"{length}": {"type": "object"}}}
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        chain(1000),
+        {"required": [f"{n}" for n in range(40_000)]},
+        {"const": {f"{n}": 0 for n in range(40_000)}},
+    ],
+)
+def test_a_schema_that_would_overflow_the_stack_is_refused(model, schema):
+    with pytest.raises(ArgumentError, match="Use fewer"):
+        model.generate("Hello", schema=schema)
+    toolbox = read_tools([{"name": "f", "parameters": schema, "strict": True}], "auto", True)
+    with pytest.raises(ArgumentError, match="tool 'f'"):
+        constraint.Constraints(model.tokenizer, {END}).for_calls(toolbox, HERMES, None)
+
+
+def test_the_longest_chain_of_references_that_is_taken_compiles(model):
+    assert model.generate("Hello", schema=chain(166), max_tokens=1).text == "{"
 
 
 def test_a_real_model_fills_in_a_schema_and_makes_a_forced_call():

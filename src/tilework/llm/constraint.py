@@ -9,6 +9,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tilework.errors import ArgumentError, UnsupportedError
 from tilework.llm.grammar import Grammar, call_grammar, reply_grammar
+from tilework.llm.schema_limits import check_size
 from tilework.llm.tokenizer import Tokenizer
 from tilework.llm.tools import CallFormat, Toolbox
 
@@ -71,11 +72,16 @@ class Constraints:
         }
 
     def for_reply(self, schema: Mapping[str, Any]) -> Constraint:
+        check_size("The schema", schema)
         return Constraint(self._compile(reply_grammar(schema)), self._end_tokens)
 
     def for_calls(
         self, toolbox: Toolbox, format: CallFormat, schema: Mapping[str, Any] | None
     ) -> Constraint:
+        check_size("The schema", schema or {})
+        for tool in toolbox.callable:
+            if toolbox.is_forced or tool.strict:
+                check_size(f"The schema of the tool {tool.name!r}", tool.parameters or {})
         grammar = call_grammar(toolbox, format, schema, self._markers)
         return Constraint(self._compile(grammar), self._end_tokens)
 
