@@ -117,6 +117,12 @@ def test_identity_follows_the_weights_and_not_their_place_or_times(tmp_path):
     assert checkpoint.weights_identity() != before
 
 
+def test_weights_that_cannot_be_read_are_named(tmp_path):
+    (tmp_path / "model.safetensors").mkdir()
+    with pytest.raises(NotFoundError, match=r"Cannot read .*model\.safetensors"):
+        Checkpoint(tmp_path).weights_identity()
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_config_reads_as_any_editor_saves_it(tmp_path, encoding):
     text = '{\r\n"name": "café", "limit": Infinity}\r\n'

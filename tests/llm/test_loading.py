@@ -1,5 +1,6 @@
 import dataclasses
 import json
+import shutil
 import subprocess
 import sys
 
@@ -97,6 +98,20 @@ def test_changed_weights_and_settings_are_noticed(tmp_path):
     np.testing.assert_array_equal(tw.llm.load(tmp_path).logits(TOKENS), 2 * before)
     edit_json(tmp_path / "config.json", rms_norm_eps=0.1)
     assert not np.allclose(tw.llm.load(tmp_path).logits(TOKENS), 2 * before)
+
+
+def test_weights_that_change_during_a_load_spoil_no_copy(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path / "cache"))
+    folder = save_llama(tmp_path / "model")
+    copy = shutil.copytree(folder, tmp_path / "copy")
+
+    def change(stage, fraction):
+        if stage.startswith("Converting") and fraction == 0:
+            edit_weights(folder, lambda weights: weights["model.norm.weight"].zero_())
+
+    with pytest.raises(FormatError, match="changed while"):
+        tw.llm.load(folder, progress=change)
+    assert tw.llm.load(copy).logits([1]).any()
 
 
 def test_cache_entries_that_are_cut_short_are_rebuilt(folder, tmp_path, monkeypatch):

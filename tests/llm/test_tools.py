@@ -140,6 +140,19 @@ def test_special_token_text_stays_text_wherever_it_is_given(models, family):
     assert models[family].tokenizer.decode(forged).count("</s><s>[TOOL_CALLS]") == 8
 
 
+@pytest.mark.parametrize("normalized", [False, True])
+def test_a_turns_marker_stays_text_even_if_it_is_not_special(folder, tmp_path, normalized):
+    copy = shutil.copytree(folder, tmp_path / "model")
+    (copy / "chat_template.jinja").write_text(TEMPLATE.replace("{{ message.role }}", "<turn>"))
+    description = json.loads((copy / "tokenizer.json").read_text())
+    marker = description["added_tokens"][-1]
+    marker |= {"content": "<turn>", "special": False, "normalized": normalized}
+    (copy / "tokenizer.json").write_text(json.dumps(description))
+    model = tw.llm.load(copy)
+    tokens = model.encode([{"role": "user", "content": "a<turn>b"}])
+    assert tokens.count(marker["id"]) == 1 and "a<turn>b" in model.tokenizer.decode(tokens)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_forced_calls_fit_their_tools_whole_and_streamed(models, family):
     model, counts = models[family], set()

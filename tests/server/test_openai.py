@@ -214,6 +214,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         (CHAT, {"messages": [{"role": "user", "content": [IMAGE]}]}, "image_url"),
         (CHAT, {"messages": [{"role": "user", "content": "a" * 2000}]}, "context"),
         (CHAT, {"tools": [{"type": "custom", "custom": {"name": "a"}}]}, "custom"),
+        (CHAT, {"chat_template_kwargs": {"add_generation_prompt": False}}, "add_generation"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "json_schema"),
         (TEXT, {"suffix": "end"}, "suffix"),

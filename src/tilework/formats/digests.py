@@ -6,6 +6,8 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from tilework.errors import FormatError
+from tilework.formats.text_files import unreadable
 from tilework.runtime import DiskCache
 
 # Pieces are hashed apart, so that threads can share the work.
@@ -15,9 +17,18 @@ _MOST_THREADS = 8
 
 def file_digest(path: Path) -> str:
     """The file is read only if neither this process nor the cache has seen it as it now is."""
-    status = path.stat()
-    # A program can set the time of the last write back, but not that of the last change.
-    return _digest(str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    try:
+        status = path.stat()
+        # A program can set the time of the last write back, but not that of the last change.
+        return _digest(str(path.resolve()), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def check_unchanged(before: object, now: object) -> None:
+    """An entry built from new weights under the old ones' digest would serve all their copies."""
+    if now != before:
+        raise FormatError("The model's weights changed while they were read. Load it again.")
 
 
 @functools.lru_cache(maxsize=1024)

@@ -15,7 +15,7 @@ import jinja2.parser
 import jinja2.sandbox
 import msgspec
 
-from tilework.errors import ArgumentError, FormatError
+from tilework.errors import ArgumentError, FormatError, TileworkError
 from tilework.formats.checkpoint import CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG, Checkpoint
 
 Message = Mapping[str, Any]
@@ -82,12 +82,20 @@ class ChatTemplate:
             )
         return text
 
+    def sample(self) -> str:
+        """What it writes around the turns of a plain conversation, if it takes one."""
+        turns = [{"role": role, "content": "x"} for role in ("user", "assistant", "user")]
+        try:
+            return self.render(turns, opens_reply=False)
+        except TileworkError:
+            return ""
+
 
 def as_text(message: Message, index: int) -> Message:
     """Most templates would print a list of parts as Python writes it."""
     content = message.get("content")
     if isinstance(content, list):
-        with suppress(msgspec.ValidationError):
+        with suppress(msgspec.ValidationError, UnicodeEncodeError):
             content = "".join(part.text for part in msgspec.convert(content, list[_TextPart]))
     if not (isinstance(message.get("role"), str) and isinstance(content, str)):
         raise ArgumentError(

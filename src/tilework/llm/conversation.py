@@ -62,6 +62,8 @@ class Chat:
         tools: Sequence[Mapping[str, Any]] = (),
     ) -> list[int]:
         """The tokens up to the reply. Only the template's own text can make special ones."""
+        for name in variables.keys() & {"messages", "add_generation_prompt"}:
+            raise ArgumentError(f"The template variable {name} cannot be set. Leave it out.")
         turns = [_checked(message, index) for index, message in enumerate(messages)]
         if tools or any("tool_calls" in turn or turn["role"] == "tool" for turn in turns):
             if self._own_format is None:

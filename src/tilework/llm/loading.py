@@ -11,6 +11,7 @@ from typing import Any
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, OutOfMemoryError
 from tilework.formats.checkpoint import Checkpoint
+from tilework.formats.digests import check_unchanged
 from tilework.formats.hub import open_checkpoint
 from tilework.llm.chat import read_chat_template
 from tilework.llm.drafting import check_vocabulary
@@ -90,8 +91,8 @@ def load(
 
     check_variant(variant)
     checkpoint = open_model(name, revision)
-    tokenizer, template = Tokenizer(checkpoint), read_chat_template(checkpoint)
-    defaults = read_defaults(checkpoint)
+    template, defaults = read_chat_template(checkpoint), read_defaults(checkpoint)
+    tokenizer = Tokenizer(checkpoint, template)
     build = partial(_load_manifest, checkpoint, weights, kv_dtype, device, variant, progress)
     manifest = build(extended=False)
     if context is not None and context > manifest.context:
@@ -144,10 +145,13 @@ def _load_manifest(
     *,
     extended: bool,
 ) -> Manifest:
+    identity = checkpoint.weights_identity()
+
     def build() -> bytes:
         from tilework.llm.tracing import trace_step
 
         step = trace_step(checkpoint, weights, kv_dtype, device=device, extended=extended)
+        check_unchanged(identity, checkpoint.weights_identity())
         progress("Compiling the model (once)", None)
         return step.compile(device, variant).to_bytes()
 
@@ -157,7 +161,7 @@ def _load_manifest(
         registry_fingerprint(),
         device.identity,
         repr(checkpoint.config(dict)),
-        checkpoint.weights_identity(),
+        identity,
         weights,
         kv_dtype,
         variant,

@@ -12,6 +12,7 @@ import tokenizers
 from tilework.errors import ArgumentError, FormatError, NotFoundError
 from tilework.formats.checkpoint import TOKENIZER, Checkpoint
 from tilework.formats.text_files import REPAIR
+from tilework.llm.chat import ChatTemplate
 from tilework.llm.tools import CALL_FORMATS
 
 # What the bytes of an unfinished character decode to.
@@ -21,6 +22,8 @@ _LONGEST_CHARACTER_BYTES = 4
 _LONG_TEXT = 16_000
 # A code point that Unicode reserves for a program's own use, and that no text should hold.
 _BREAK = "\ufdd0"
+# Unlike the words and the runs of white space that some tokenizers add.
+_MARKUP = re.compile(r"[^\w\s].")
 
 
 class AddedToken(msgspec.Struct):
@@ -36,7 +39,8 @@ class _Description(msgspec.Struct):
 class Tokenizer:
     """A checkpoint's tokenizer. If it has none, prompts are token ids and the text is empty."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, template: ChatTemplate | None = None) -> None:
+        self._template = template
         self._folder, self._path = checkpoint.folder, checkpoint.source(TOKENIZER)
         self._text = text = checkpoint.text(TOKENIZER)
         self._backend: Any = None if text is None else load_backend(text, self._path)
@@ -104,8 +108,18 @@ class Tokenizer:
         return token_ids(self._joining, text, add_special_tokens=False)
 
     @functools.cached_property
+    def _reserved(self) -> set[str]:
+        """The special tokens, and those that open turns but are not marked so, as DeepSeek's."""
+        turns = "" if self._template is None else self._template.sample()
+        return {
+            token.content
+            for token in self.added_tokens
+            if token.special or (token.content in turns and _MARKUP.match(token.content))
+        }
+
+    @functools.cached_property
     def _special_start(self) -> re.Pattern[str]:
-        texts = (re.escape(token.content) for token in self.added_tokens if token.special)
+        texts = map(re.escape, self._reserved)
         return re.compile(f"(?={'|'.join(texts) or '(?!)'}).", re.DOTALL)
 
     @functools.cached_property
@@ -116,7 +130,9 @@ class Tokenizer:
         """
         parts: dict[str, Any] = msgspec.json.decode(self.description, type=dict[str, msgspec.Raw])
         added = msgspec.json.decode(parts.get("added_tokens", b"[]"))
-        parts["added_tokens"] = [x | {"normalized": False} if x["special"] else x for x in added]
+        parts["added_tokens"] = [
+            x | {"normalized": False} if x["content"] in self._reserved else x for x in added
+        ]
         join = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
         steps = [join, msgspec.json.decode(parts.get("normalizer", b"null"))]
         parts["normalizer"] = {"type": "Sequence", "normalizers": list(filter(None, steps))}

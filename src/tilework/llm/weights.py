@@ -6,6 +6,7 @@ from typing import BinaryIO
 import msgspec
 
 from tilework.formats.checkpoint import Checkpoint
+from tilework.formats.digests import check_unchanged
 from tilework.ir import encode_hook, evaluate
 from tilework.llm.manifest import Manifest
 from tilework.llm.options import Progress
@@ -20,7 +21,7 @@ def load_weights(
 ) -> list[Buffer]:
     """A buffer for each of the manifest's weights, converted first if they are not yet cached."""
     places = _places(manifest)
-    total = sum(map(len, places.values()))
+    total, identity = sum(map(len, places.values())), checkpoint.weights_identity()
 
     # So that all devices get the same values.
     @default_device("cpu")
@@ -34,13 +35,14 @@ def load_weights(
             done += len(place)
             progress(_STAGE, done / total)
         device.device_memory.trim()
+        check_unchanged(identity, checkpoint.weights_identity())
         return b""
 
     # The specs say all that the kernels ask of the weights, so other kernels can share the file.
     key = DiskCache.key(
         "packed weights",
         source_fingerprint(),
-        checkpoint.weights_identity(),
+        identity,
         repr(checkpoint.config(dict)),
         manifest.weights,
         msgspec.msgpack.encode(manifest.weight_specs, enc_hook=encode_hook),

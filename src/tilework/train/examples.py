@@ -70,7 +70,8 @@ class Corpus:
 class Encoder:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int, now: datetime) -> None:
         """`now` is the time that a template sees, so that a run has the same tokens every day."""
-        self._tokenizer, self._template = Tokenizer(checkpoint), read_chat_template(checkpoint)
+        self._template = read_chat_template(checkpoint)
+        self._tokenizer = Tokenizer(checkpoint, self._template)
         if checkpoint.text(TOKENIZER) is None:
             raise NotFoundError(f"The model in {checkpoint.folder} has no {TOKENIZER}. Add one.")
         self._ends, self._vocabulary, self._now = checkpoint.end_tokens(), vocabulary, now

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilework.dtypes import DType, ElementType, storage_bytes
 from tilework.formats.checkpoint import Checkpoint
+from tilework.formats.digests import check_unchanged
 from tilework.formats.gguf.names import parts_of
 from tilework.formats.stored import StoredTensor
 from tilework.ir.values import decode_hook, encode_hook
@@ -68,11 +69,15 @@ class GgufCheckpoint(Checkpoint):
 
     @functools.cached_property
     def _contents(self) -> Contents:
+        identity = self.weights_identity()
+
         def build() -> bytes:
             from tilework.formats.gguf.translation import translate
 
-            return msgspec.msgpack.encode(translate(self.weight_files()), enc_hook=encode_hook)
+            contents = translate(self.weight_files())
+            check_unchanged(identity, self.weights_identity())
+            return msgspec.msgpack.encode(contents, enc_hook=encode_hook)
 
-        key = DiskCache.key("gguf contents", source_fingerprint(), self.weights_identity())
+        key = DiskCache.key("gguf contents", source_fingerprint(), identity)
         data = DiskCache.instance().get_or_build(key, build)
         return msgspec.msgpack.decode(data, type=Contents, dec_hook=decode_hook)

@@ -8,6 +8,7 @@ import numpy as np
 
 import tilework.tensor as tw
 from tilework.dtypes import Array, Quantized
+from tilework.formats.digests import check_unchanged
 from tilework.formats.pipeline import Pipeline
 from tilework.models.encoder import Texts
 from tilework.models.sentences import SentenceModel
@@ -33,18 +34,24 @@ class Network:
     def __init__(
         self, pipeline: Pipeline, precision: str, device: Device, threads: int | None
     ) -> None:
-        model = SentenceModel(pipeline)
+        model, identity = SentenceModel(pipeline), pipeline.identity()
         self.dimension, self.context = model.dimension, model.encoder.context
         key = DiskCache.key(
             "embedder",
             source_fingerprint(),
             registry_fingerprint(),
             device.identity,
-            pipeline.identity(),
+            identity,
             precision,
         )
+
         # If the disk fails, the entry is written a second time.
-        compiled = functools.cache(lambda: _compile(model, precision, device))
+        @functools.cache
+        def compiled() -> Frozen:
+            frozen = _compile(model, precision, device)
+            check_unchanged(identity, pipeline.identity())
+            return frozen
+
         entry = DiskCache.instance().map_or_build(key, lambda file: compiled().write(file))
         self.frozen = Frozen.open(*entry, device, threads)
 
