@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import threading
 
@@ -95,6 +96,8 @@ def test_each_bad_line_gives_an_error_line_and_harms_no_other(run, out, expected
         (b'{"id": 5, "prompt": "%s"}' % (b"a" * 2000), 5, "context"),
         (b'{"id": 6, "prompt": "a", "top_p": "high"}', 6, "top_p"),
         (b'{"id": "\\ud83d", "prompt": "\\ud83d"}', "\ud83d", "Unicode"),
+        (b'{"id": 7, "prompt": "a", "\\ud83d": 1}', 7, "cannot be read"),
+        (b'{"id": 8, "messages": [{"role": "user", "content": ["\\ud83d"]}]}', 8, "essage"),
     ]
     summary = run(b"\n".join([TEXT[0].strip().encode(), *(x[0] for x in bad), TEXT[1].encode()]))
     first, *errors, last = answers(out)
@@ -142,6 +145,27 @@ def test_other_input_or_settings_are_refused_and_lose_nothing(run, out, tmp_path
             run(lines, **options)
         assert out.read_bytes() == before
     assert run(TEXT[:4]).resumed == 3
+
+
+def test_a_copy_of_the_model_resumes_unless_its_template_differs(run, llama, tmp_path):
+    run(TEXT[:2])
+    copy = shutil.copytree(llama, tmp_path / "copy")
+    assert run(TEXT[:3], model=copy).resumed == 2
+    (copy / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    with pytest.raises(tw.FileError, match="another model"):
+        run(TEXT[:4], model=copy)
+
+
+def test_no_depth_of_nesting_stops_a_run(run):
+    line = '{"id": 1, "prompt": "a", "top_k": %s}\n'
+    lines = [line % ("[" * depth + "]" * depth) for depth in range(950, 1000)]
+    assert run(lines).errors == len(lines)
+
+
+def test_an_option_that_a_batch_cannot_follow_is_refused(run):
+    for name, value in [("logprobs", 1), ("cancel", threading.Event())]:
+        with pytest.raises(tw.ArgumentError, match=name):
+            run(TEXT[:1], **{name: value})
 
 
 def test_an_unrelated_output_is_left_alone(run, out, llama, tmp_path):

@@ -54,8 +54,11 @@ class Answerer:
         except (DeviceError, OutOfMemoryError):
             # These say nothing of the line, which a later run may well answer.
             raise
-        except TileworkError as error:
-            message = f"Line {number}: {error}" if id is None else str(error)
+        # JSON can hold lone surrogates and deep lists anywhere, and a line that stopped one run
+        # would stop every later one.
+        except (TileworkError, UnicodeEncodeError, RecursionError) as error:
+            reason = error if isinstance(error, TileworkError) else f"It cannot be read: {error}."
+            message = f"Line {number}: {reason}" if id is None else str(reason)
             return Answer(_encode(id=id, error=message), True)
         result: dict[str, object] = {"text": done.text, "finish_reason": done.finish_reason}
         if done.tool_calls:

@@ -18,13 +18,14 @@ from tilework.cluster.batching.lines import CONCURRENT_LINES, Answer, Answerer
 from tilework.cluster.batching.output import claimed
 from tilework.cluster.placement import Share
 from tilework.errors import ArgumentError
+from tilework.formats.checkpoint import SMALL_FILES
 from tilework.formats.hub import portable_name
 from tilework.formats.json_lines import read_lines
 from tilework.llm.loading import check_progress, open_model
 from tilework.llm.modes import parse_weights
 from tilework.llm.options import GenerationArguments, GenerationOptions, Progress, check_integer
 from tilework.ops import DEFAULT_VARIANT
-from tilework.runtime import DeviceId
+from tilework.runtime import DeviceId, DiskCache
 
 # For each line that is being answered, how many may be held, waiting for an earlier one.
 _LOOKAHEAD = 8
@@ -67,6 +68,8 @@ def batch(
     GenerationOptions().updated(options)
     if options.get("logprobs") is not None:
         raise ArgumentError("A batch's lines have no log-probabilities. Leave logprobs out.")
+    if options.get("cancel") is not None:
+        raise ArgumentError("A batch takes no cancel. To stop it, raise an error from on_line.")
     for option, value in [("workers", workers), ("threads", loading.get("threads"))]:
         if value is not None:
             check_integer(option, value, 1)
@@ -104,8 +107,10 @@ def _started(lines: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
 def _identity(loading: dict[str, Any], options: GenerationArguments) -> dict[str, object]:
     """All that shapes the answers. Threads, workers and speculation do not."""
     checkpoint = open_model(loading["name"], loading.get("revision"))
+    # Models may share their weights, and differ in a template or a default.
+    texts = [repr(checkpoint.config(dict)), *map(checkpoint.text, SMALL_FILES)]
     return {
-        "model": checkpoint.weights_identity(),
+        "model": DiskCache.key(checkpoint.weights_identity(), texts),
         "weights": parse_weights(loading.get("weights", "auto")),
         "device": str(DeviceId.parse(loading["device"]).type),
         "variant": loading.get("variant", DEFAULT_VARIANT),
