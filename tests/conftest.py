@@ -12,17 +12,26 @@ def pytest_addoption(parser):
         choices=[*DEVICES, *HARDWARE, *REMOTE],
         help="Run only the conformance suite, on this device. Absent hardware fails. Repeatable.",
     )
+    parser.addoption(
+        "--slow",
+        action="store_true",
+        help="Add the tests marked `slow`, and run the conformance suite on every device here.",
+    )
 
 
 def pytest_generate_tests(metafunc):
     if "device" in metafunc.fixturenames:
-        names = metafunc.config.getoption("--device") or present()
+        option = metafunc.config.getoption
+        names = option("--device") or (present() if option("--slow") else ["host"])
         metafunc.parametrize("device", names, indirect=True)
 
 
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--device"):
         items[:] = [item for item in items if "device" in item.fixturenames]
+    elif not config.getoption("--slow"):
+        config.hook.pytest_deselected(items=[x for x in items if x.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
 
 
 @pytest.fixture(autouse=True, scope="session")
