@@ -27,6 +27,7 @@ else:
 
 
 def register() -> None:
+    """The plugin's entry point, which adds the `ray` back end."""
     DeviceRegistry.instance().register_backend("ray", ["ray"], _discover, is_listed=_is_in_use)
 
 

@@ -21,21 +21,26 @@ Value: TypeAlias = Any
 class Namespace(Protocol):
     """What a format may compute with, besides operators. Nothing promotes implicitly."""
 
-    def astype(self, x: Value, dtype: DType, /) -> Value: ...
+    def astype(self, x: Value, dtype: DType, /) -> Value:
+        """The value, converted to `dtype`."""
 
-    def bitcast(self, x: Value, dtype: DType, /) -> Value: ...
+    def bitcast(self, x: Value, dtype: DType, /) -> Value:
+        """The same bits, as another type of equal width."""
 
     def where(self, condition: Value, a: Value, b: Value, /) -> Value:
         """Either choice may be a Python scalar. Two Python floats give FP32."""
 
-    def abs(self, x: Value, /) -> Value: ...
+    def abs(self, x: Value, /) -> Value:
+        """The magnitude."""
 
     def round(self, x: Value, /) -> Value:
         """To nearest, ties to even."""
 
-    def minimum(self, a: Value, b: Value, /) -> Value: ...
+    def minimum(self, a: Value, b: Value, /) -> Value:
+        """The lesser of the two."""
 
-    def maximum(self, a: Value, b: Value, /) -> Value: ...
+    def maximum(self, a: Value, b: Value, /) -> Value:
+        """The greater of the two."""
 
     def lookup(self, table: tuple[float, ...], codes: Value, /) -> Value:
         """`table[codes]`, in FP32."""
@@ -54,12 +59,16 @@ class Namespace(Protocol):
 
 
 class Block(Protocol):
+    """How a format's decoder reads the block that it is decoding."""
+
     def __call__(self, field: str, index: Value = 0, /) -> Value:
         """Load one item of a field of the current block, in the field's own dtype."""
 
 
 @dataclass(frozen=True)
 class Field:
+    """One part of a block: `count` items of one type."""
+
     name: str
     dtype: DType
     count: int = 1
@@ -68,6 +77,7 @@ class Field:
 
     @property
     def nbytes(self) -> int:
+        """The bytes that it takes in each block."""
         return self.dtype.nbytes(self.count)
 
 
@@ -153,6 +163,7 @@ class BlockFormat:
 
     @staticmethod
     def named(name: str) -> "BlockFormat":
+        """The format that was defined with this name."""
         if name not in _FORMATS:
             raise RegistryError(f"Unknown block format {name!r}. Use one of {', '.join(_FORMATS)}.")
         return _FORMATS[name]
@@ -171,6 +182,7 @@ class BlockFormat:
         return "channel" if self.outer.per_channel else "tensor"
 
     def field(self, name: str) -> Field:
+        """The field with this name."""
         for field in self.fields:
             if field.name == name:
                 return field
@@ -239,6 +251,7 @@ class Quantized(msgspec.Struct, frozen=True):
         return 0 if outer is None else shape[self.axis] if outer.per_channel else 1
 
     def scale_bytes(self, shape: Sequence[Size]) -> Size | int:
+        """The bytes of the FP32 scales that come before the blocks."""
         return DType.FP32.nbytes(self.scale_count(shape))
 
 

@@ -31,6 +31,7 @@ class FloatFormat:
 
     @property
     def largest(self) -> float:
+        """The largest finite value."""
         exponent, mantissa = divmod(self.largest_code, 1 << self.mantissa_bits)
         return (1 + mantissa / (1 << self.mantissa_bits)) * 2.0 ** (exponent - self.bias)
 
@@ -83,10 +84,12 @@ class DType(enum.Enum):
 
     @cached_property
     def is_float(self) -> bool:
+        """Whether it is a float, of any width."""
         return self in _FLOAT_FORMATS
 
     @cached_property
     def is_integer(self) -> bool:
+        """Whether it is a signed or an unsigned integer. BOOL is not."""
         return not self.is_float and self is not DType.BOOL
 
     @cached_property
@@ -125,6 +128,7 @@ class DType(enum.Enum):
 
     @cached_property
     def float_format(self) -> FloatFormat:
+        """How a float type is encoded. Any other type raises."""
         if not self.is_float:
             raise DTypeError(f"{self} has no float format. Check `is_float` first.")
         return _FLOAT_FORMATS[self]

@@ -39,6 +39,7 @@ def to_numpy_dtype(dtype: DType) -> np.dtype[Any]:
 
 
 def from_numpy_dtype(dtype: DTypeLike) -> DType:
+    """The `DType` of a NumPy or ml_dtypes type."""
     return _from_numpy_dtype(np.dtype(dtype))
 
 

@@ -21,27 +21,34 @@ class NumpyNamespace:
     astype = staticmethod(cast)
 
     def bitcast(self, x: Value, dtype: DType) -> Value:
+        """A view of the array as `dtype`."""
         return x.view(to_numpy_dtype(dtype))
 
     def where(self, condition: Value, a: Value, b: Value) -> Value:
+        """As NumPy's, but two Python floats give FP32."""
         if type(a) is float and type(b) is float:
             a = np.float32(a)
         return np.where(condition, a, b)
 
     def lookup(self, table: tuple[float, ...], codes: Value) -> Value:
+        """`table[codes]`, in FP32."""
         return np.array(table, np.float32)[cast(codes, DType.INT64)]
 
     def pack(self, codes: Value, bits: int) -> Value:
+        """Codes of `bits` bits in bytes, the first lowest."""
         runs = codes.reshape(len(codes), -1, 8 // bits)
         return (runs << np.arange(0, 8, bits, dtype=np.uint8)).sum(axis=-1, dtype=np.uint8)
 
     def run_sums(self, x: Value, run: int) -> Value:
+        """The sum of each `run` neighbours."""
         return x.reshape(len(x), -1, run).sum(axis=-1, dtype=x.dtype)
 
     def block_max(self, x: Value) -> Value:
+        """Each block's largest element."""
         return x.max(axis=-1, keepdims=True)
 
     def block_sum(self, x: Value) -> Value:
+        """Each block's sum, in its own type."""
         return x.sum(axis=-1, keepdims=True, dtype=x.dtype)
 
 

@@ -50,11 +50,14 @@ class Node(Traced):
 
 
 class GraphBuilder:
+    """Records the operations that are applied to its nodes, to make a `Graph` of them."""
+
     def __init__(self) -> None:
         self._ids = itertools.count()
         self.operations: list[OperationIr] = []
 
     def input(self, shape: Sequence[Dim], dtype: ElementType) -> Node:
+        """A node for a new input of this shape and type."""
         tensor = TensorIr(next(self._ids), *tensor_type(shape, dtype))
         return self._append(Init.of(tensor))[0]
 

@@ -101,6 +101,7 @@ def symbol(name: str) -> Expr:
 
 
 def symbols(dim: Dim) -> frozenset[str]:
+    """The names of the symbols in a size."""
     names: set[str] = set()
     for term in _terms(dim):
         for factor in term.factors:
@@ -126,6 +127,7 @@ def evaluate(dim: Dim, values: Mapping[str, T]) -> T | int:
 
 
 def element_count(shape: Iterable[Dim]) -> Dim:
+    """The product of the shape's sizes."""
     count: Dim = 1
     for dim in shape:
         count = count * dim
@@ -133,12 +135,14 @@ def element_count(shape: Iterable[Dim]) -> Dim:
 
 
 def ceil_div(dim: Size, divisor: int) -> Size:
+    """The quotient, rounded up."""
     size: Any = dim
     quotient: Size = (size + divisor - 1) // divisor
     return quotient
 
 
 def round_up(dim: Size, multiple: int) -> Size:
+    """The least multiple that is not below `dim`."""
     count: Any = ceil_div(dim, multiple)
     rounded: Size = count * multiple
     return rounded

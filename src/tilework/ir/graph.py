@@ -132,6 +132,7 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
             raise FormatError(f"{path}: {error}") from error
 
     def to_bytes(self) -> bytes:
+        """The bytes of a graph file, which `from_bytes` reads."""
         body = msgspec.msgpack.encode(self, enc_hook=encode_hook)
         return _MAGIC + bytes([FORMAT_VERSION]) + body
 

@@ -30,15 +30,19 @@ class OperationIr(msgspec.Struct, tag=True):
     attributes: Attributes = Attributes()
 
     def inputs(self) -> tuple[TensorIr, ...]:
+        """The operands that are tensors."""
         return tuple(operand for operand in self.operands if isinstance(operand, TensorIr))
 
     def outputs(self) -> tuple[TensorIr, ...]:
+        """The tensors that it gives."""
         return self.results
 
     def nodes(self) -> tuple[TensorIr, ...]:
+        """The inputs, and then the outputs."""
         return self.inputs() + self.results
 
     def attribute(self, name: str) -> Any:
+        """The value of an attribute. One that it lacks raises."""
         if name not in self.attributes:
             raise ArgumentError(
                 f"{self.name} has no attribute {name!r}. It has {list(self.attributes)}."
@@ -68,10 +72,12 @@ class OperationIr(msgspec.Struct, tag=True):
         )
 
     def to_bytes(self) -> bytes:
+        """The operation as MessagePack."""
         return msgspec.msgpack.encode(self, enc_hook=encode_hook)
 
     @staticmethod
     def from_bytes(data: bytes) -> "OperationIr":
+        """The operation that `to_bytes` wrote."""
         variants: Any = reduce(operator.or_, OperationIr.__subclasses__())
         try:
             decoded: OperationIr = msgspec.msgpack.decode(data, type=variants, dec_hook=decode_hook)
@@ -135,6 +141,7 @@ class Init(OperationIr):
 
     @classmethod
     def of(cls, tensor: TensorIr) -> Self:
+        """The operation that brings this tensor in."""
         return cls("init", (), (tensor.with_status(TensorStatus.NOT_INIT),))
 
 
@@ -143,6 +150,7 @@ class Drop(OperationIr):
 
     @classmethod
     def of(cls, tensor: TensorIr) -> Self:
+        """The operation that ends this tensor."""
         return cls("drop", (tensor.with_status(TensorStatus.READ_WRITE),), ())
 
 

@@ -15,6 +15,7 @@ Axes = tuple[int, ...]
 
 
 def broadcast_shapes(*shapes: Shape) -> Shape:
+    """The shape to which all of these broadcast."""
     result = max(shapes, key=len)
     for shape in shapes:
         if shape == result or not shape:
@@ -36,6 +37,7 @@ def mismatch(message: str, first: Shape, second: Shape) -> SizeMismatchError:
 
 
 def normalize_axis(axis: int, rank: int) -> int:
+    """The axis counted from the start. A negative one counts from the end."""
     if not -rank <= axis < rank:
         raise AxisError(f"axis {axis} does not exist. Use one in [{-rank}, {rank}).")
     return axis % rank

@@ -30,6 +30,7 @@ class Family(enum.Enum):
     MODULE = "floating-point tensors"
 
     def accepts(self, dtype: ElementType) -> bool:
+        """Whether the family's operations take this element type."""
         match self:
             case Family.BASE:
                 return True
@@ -222,6 +223,7 @@ _rows(Family.MODULE, sampling_rules.score_tokens, "score_tokens")
 
 
 def definition(name: str) -> Definition:
+    """The table's entry for the operation with this name."""
     if name not in OPERATIONS:
         nearest = ", ".join(difflib.get_close_matches(name, OPERATIONS, cutoff=0))
         raise RegistryError(f"There is no operation {name!r}. The nearest names are {nearest}.")

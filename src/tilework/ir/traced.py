@@ -43,7 +43,8 @@ class Traced:
 
     @property
     @abstractmethod
-    def type(self) -> TensorType: ...
+    def type(self) -> TensorType:
+        """The shape and the element type."""
 
     @abstractmethod
     def apply(self, name: str, *operands: Any, **attributes: Any) -> Self:
@@ -55,18 +56,22 @@ class Traced:
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis."""
         return self.type.shape
 
     @property
     def dtype(self) -> ElementType:
+        """The element type."""
         return self.type.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.type.shape)
 
     @property
     def size(self) -> Dim:
+        """The number of elements."""
         return element_count(self.shape)
 
     @property
@@ -84,6 +89,7 @@ class Traced:
         return self
 
     def astype(self, dtype: DType) -> Self:
+        """The elements, converted to `dtype`."""
         dtype = as_dtype(dtype)
         return self.copy() if dtype is self.dtype else self.apply("cast", self, dtype=dtype)
 
@@ -94,6 +100,7 @@ class Traced:
         return self.copy() if target == self.shape else self.apply("reshape", self, shape=target)
 
     def permute_dims(self, axes: Sequence[int]) -> Self:
+        """The same elements, with the axes in this order."""
         return self.apply("permute_dims", self, axes=tuple(map(operator.index, axes)))
 
     def __getitem__(self, index: Any) -> Self:
@@ -287,6 +294,7 @@ def record_promoted(
 
 
 def as_scalar(value: Any) -> Scalar:
+    """A Python or NumPy number, as an operand."""
     if isinstance(value, Scalar):
         return value
     value = value.item() if isinstance(value, np.generic) else value

@@ -15,6 +15,8 @@ Number: TypeAlias = bool | int | float
 
 
 class TensorStatus(enum.Enum):
+    """What an operation may do with a tensor's buffer."""
+
     # An output.
     NOT_INIT = "not_init"
     # An input that something still refers to.
@@ -24,6 +26,8 @@ class TensorStatus(enum.Enum):
 
 
 class TensorType(NamedTuple):
+    """A shape and an element type: all that is known of a tensor but its data."""
+
     shape: Shape
     dtype: ElementType
 
@@ -41,9 +45,11 @@ class TensorIr(msgspec.Struct, frozen=True, array_like=True, tag="tensor"):
 
     @property
     def type(self) -> TensorType:
+        """The shape and the element type."""
         return TensorType(self.shape, self.dtype)
 
     def with_status(self, status: TensorStatus) -> "TensorIr":
+        """The same tensor, in another role."""
         return TensorIr(self.id, self.shape, self.dtype, status)
 
     def __str__(self) -> str:

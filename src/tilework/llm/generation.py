@@ -24,6 +24,8 @@ class Timings(msgspec.Struct, frozen=True):
 
 
 class Completion(msgspec.Struct, frozen=True):
+    """What a model gave for one prompt."""
+
     # Without special tokens or tool calls, and cut before the stop string.
     text: str
     tool_calls: list[ToolCall]

@@ -66,6 +66,7 @@ class Model:
 
     @property
     def weight_bytes(self) -> int:
+        """The size of the packed weights."""
         return self._manifest.weight_bytes
 
     @property

@@ -145,6 +145,7 @@ class GenerationOptions:
     toolbox: Toolbox | None = field(init=False, repr=False, compare=False)
 
     def updated(self, arguments: GenerationArguments) -> "GenerationOptions":
+        """A copy with those of the arguments that are not None."""
         known = GenerationArguments.__annotations__
         for name in arguments.keys() - known.keys():
             raise ArgumentError(f"Unknown option {name!r}. The options are {', '.join(known)}.")
@@ -199,15 +200,18 @@ class GenerationOptions:
 
     @property
     def is_constrained(self) -> bool:
+        """Whether a schema or the tools limit which tokens may follow."""
         return self.schema is not None or (self.toolbox is not None and self.toolbox.is_constrained)
 
     def stops(self) -> tuple[str, ...]:
+        """The stop strings."""
         if self.stop is None:
             return ()
         is_many = isinstance(self.stop, Collection) and not isinstance(self.stop, str)
         return tuple(self.stop) if is_many else (cast(str, self.stop),)
 
     def sampling(self) -> Sampling:
+        """The settings that the sampler reads, with a new seed if none was given."""
         return Sampling(
             top_k=int(self.top_k),
             seed=int.from_bytes(os.urandom(7)) if self.seed is None else int(self.seed),

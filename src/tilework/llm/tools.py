@@ -12,6 +12,8 @@ from tilework.errors import ArgumentError
 
 
 class ToolCall(msgspec.Struct, frozen=True):
+    """A call that the model asks for. The tool's answer names its `id`."""
+
     id: str
     name: str
     arguments: dict[str, Any]

@@ -10,10 +10,12 @@ from tilework.tensor.tensor import expect_tensor
 
 
 def leaky_relu(x: Tensor, negative_slope: float = 0.01) -> Tensor:
+    """`x` where it is positive, and `x * negative_slope` elsewhere."""
     return tw.where(expect_tensor(x) > 0, x, x * negative_slope)
 
 
 def elu(x: Tensor, alpha: float = 1.0) -> Tensor:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     # The branch that is not taken must stay finite, or its gradient would be zero times infinity.
     is_positive = expect_tensor(x) > 0
     return tw.where(is_positive, x, alpha * tw.expm1(tw.where(is_positive, 0, x)))
@@ -25,26 +27,32 @@ def hardtanh(x: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
 
 
 def relu6(x: Tensor) -> Tensor:
+    """`x`, brought between 0 and 6."""
     return hardtanh(x, 0.0, 6.0)
 
 
 def hardsigmoid(x: Tensor) -> Tensor:
+    """`relu6(x + 3) / 6`."""
     return relu6(x + 3) / 6
 
 
 def hardswish(x: Tensor) -> Tensor:
+    """`x * hardsigmoid(x)`."""
     return x * hardsigmoid(x)
 
 
 def softplus(x: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` is above `threshold`."""
     return tw.where(x * beta > threshold, x, tw.logaddexp(x * beta, 0.0) / beta)
 
 
 def logsigmoid(x: Tensor) -> Tensor:
+    """`log(sigmoid(x))`, without overflow."""
     return -tw.logaddexp(-x, 0.0)
 
 
 def mish(x: Tensor) -> Tensor:
+    """`x * tanh(softplus(x))`."""
     return x * tw.tanh(softplus(x))
 
 
@@ -68,6 +76,7 @@ def normalize(x: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Te
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between the vectors along `dim`."""
     a, b = (normalize(x, 2, dim, eps) for x in tw.broadcast_arrays(x1, x2))
     return tw.sum(a * b, axis=dim)
 

@@ -30,14 +30,18 @@ def _put(module: Module, key: str, item: object) -> None:
 
 
 class ModuleList(Module):
+    """Modules by position."""
+
     def __init__(self, modules: Iterable[Callable[..., Any]] = ()) -> None:
         self.extend(modules)
 
     def append(self, module: Callable[..., Any]) -> Self:
+        """Add a module at the end."""
         _put(self, str(len(self)), module)
         return self
 
     def extend(self, modules: Iterable[Callable[..., Any]]) -> Self:
+        """Add each of the modules at the end."""
         for module in modules:
             self.append(module)
         return self
@@ -75,6 +79,8 @@ class Sequential(ModuleList):
 
 
 class ModuleDict(Module, MutableMapping[str, Any]):
+    """Modules by name, in the order in which they were added."""
+
     # A mapping would compare its items, and have no hash.
     __eq__, __hash__ = object.__eq__, object.__hash__
 

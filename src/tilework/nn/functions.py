@@ -22,10 +22,12 @@ def embedding(table: Tensor, ids: Tensor, *, dtype: DType | None = None) -> Tens
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """`exp(x)` over its sum along `axis`, without overflow."""
     return apply("softmax", x, axis=axis)
 
 
 def log_softmax(x: Tensor, axis: int = -1) -> Tensor:
+    """`log(softmax(x))`, without overflow."""
     return apply("log_softmax", x, axis=axis)
 
 
@@ -35,14 +37,17 @@ def cross(a: Tensor, b: Tensor, axis: int = -1) -> Tensor:
 
 
 def sigmoid(x: Tensor) -> Tensor:
+    """`1 / (1 + exp(-x))`."""
     return apply("sigmoid", x)
 
 
 def silu(x: Tensor) -> Tensor:
+    """`x * sigmoid(x)`."""
     return apply("silu", x)
 
 
 def relu(x: Tensor) -> Tensor:
+    """`maximum(x, 0)`."""
     return apply("relu", x)
 
 

@@ -19,22 +19,27 @@ _GAINS = {"tanh": 5 / 3, "relu": math.sqrt(2), "selu": 3 / 4, "linear": 1, "sigm
 
 
 def constant_(x: Tensor, val: float) -> Tensor:
+    """Fill with `val`."""
     return _fill(x, lambda: tw.full(x.shape, val, dtype=plain_dtype(x.dtype)))
 
 
 def zeros_(x: Tensor) -> Tensor:
+    """Fill with zeros."""
     return constant_(x, 0)
 
 
 def ones_(x: Tensor) -> Tensor:
+    """Fill with ones."""
     return constant_(x, 1)
 
 
 def uniform_(x: Tensor, a: float = 0.0, b: float = 1.0) -> Tensor:
+    """Draw uniformly between `a` and `b`."""
     return _fill(x, lambda: tw.random.random(x.shape) * float(b - a) + float(a))
 
 
 def normal_(x: Tensor, mean: float = 0.0, std: float = 1.0) -> Tensor:
+    """Draw from a normal distribution."""
     return _fill(x, lambda: tw.random.standard_normal(x.shape) * float(std) + float(mean))
 
 
@@ -53,17 +58,20 @@ def trunc_normal_(
 
 
 def xavier_uniform_(x: Tensor, gain: float = 1.0) -> Tensor:
+    """Draw uniformly, within `gain * sqrt(6 / (fan_in + fan_out))` of zero."""
     bound = gain * math.sqrt(6 / sum(fans(x)))
     return uniform_(x, -bound, bound)
 
 
 def xavier_normal_(x: Tensor, gain: float = 1.0) -> Tensor:
+    """Draw normally, with a deviation of `gain * sqrt(2 / (fan_in + fan_out))`."""
     return normal_(x, std=gain * math.sqrt(2 / sum(fans(x))))
 
 
 def kaiming_uniform_(
     x: Tensor, a: float = 0.0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> Tensor:
+    """Draw uniformly, within `gain * sqrt(3 / fan)` of zero."""
     bound = calculate_gain(nonlinearity, a) * math.sqrt(3 / _fan(x, mode))
     return uniform_(x, -bound, bound)
 
@@ -71,6 +79,7 @@ def kaiming_uniform_(
 def kaiming_normal_(
     x: Tensor, a: float = 0.0, mode: str = "fan_in", nonlinearity: str = "leaky_relu"
 ) -> Tensor:
+    """Draw normally, with a deviation of `gain / sqrt(fan)`."""
     return normal_(x, std=calculate_gain(nonlinearity, a) / math.sqrt(_fan(x, mode)))
 
 

@@ -36,6 +36,8 @@ def _scale_and_shift(shape: Any, scales: bool, shifts: bool) -> tuple[Tensor | N
 
 
 class Linear(Module):
+    """`x @ weight.T + bias`, with a weight of [out_features, in_features]."""
+
     def __init__(self, in_features: int, out_features: int, bias: bool = True) -> None:
         self.in_features, self.out_features = in_features, out_features
         shape = out_features, in_features
@@ -174,6 +176,8 @@ class _BatchNorm(Module):
 
 
 class LayerNorm(Module):
+    """Normalizes the last axes, of `normalized_shape`, with a learned scale and shift."""
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -208,6 +212,8 @@ class RMSNorm(Module):
 
 
 class GroupNorm(Module):
+    """`group_norm` with a learned scale and shift for each channel."""
+
     def __init__(
         self, num_groups: int, num_channels: int, eps: float = 1e-5, affine: bool = True
     ) -> None:
@@ -220,6 +226,8 @@ class GroupNorm(Module):
 
 
 class PReLU(Module):
+    """`prelu` with a learned slope: one for all channels, or one for each."""
+
     def __init__(self, num_parameters: int = 1, init: float = 0.25) -> None:
         self.weight = parameter(num_parameters) + init
 
@@ -241,36 +249,54 @@ def _expect_groups(groups: int, *channels: int) -> None:
 
 
 class Conv1d(_Conv):
+    """`conv1d` with a learned filter and bias."""
+
     rank = 1
 
 
 class Conv2d(_Conv):
+    """`conv2d` with a learned filter and bias."""
+
     rank = 2
 
 
 class Conv3d(_Conv):
+    """`conv3d` with a learned filter and bias."""
+
     rank = 3
 
 
 class ConvTranspose1d(_ConvTranspose):
+    """`conv_transpose1d` with a learned filter and bias."""
+
     rank = 1
 
 
 class ConvTranspose2d(_ConvTranspose):
+    """`conv_transpose2d` with a learned filter and bias."""
+
     rank = 2
 
 
 class ConvTranspose3d(_ConvTranspose):
+    """`conv_transpose3d` with a learned filter and bias."""
+
     rank = 3
 
 
 class BatchNorm1d(_BatchNorm):
+    """`batch_norm` of [batch, channels] or [batch, channels, length], with running statistics."""
+
     ranks = 2, 3
 
 
 class BatchNorm2d(_BatchNorm):
+    """`batch_norm` of [batch, channels, height, width], with running statistics."""
+
     ranks = (4,)
 
 
 class BatchNorm3d(_BatchNorm):
+    """`batch_norm` of [batch, channels, depth, height, width], with running statistics."""
+
     ranks = (5,)

@@ -90,10 +90,12 @@ def nll_loss(
 
 
 def mse_loss(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """The squared error."""
     return _elementwise(lambda x, y: tw.square(x - y), x, target, reduction)
 
 
 def l1_loss(x: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    """The absolute error."""
     return _elementwise(lambda x, y: abs(x - y), x, target, reduction)
 
 
@@ -105,6 +107,7 @@ def huber_loss(x: Tensor, target: Tensor, *, reduction: str = "mean", delta: flo
 def smooth_l1_loss(
     x: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0
 ) -> Tensor:
+    """`huber_loss` over `beta`: quadratic for errors below `beta`, and of slope 1 above."""
     if beta == 0:
         return l1_loss(x, target, reduction=reduction)
     return _elementwise(lambda x, y: _huber(x - y, beta) / beta, x, target, reduction)
@@ -131,6 +134,8 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
+    """`binary_cross_entropy` of `sigmoid(x)`. `pos_weight` scales the term of the positives."""
+
     def loss(z: Tensor, y: Tensor) -> Tensor:
         positive = y if pos_weight is None else y * pos_weight
         return positive * tw.logaddexp(-z, 0.0) + (1 - y) * tw.logaddexp(z, 0.0)

@@ -56,6 +56,7 @@ class Module:
     forward = __call__
 
     def named_children(self) -> dict[str, "Module"]:
+        """The modules directly inside this one."""
         members = _members(self, "", vars(self))
         return {x.key: x.item for x in members if isinstance(x.item, Module)}
 
@@ -69,6 +70,7 @@ class Module:
         return _once_each({x.name: x.item for x in _tensors(self) if not x.is_buffer})
 
     def named_buffers(self) -> dict[str, Tensor]:
+        """The tensors that `register_buffer` added, at any depth, each under its first name."""
         return _once_each({x.name: x.item for x in _tensors(self) if x.is_buffer})
 
     def trainable_parameters(self) -> dict[str, Tensor]:
@@ -78,15 +80,19 @@ class Module:
         return {name: x for name, x in named if id(x) not in frozen and is_plain_float(x)}
 
     def children(self) -> list["Module"]:
+        """The values of `named_children`."""
         return [*self.named_children().values()]
 
     def modules(self) -> list["Module"]:
+        """The values of `named_modules`."""
         return [*self.named_modules().values()]
 
     def parameters(self) -> list[Tensor]:
+        """The values of `named_parameters`."""
         return [*self.named_parameters().values()]
 
     def buffers(self) -> list[Tensor]:
+        """The values of `named_buffers`."""
         return [*self.named_buffers().values()]
 
     def register_buffer(self, name: str, tensor: Held, persistent: bool = True) -> Held:
@@ -104,12 +110,14 @@ class Module:
         return self
 
     def train(self, mode: bool = True) -> Self:
+        """Set `training`, here and in every module inside."""
         self.training = bool(mode)
         for child in self.children():
             child.train(mode)
         return self
 
     def eval(self) -> Self:
+        """`train(False)`."""
         return self.train(False)
 
     def freeze(self, *patterns: str) -> Self:
@@ -119,6 +127,7 @@ class Module:
         return self
 
     def unfreeze(self, *patterns: str) -> Self:
+        """Undo `freeze`, for the parameters that match a pattern, or else for all."""
         for x in self._matching(patterns):
             x.module._frozen = _interned(x.module._frozen - {x.key})
         return self

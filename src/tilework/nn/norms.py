@@ -8,12 +8,14 @@ from tilework.tensor.tensor import Tensor, apply, apply_many, expect_tensor
 
 
 def rms_norm(x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-5) -> Tensor:
+    """Divides the last axis by its root mean square, and then scales it."""
     return apply("rms_norm", x, _or_filled(weight, "ones", x, -1), eps=float(eps))
 
 
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5
 ) -> Tensor:
+    """Brings the last axis to a mean of 0 and a variance of 1, and then scales and shifts it."""
     affine = _or_filled(weight, "ones", x, -1), _or_filled(bias, "zeros", x, -1)
     return apply("layer_norm", x, *affine, eps=float(eps))
 

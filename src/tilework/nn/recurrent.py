@@ -145,6 +145,8 @@ def _unpacked(state: State) -> Tensor | State:
 
 
 class RNNCell(_Simple, _Cell):
+    """One step of an `RNN`, which gives the next hidden state."""
+
     def __init__(
         self, input_size: int, hidden_size: int, bias: bool = True, nonlinearity: str = "tanh"
     ) -> None:
@@ -154,6 +156,8 @@ class RNNCell(_Simple, _Cell):
 
 
 class RNN(_Simple, _Layers):
+    """Layers of an Elman network. A call gives `(output, hidden)`."""
+
     def __init__(
         self,
         input_size: int,
@@ -169,16 +173,16 @@ class RNN(_Simple, _Layers):
 
 
 class LSTMCell(_LongShort, _Cell):
-    pass
+    """One step of an `LSTM`, which gives the next `(hidden, cell)`."""
 
 
 class LSTM(_LongShort, _Layers):
-    pass
+    """Layers of long short-term memory. A call gives `(output, (hidden, cell))`."""
 
 
 class GRUCell(_Gated, _Cell):
-    pass
+    """One step of a `GRU`, which gives the next hidden state."""
 
 
 class GRU(_Gated, _Layers):
-    pass
+    """Layers of gated recurrent units. A call gives `(output, hidden)`."""

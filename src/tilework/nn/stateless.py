@@ -45,22 +45,40 @@ def _layer(name: str, function: Callable[..., Any], input_count: int = 1) -> typ
             return function(*inputs, **{key: getattr(self, key) for key in keys})
 
     Layer.__name__ = Layer.__qualname__ = name
+    Layer.__doc__ = inspect.getdoc(function)
     return Layer
 
 
+def _identity(x: Tensor) -> Tensor:
+    """Gives its input."""
+    return x
+
+
+def _softmax(x: Tensor, dim: int = -1) -> Tensor:
+    """`softmax` along `dim`."""
+    return functions.softmax(x, dim)
+
+
+def _log_softmax(x: Tensor, dim: int = -1) -> Tensor:
+    """`log_softmax` along `dim`."""
+    return functions.log_softmax(x, dim)
+
+
 def _flatten(x: Tensor, start_dim: int = 1, end_dim: int = -1) -> Tensor:
+    """Merges the axes from `start_dim` to `end_dim`."""
     first, end = normalize_axis(start_dim, x.ndim), normalize_axis(end_dim, x.ndim) + 1
     return x.reshape(*x.shape[:first], math.prod(x.shape[first:end]), *x.shape[end:])
 
 
 def _unflatten(x: Tensor, dim: int, unflattened_size: tuple[int, ...]) -> Tensor:
+    """Splits the axis `dim` into these sizes."""
     axis = normalize_axis(dim, x.ndim)
     return x.reshape(*x.shape[:axis], *unflattened_size, *x.shape[axis + 1 :])
 
 
 _loss = partial(_layer, input_count=2)
 
-Identity = _layer("Identity", lambda x: x)
+Identity = _layer("Identity", _identity)
 Flatten = _layer("Flatten", _flatten)
 Unflatten = _layer("Unflatten", _unflatten)
 Upsample = _layer("Upsample", resampling.interpolate)
@@ -71,9 +89,9 @@ ReLU = _layer("ReLU", functions.relu)
 GELU = _layer("GELU", functions.gelu)
 SiLU = _layer("SiLU", functions.silu)
 Sigmoid = _layer("Sigmoid", functions.sigmoid)
-Tanh = _layer("Tanh", lambda x: tw.tanh(x))
-Softmax = _layer("Softmax", lambda x, dim=-1: functions.softmax(x, dim))
-LogSoftmax = _layer("LogSoftmax", lambda x, dim=-1: functions.log_softmax(x, dim))
+Tanh = _layer("Tanh", tw.tanh)
+Softmax = _layer("Softmax", _softmax)
+LogSoftmax = _layer("LogSoftmax", _log_softmax)
 LeakyReLU = _layer("LeakyReLU", activations.leaky_relu)
 ELU = _layer("ELU", activations.elu)
 Hardtanh = _layer("Hardtanh", activations.hardtanh)

@@ -73,6 +73,8 @@ def _attending(
 
 
 class TransformerEncoderLayer(_Layer):
+    """Self-attention and a feed-forward network, each with a residual and a norm."""
+
     def __call__(
         self,
         src: Tensor,
@@ -86,6 +88,8 @@ class TransformerEncoderLayer(_Layer):
 
 
 class TransformerDecoderLayer(_Layer):
+    """Self-attention, attention to `memory` and a feed-forward network, each with a residual."""
+
     has_memory = True
 
     def __call__(
@@ -121,6 +125,8 @@ class _Stack(Module):
 
 
 class TransformerEncoder(_Stack):
+    """Copies of an encoder layer in turn, and then perhaps a norm."""
+
     def __init__(self, encoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__(encoder_layer, num_layers, norm)
 
@@ -135,6 +141,8 @@ class TransformerEncoder(_Stack):
 
 
 class TransformerDecoder(_Stack):
+    """Copies of a decoder layer in turn, and then perhaps a norm."""
+
     def __init__(self, decoder_layer: Module, num_layers: int, norm: Module | None = None) -> None:
         super().__init__(decoder_layer, num_layers, norm)
 

@@ -72,15 +72,19 @@ class Session:
             self._prepare()
 
     def get_inputs(self) -> list[NodeArg]:
+        """The inputs that `run` must be given."""
         return list(self._signature.inputs)
 
     def get_outputs(self) -> list[NodeArg]:
+        """The outputs, in the order in which `run` gives them."""
         return list(self._signature.outputs)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default, and so may be left out."""
         return list(self._signature.overridable)
 
     def get_modelmeta(self) -> ModelMetadata:
+        """What the model says about itself."""
         return self._signature.metadata
 
     def run(

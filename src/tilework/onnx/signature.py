@@ -23,20 +23,24 @@ class NodeArg(msgspec.Struct, frozen=True):
 
     @property
     def type(self) -> str:
+        """The type as ONNX Runtime spells it, such as `tensor(float)`."""
         return type_name(self.code)
 
     @property
     def shape(self) -> list[int | str | None]:
+        """Each axis's size, or its name if it is dynamic, or None if it has neither."""
         return list(self.sizes or ())
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return element_type(self.code)
 
     def __repr__(self) -> str:
         return f"NodeArg(name={self.name!r}, type={self.type!r}, shape={self.shape})"
 
     def describe(self) -> str:
+        """Its name, type and shape, for a message."""
         shape = "any shape" if self.sizes is None else f"shape {self.sizes}"
         return f"{self.name!r}, a {self.type} of {shape}"
 
@@ -74,6 +78,8 @@ def _rank_of(dtype: DType) -> int:
 
 
 class ModelMetadata(msgspec.Struct, frozen=True):
+    """What a model says about itself, under ONNX Runtime's names."""
+
     producer_name: str
     graph_name: str
     domain: str

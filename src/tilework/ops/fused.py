@@ -49,9 +49,11 @@ class Match:
 
     @property
     def root(self) -> OperationIr:
+        """The operation that gives the result."""
         return self.operations[-1]
 
     def named(self, *names: str) -> list[OperationIr]:
+        """The matched operations that have one of these names."""
         return [op for op in self.operations if op.name in names]
 
 

@@ -54,6 +54,8 @@ Factory = Callable[[ExecutionContext, Precision], "Implementation"]
 
 @dataclass(frozen=True)
 class Entry:
+    """One registered implementation of an operation."""
+
     name: str
     type_id: TypeID
     variant: str
@@ -173,6 +175,7 @@ class OperationRegistry:
         variant: str = DEFAULT_VARIANT,
         precision: Precision = Precision.ACCURACY,
     ) -> "Implementation":
+        """The implementation that the best entry makes for this device and precision."""
         entry = self.resolve(name, input_dtypes, context.device_type, variant)
         return entry.factory(context, precision)
 
@@ -190,6 +193,7 @@ class OperationRegistry:
             self._note_change()
 
     def unregister_fused(self, meta: FusedOpMeta) -> None:
+        """Remove a pattern. One that is not registered raises."""
         with self._lock:
             if meta not in self._fused:
                 raise RegistryError(f"{meta} is not registered. `fused()` lists those that are.")
@@ -215,6 +219,7 @@ class OperationRegistry:
         return find_matches(graph, self.fused(), variant, can_replace)
 
     def fused(self) -> list[FusedOpMeta]:
+        """The registered patterns."""
         with self._lock:
             return list(self._fused)
 

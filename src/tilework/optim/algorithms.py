@@ -13,6 +13,8 @@ _ANY, _SHARE = (0, math.inf), (0, 1)
 
 
 class SGD(Optimizer):
+    """Stochastic gradient descent, with optional momentum."""
+
     ranges = {"momentum": _ANY, "dampening": _ANY, "weight_decay": _ANY}  # noqa: RUF012
 
     def __init__(
@@ -105,6 +107,8 @@ class AdamW(Adam):
 
 
 class RMSprop(Optimizer):
+    """Divides each gradient by the root of a moving mean of its squares."""
+
     ranges = {"alpha": _SHARE, "eps": _ANY, "weight_decay": _ANY, "momentum": _ANY}  # noqa: RUF012
 
     def __init__(

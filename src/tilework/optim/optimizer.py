@@ -61,6 +61,7 @@ class Group:
         self._schedule, self._has_rate = rate if callable(rate) else None, True
 
     def rate(self) -> Tensor | None:
+        """The learning rate of the next step, as an FP32 tensor, or None if it has none."""
         if self._schedule is None:
             return self._number.copy() if self._has_rate else None
         rate = self._schedule(self._steps.copy())
@@ -107,6 +108,7 @@ class Optimizer(ABC):
         declare([*tensors.values(), *self._tensors().values()])
 
     def check(self, **settings: Any) -> None:
+        """Raise if a setting lies outside its entry in `ranges`."""
         for name, (least, end) in self.ranges.items():
             value = settings[name]
             if not all(least <= x < end for x in (value if name == "betas" else [value])):
@@ -153,6 +155,7 @@ class Optimizer(ABC):
         return {name: x.copy() for name, x in self._tensors().items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Take over what `state_dict` gave."""
         load_into(self._tensors(), state, strict=True)
 
     def _tensors(self) -> dict[str, Tensor]:

@@ -16,6 +16,7 @@ Schedule: TypeAlias = Callable[[Tensor], Tensor | float]
 
 
 def constant(rate: float) -> Schedule:
+    """The same rate at every step."""
     return partial(_constant, rate)
 
 

@@ -53,6 +53,7 @@ class DiskCache:
         return hashlib.sha256(msgspec.msgpack.encode(parts, order="deterministic")).hexdigest()
 
     def get(self, key: str) -> bytes | None:
+        """The bytes under a key, or None for a miss."""
         entry = self.map(key)
         return None if entry is None else entry[0]
 

@@ -56,6 +56,8 @@ DeviceType.WEBGPU = DeviceType("webgpu")
 
 @dataclass(frozen=True)
 class DeviceId:
+    """A device's type and its number among those of that type, written as `cuda:1`."""
+
     type: DeviceType
     index: int = 0
 
@@ -80,6 +82,8 @@ class DeviceId:
 
 @dataclass(frozen=True)
 class DeviceProperties:
+    """What `tilework devices` shows of a device."""
+
     name: str
     memory_bytes: int
     compute_units: int
@@ -103,6 +107,7 @@ class ExecutionContext:
 
     @property
     def device_type(self) -> DeviceType:
+        """The type of its device."""
         return self.device.id.type
 
     def synchronize(self) -> None:
@@ -133,6 +138,7 @@ class Device(ABC):
 
     @cached_property
     def properties(self) -> DeviceProperties:
+        """Its name, memory and features."""
         return DeviceProperties(str(self.id), usable_memory(), settings.threads())
 
     def claim_target(self, value: str, own: TileTarget, *more_values: str) -> TileTarget:

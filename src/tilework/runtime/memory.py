@@ -52,6 +52,7 @@ class Buffer(ABC):
         self.write(other.array if isinstance(other, HostBuffer) else other.read())
 
     def check_range(self, offset: int, nbytes: int) -> None:
+        """Raise unless these bytes lie within the buffer."""
         if not 0 <= offset <= offset + nbytes <= self.nbytes:
             raise IndexOutOfRangeError(
                 f"Bytes {offset} to {offset + nbytes} lie outside a buffer of {self.nbytes} bytes."
@@ -70,6 +71,7 @@ class HostBuffer(Buffer):
 
     @property
     def array(self) -> Bytes:
+        """Its bytes, without a copy."""
         return self._array
 
     def write(self, data: Bytes, offset: int = 0) -> None:
@@ -112,7 +114,8 @@ class MemoryResource(ABC):
 
     @property
     @abstractmethod
-    def usage(self) -> MemoryUsage: ...
+    def usage(self) -> MemoryUsage:
+        """How much memory it holds now."""
 
     @abstractmethod
     def trim(self) -> None:
@@ -169,6 +172,7 @@ class PooledMemory(MemoryResource, Generic[Block]):
         return block
 
     def release(self, block: Block, nbytes: int) -> None:
+        """Take a block back, and keep it for reuse if the pool has room."""
         self._used -= nbytes
         size = _size_class(nbytes)
         if self._pooled + size > self._pool_limit:
@@ -268,6 +272,7 @@ class HostMemory(PooledMemory[HostBuffer]):
         return HostBuffer(np.frombuffer(self.reserve_bytes(nbytes), np.uint8))
 
     def reserve_bytes(self, nbytes: int) -> memoryview:
+        """New aligned memory. A large block is mapped."""
         if nbytes < _MAPPED_FROM:
             padded = np.empty(nbytes + ALIGNMENT, np.uint8)
             return padded.data[-padded.ctypes.data % ALIGNMENT :]

@@ -35,6 +35,8 @@ class Binary(msgspec.Struct, frozen=True):
 
 
 class Launch(msgspec.Struct, frozen=True):
+    """One run of a kernel, on the buffers in these slots."""
+
     kernel: int
     slots: tuple[int, ...]
     # False if it may overlap with every launch back to the last one that waits.
@@ -80,10 +82,12 @@ class Program(msgspec.Struct, frozen=True):
     source: bytes = b""
 
     def to_bytes(self) -> bytes:
+        """The Program as MessagePack, with its machine code."""
         return msgspec.msgpack.encode(self, enc_hook=encode_hook)
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Program":
+        """The Program that `to_bytes` wrote."""
         return msgspec.msgpack.decode(data, type=cls, dec_hook=decode_hook)
 
 

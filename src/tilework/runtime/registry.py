@@ -78,6 +78,7 @@ class DeviceRegistry:
             raise RegistryError(f"The back end {name!r} is already registered. Rename this one.")
 
     def register_device(self, id: DeviceId | str, factory: DeviceFactory) -> None:
+        """Add a device, which `factory` builds on first use. An id that is taken raises."""
         id = _as_id(id)
         backends = self._backends_of(id.type).values()
         ranks = (each.rank for each in backends if each.discovering_thread is not None)
@@ -87,6 +88,7 @@ class DeviceRegistry:
             raise RegistryError(f"Device {id} is already registered. Give this one another index.")
 
     def get_device(self, id: DeviceId | str) -> Device:
+        """The one instance of this device, which is built when it is first asked for."""
         id = _as_id(id)
         if not self.has_device(id):
             self._raise_unknown(id)
@@ -97,6 +99,7 @@ class DeviceRegistry:
             return slot.device
 
     def has_device(self, id: DeviceId | str) -> bool:
+        """Whether this device exists. It is not built."""
         try:
             id = _as_id(id)
         except DeviceError:
@@ -105,9 +108,11 @@ class DeviceRegistry:
         return id in self._slots
 
     def has_device_type(self, type: DeviceType | str) -> bool:
+        """Whether any device of this type exists."""
         return self.get_device_count(type) > 0
 
     def get_device_count(self, type: DeviceType | str) -> int:
+        """How many devices of this type there are."""
         self._discover(type)
         return sum(id.type.name == str(type).lower() for id in self._slots.copy())
 
@@ -118,6 +123,7 @@ class DeviceRegistry:
         return sorted(slots, key=lambda id: slots[id].rank)
 
     def list_device_types(self) -> list[DeviceType]:
+        """The types that have a device, in the order of `list_device_ids`."""
         return list(dict.fromkeys(id.type for id in self.list_device_ids()))
 
     def list_absent_backends(self) -> dict[str, str]:

@@ -9,6 +9,8 @@ from tilework.llm.options import check_integer
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """The names that a server answers to, who may call it, and its limits."""
+
     # What requests may give as their `model`. The aliases are other names for the first.
     name: str
     aliases: Sequence[str] = ()

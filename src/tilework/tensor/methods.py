@@ -98,6 +98,7 @@ class Methods(Traced):
         return _method("cumulative_prod")(self.flatten() if axis is None else self, axis, **options)
 
     def flatten(self) -> Self:
+        """The elements in row-major order, along one axis."""
         return self.reshape(self.size)
 
     ravel = flatten
@@ -114,6 +115,7 @@ class Methods(Traced):
         return self.T if not axes or order is None else self.permute_dims(as_shape(order))  # type: ignore[arg-type]
 
     def swapaxes(self, first: int, second: int) -> Self:
+        """The same elements, with these two axes exchanged."""
         axes = list(range(self.ndim))
         first, second = normalize_axis(first, self.ndim), normalize_axis(second, self.ndim)
         axes[first], axes[second] = second, first

@@ -97,6 +97,7 @@ class Tensor(Methods):
 
     @property
     def value(self) -> Value:
+        """The lazy stream's handle on its contents. A donated tensor has none, and raises."""
         if self._value is None:
             raise ArgumentError("This tensor was donated. Use the output that it became.")
         return self._value
@@ -112,6 +113,7 @@ class Tensor(Methods):
 
     @property
     def nbytes(self) -> Dim:
+        """The bytes that its elements take, with any scales."""
         return storage_bytes(self.dtype, self.shape)
 
     @property
@@ -199,11 +201,13 @@ class Tensor(Methods):
         return from_storage(stream.read(self.value), dtype, shape)
 
     def item(self) -> Any:
+        """The only element, as a Python number."""
         if self.size != 1:
             raise ShapeError(f"{self.type} is not one number. Index or reduce it first.")
         return self.numpy().item()
 
     def tolist(self) -> Any:
+        """The elements, as nested lists of Python numbers."""
         return self.numpy().tolist()
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:

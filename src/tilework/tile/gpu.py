@@ -37,18 +37,22 @@ class GpuTarget:
 
     @property
     def offload(self) -> str:
+        """The schedule value of the loops within a group."""
         return f"{self.value}_Offload"
 
     def register(self, registry: TileTargetRegistry) -> None:
+        """Make it the owner of both of its schedule values."""
         for value in (self.value, self.offload):
             registry.register_target(value, self)
 
     @property
     def implementation_type(self) -> ImplementationType:
+        """MATRIX if it has matrix instructions, and otherwise THREAD."""
         return ImplementationType.MATRIX if self.matrix_instructions else ImplementationType.THREAD
 
     @property
     def blocking(self) -> Blocking:
+        """Tiles that a group of `threads` shares."""
         lanes = Schedule(self.offload, level=Level.SUBGROUP, size=self.lane_width)
         return Blocking(
             Schedule(self.value),
@@ -67,16 +71,20 @@ class GpuTarget:
         )
 
     def classify(self, schedule: Schedule) -> AxisSchedule | None:
+        """The facts about a parallel loop, or None for a sequential one."""
         level, place = schedule.level, (schedule.spatial_axis, schedule.size)
         facts = AxisSchedule(level, self.space(level), True, *place, level is Level.GROUP)
         return facts if schedule.parallel else None
 
     def space(self, level: Level) -> Space:
+        """Where a tile goes if threads cooperate on it at `level`."""
         return {Level.DEVICE: Space.GLOBAL, Level.GROUP: Space.SHARED}.get(level, Space.REGISTER)
 
     def storage(self, space: Space) -> Storage:
+        """What holds a tile in this space."""
         on_chip = {Space.SHARED: Storage.SCRATCHPAD, Space.REGISTER: Storage.REGISTERS}
         return on_chip.get(space, Storage.HEAP)
 
     def supports_cooperative_staging(self, schedule: Schedule) -> bool:
+        """Whether the schedule offloads, so that its threads can split a copy."""
         return schedule.value == self.offload

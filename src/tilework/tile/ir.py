@@ -264,9 +264,11 @@ class Kernel:
     body: list[Statement]
 
     def statements(self) -> Iterator[Statement]:
+        """Every statement, nested ones too."""
         return walk([*self.prologue, *self.body])
 
     def axes(self) -> Axes:
+        """The grid's axes, and those of every index."""
         return merge_axes([self.grid, *((s.axis,) for s in self.statements() if type(s) is Index)])
 
     def block_groups(self) -> set[int]:

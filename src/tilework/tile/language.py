@@ -107,6 +107,7 @@ class Var:
 
     @property
     def value(self) -> Tile:
+        """What it holds at this point of the kernel."""
         variable = self._variable
         return Tile(current().record(ir.Read(variable.dtype, variable.axes, (), variable)))
 
@@ -175,6 +176,7 @@ def first(x: Tile, over: Tile) -> Tile:
 
 
 def last(x: Tile, over: Tile) -> Tile:
+    """The element at the end of the tile along `over`."""
     return _edge(x, over, is_last=True)
 
 
@@ -187,24 +189,29 @@ def _edge(x: Tile, over: Tile, is_last: bool) -> Tile:
 
 
 def sum(x: Tile, over: Tile) -> Tile:
+    """The sum along `over`."""
     return reduce("add", x, over)
 
 
 def max(x: Tile, over: Tile) -> Tile:
+    """The largest element along `over`."""
     return reduce("maximum", x, over)
 
 
 def min(x: Tile, over: Tile) -> Tile:
+    """The smallest element along `over`."""
     return reduce("minimum", x, over)
 
 
 def where(condition: Tile | bool, a: Operand, b: Operand) -> Tile:
+    """`a` where the condition holds, and `b` elsewhere."""
     dtype = common_type([a, b])
     operands = _condition(condition), astype(a, dtype), astype(b, dtype)
     return emit(ir.Apply, dtype, operands, "where")
 
 
 def bitcast(x: Tile, dtype: DType) -> Tile:
+    """The same bits, as another type of equal width."""
     return emit(ir.Apply, dtype, [x], "bitcast")
 
 
@@ -214,10 +221,12 @@ def lookup(table: tuple[float, ...], codes: Tile) -> Tile:
 
 
 def minimum(a: Operand, b: Operand) -> Tile:
+    """The lesser of the two, element by element."""
     return apply("minimum", a, b)
 
 
 def maximum(a: Operand, b: Operand) -> Tile:
+    """The greater of the two, element by element."""
     return apply("maximum", a, b)
 
 
@@ -227,6 +236,7 @@ def clamp(index: Operand, size: Operand) -> Tile:
 
 
 def abs(x: Tile) -> Tile:
+    """The magnitude of each element."""
     return builtins.abs(x)
 
 
@@ -236,12 +246,15 @@ def round(x: Tile) -> Tile:
 
 
 def sqrt(x: Tile) -> Tile:
+    """The square root, element by element."""
     return apply("sqrt", x)
 
 
 def exp(x: Tile) -> Tile:
+    """`e ** x`, element by element."""
     return apply("exp", x)
 
 
 def log(x: Tile) -> Tile:
+    """The natural logarithm, element by element."""
     return apply("log", x)

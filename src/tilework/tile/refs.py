@@ -29,9 +29,11 @@ class Ref:
         self.dtype = dtype
 
     def load(self, position: Position) -> Tile:
+        """The elements at a position, as indexing gives them."""
         raise TraceError("This tensor is an output, which the kernel cannot read.")
 
     def store(self, position: Position, value: Operand) -> None:
+        """Write the elements at a position, as assignment does."""
         raise TraceError("This tensor is an input, which the kernel cannot write.")
 
     def __getitem__(self, key: Key) -> Tile:
@@ -52,6 +54,7 @@ class Ref:
         return self[tuple(0 if size == 1 else i for i, size in own)]
 
     def reshape(self, shape: Shape) -> "Ref":
+        """A view of the same elements in another shape."""
         if shape == self.shape:
             return self
         return _MappedRef(self, shape, lambda at: reshape_position(at, shape, self.shape))
@@ -61,6 +64,7 @@ class Ref:
         return self.reshape((element_count(self.shape[:-1]), self.shape[-1]))
 
     def permute(self, axes: tuple[int, ...]) -> "Ref":
+        """A view with the axes in this order."""
         if axes == tuple(range(len(axes))):
             return self
         shape = tuple(self.shape[axis] for axis in axes)
@@ -81,6 +85,7 @@ class Ref:
         return _CheckedRef(self)
 
     def as_bytes(self) -> "Ref":
+        """The bytes of a tensor that lies in memory."""
         raise TraceError("This tensor is not in memory, so it has no bytes.")
 
     def _position(self, key: Key) -> Position:

@@ -27,6 +27,7 @@ class Buffer:
     packing: Packing | None = None
 
     def ref(self, parameter: ir.Parameter) -> Ref:
+        """The `Ref` through which a kernel reaches it as this parameter."""
         return memory_ref(parameter, self.shape, self.dtype, self.packing)
 
 
@@ -38,6 +39,7 @@ class Source:
 
     @property
     def name(self) -> str:
+        """The function's name."""
         return self.function.__name__
 
     def __call__(self, *refs: Any, **attributes: Any) -> None:

@@ -88,6 +88,7 @@ class DotInstruction:
 
     @property
     def panel(self) -> int:
+        """The columns of a block of results, and so of a panel of packed weights."""
         return self.lanes * self.block[1]
 
 
@@ -156,10 +157,12 @@ class TileTarget(Protocol):
         """The 32-bit lanes of a vector, or the threads of a subgroup."""
 
     @property
-    def implementation_type(self) -> ImplementationType: ...
+    def implementation_type(self) -> ImplementationType:
+        """Which emitter its copies and dots take."""
 
     @property
-    def blocking(self) -> Blocking: ...
+    def blocking(self) -> Blocking:
+        """How it likes its work cut up."""
 
     @property
     def dot_instructions(self) -> Sequence[DotInstruction]:
@@ -179,7 +182,8 @@ class TileTarget(Protocol):
     def space(self, level: Level) -> Space:
         """Where a tile goes if threads cooperate on it at `level`."""
 
-    def storage(self, space: Space) -> Storage: ...
+    def storage(self, space: Space) -> Storage:
+        """What holds a tile in this space."""
 
     def supports_cooperative_staging(self, schedule: Schedule) -> bool:
         """Whether the schedule offloads, so that its threads can split a copy."""
@@ -204,13 +208,16 @@ class TileTargetRegistry:
         self._targets.setdefault(value, target)
 
     def get(self, value: str) -> TileTarget | None:
+        """The target that owns a schedule value, if any does."""
         return self._targets.get(value)
 
     def implementation_type(self, value: str) -> ImplementationType:
+        """That of the value's target, or NONE if it has no target."""
         target = self.get(value)
         return ImplementationType.NONE if target is None else target.implementation_type
 
     def classify(self, schedule: Schedule) -> AxisSchedule | None:
+        """The facts about a parallel loop, or None for a sequential one."""
         target = self.get(schedule.value)
         if target is not None:
             return target.classify(schedule)
@@ -218,10 +225,12 @@ class TileTargetRegistry:
         return neutral if schedule.parallel else None
 
     def classify_level(self, schedule: Schedule) -> Level | None:
+        """The level at which a loop's threads share a scratchpad, if they do."""
         axis = self.classify(schedule)
         return axis.level if axis is not None and axis.has_scratchpad else None
 
     def drives_cooperative_copy(self, schedule: Schedule) -> bool:
+        """Whether the loop's threads are a group that can split a copy."""
         target = self.get(schedule.value)
         return (
             target is not None

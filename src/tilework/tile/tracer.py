@@ -77,9 +77,11 @@ class Tile(Operators):
 
     @property
     def dtype(self) -> DType:
+        """The element type."""
         return self.node.dtype
 
     def apply(self, name: str, *operands: Operand) -> "Tile":
+        """The elementwise operation `name` of the operands."""
         return apply(name, *operands)
 
     def __eq__(self, other: Any) -> "Tile":  # type: ignore[override]

@@ -31,14 +31,17 @@ class Example(NamedTuple):
 
     @classmethod
     def of(cls, tokens: Any, first_target: int = 1) -> "Example":
+        """A sequence whose tokens carry a loss from the position `first_target` on."""
         return cls(np.asarray(tokens, np.int32), np.arange(len(tokens)) >= max(first_target, 1))
 
     @property
     def inputs(self) -> int:
+        """How many tokens the model reads: all but the last."""
         return len(self.tokens) - 1
 
     @property
     def targets(self) -> int:
+        """How many tokens carry a loss."""
         return int(np.count_nonzero(self.is_target))
 
 

@@ -39,6 +39,8 @@ class Arguments(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Settings:
+    """The options of a fine-tuning run, named as `tilework finetune` names them."""
+
     lora: bool = False
     rank: int = 16
     # The adapter's product is scaled by alpha / rank. By default it is twice the rank.

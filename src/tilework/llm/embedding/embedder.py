@@ -28,13 +28,7 @@ CHUNK_TOKENS = 2048
 
 
 class Embedder:
-    """Made by `load_embedder`. Several threads may use it at once.
-
-    Attributes:
-        dimension: The length of each vector.
-        max_tokens: A text is truncated to this many tokens, the special ones included.
-        prompts: The checkpoint's prompts, by name.
-    """
+    """Made by `load_embedder`. Several threads may use it at once."""
 
     def __init__(self, pipeline: Pipeline, network: "Network") -> None:
         self._pipeline, self._network = pipeline, network
@@ -42,14 +36,17 @@ class Embedder:
 
     @property
     def dimension(self) -> int:
+        """The length of each vector."""
         return self._network.dimension
 
     @property
     def max_tokens(self) -> int:
+        """A text is truncated to this many tokens, the special ones included."""
         return self._tokenizer.max_tokens
 
     @property
     def prompts(self) -> dict[str, str]:
+        """The checkpoint's prompts, by name."""
         return self._pipeline.prompts
 
     def __repr__(self) -> str:

@@ -91,6 +91,7 @@ def bitcast(x: Tensor, dtype: DType, /) -> Tensor:
 def full(
     shape: Sizes, fill_value: Any, *, dtype: DType | None = None, device: DeviceLike = None
 ) -> Tensor:
+    """A tensor that holds `fill_value` everywhere, by default in that value's type."""
     if isinstance(fill_value, np.generic):
         fill_value, dtype = fill_value.item(), dtype or from_numpy_dtype(fill_value.dtype)
     if not isinstance(fill_value, int | float):
@@ -103,33 +104,40 @@ def full(
 
 
 def zeros(shape: Sizes, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+    """A tensor of zeros, FP32 by default."""
     return _create("zeros", shape, dtype or DType.FP32, device)
 
 
 def ones(shape: Sizes, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+    """A tensor of ones, FP32 by default."""
     return _create("ones", shape, dtype or DType.FP32, device)
 
 
 def empty(shape: Sizes, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+    """A tensor whose elements are unspecified, FP32 by default."""
     return _create("empty", shape, dtype or DType.FP32, device)
 
 
 def full_like(
     x: Tensor, /, fill_value: Number, *, dtype: DType | None = None, device: DeviceLike = None
 ) -> Tensor:
+    """`full`, with the shape and by default the type and device of `x`."""
     own = dtype_of(x)
     return full(x.shape, fill_value, dtype=dtype or own, device=device or x.device)
 
 
 def zeros_like(x: Tensor, /, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+    """`zeros`, with the shape and by default the type and device of `x`."""
     return _create_like("zeros", x, dtype, device)
 
 
 def ones_like(x: Tensor, /, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+    """`ones`, with the shape and by default the type and device of `x`."""
     return _create_like("ones", x, dtype, device)
 
 
 def empty_like(x: Tensor, /, *, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
+    """`empty`, with the shape and by default the type and device of `x`."""
     return _create_like("empty", x, dtype, device)
 
 

@@ -142,10 +142,12 @@ logical_xor = _logical("logical_xor")
 
 
 def logical_not(x: Operand, /) -> Tensor:
+    """Whether each element is zero."""
     return apply("logical_not", _truth(x))
 
 
 def pow(x1: Operand, x2: Operand, /) -> Tensor:
+    """`x1 ** x2`, element by element."""
     # The operator knows the exponents that have a cheaper form.
     return x1**x2 if isinstance(x1, Tensor) else apply("pow", x1, x2)
 
@@ -168,6 +170,7 @@ def round(x: Operand, /, decimals: int = 0) -> Tensor:
 
 
 def square(x: Operand, /) -> Tensor:
+    """`x * x`."""
     return multiply(x, x)
 
 
@@ -194,6 +197,7 @@ def clip(x: Tensor, /, min: Operand | None = None, max: Operand | None = None) -
 
 
 def positive(x: Tensor, /) -> Tensor:
+    """`+x`."""
     return expect_tensor(x).copy()
 
 
@@ -201,12 +205,15 @@ def positive(x: Tensor, /) -> Tensor:
 
 
 def real(x: Tensor, /) -> Tensor:
+    """The real part, which is `x`."""
     return positive(x)
 
 
 def conj(x: Tensor, /) -> Tensor:
+    """The complex conjugate, which is `x`."""
     return positive(x)
 
 
 def imag(x: Tensor, /) -> Tensor:
+    """The imaginary part, which is zero."""
     return zeros_like(x)

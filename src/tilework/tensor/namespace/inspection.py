@@ -41,4 +41,5 @@ class Info:
 
 
 def __array_namespace_info__() -> Info:
+    """The Array API's inspection object, which lists devices, types and capabilities."""
     return Info()

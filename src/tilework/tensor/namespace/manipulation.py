@@ -35,19 +35,23 @@ def reshape(x: Tensor, /, shape: Dim | Sequence[Dim], *, copy: bool | None = Non
 
 
 def permute_dims(x: Tensor, /, axes: Sequence[int]) -> Tensor:
+    """`x` with its axes in this order."""
     return expect_tensor(x).permute_dims(integers(axes, "axes"))
 
 
 def swap_dims(x: Tensor, axis1: int, axis2: int, /) -> Tensor:
+    """`x` with these two axes exchanged."""
     axes = resolve_axis(x, axis1), resolve_axis(x, axis2)
     return x.copy() if axes[0] == axes[1] else apply("swap_dims", x, axes=axes)
 
 
 def matrix_transpose(x: Tensor, /) -> Tensor:
+    """`x` with its last two axes exchanged."""
     return expect_tensor(x).mT
 
 
 def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
+    """`x` with the axes `source` at the places `destination`, and the others in their order."""
     sources, destinations = resolve_axes(x, source), resolve_axes(x, destination)
     if len(sources) != len(destinations):
         raise ShapeError(f"Cannot move axes {source} to {destination}. Give each one destination.")
@@ -58,14 +62,17 @@ def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence
 
 
 def broadcast_shapes(*shapes: Sequence[Dim]) -> Shape:
+    """The shape to which all of these broadcast."""
     return ir.broadcast_shapes((), *map(as_shape, shapes))
 
 
 def broadcast_to(x: Tensor, /, shape: Sequence[Dim]) -> Tensor:
+    """`x`, repeated along new leading axes and those of size 1."""
     return apply("broadcast_to", x, shape=as_shape(shape))
 
 
 def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
+    """Each tensor, broadcast to the shape that they have together."""
     shape = broadcast_shapes(*(expect_tensor(x).shape for x in arrays))
     return tuple(broadcast_to(x, shape) for x in arrays)
 
@@ -86,6 +93,7 @@ def squeeze(x: Tensor, /, axis: Axes = None) -> Tensor:
 
 
 def flip(x: Tensor, /, *, axis: Axes = None) -> Tensor:
+    """The elements in reverse order along `axis`, or along all axes."""
     return apply("flip", x, axes=resolve_axes(x, axis))
 
 
@@ -112,6 +120,7 @@ def stack(arrays: Sequence[Tensor], /, *, axis: int = 0) -> Tensor:
 
 
 def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """A tensor for each index along `axis`, without that axis."""
     axis = resolve_axis(x, axis)
     return tuple(along(x, axis, index) for index in range(len(moveaxis(x, axis, 0))))
 

@@ -109,6 +109,7 @@ class Generator:
         return self._draw("random", size, dtype=as_dtype(dtype))
 
     def standard_normal(self, size: Sizes | None = None, dtype: DType = FP32) -> Tensor:
+        """Normal numbers with a mean of 0 and a deviation of 1."""
         return self._draw("random", size, dtype=as_dtype(dtype), distribution="normal")
 
     def uniform(
@@ -131,12 +132,14 @@ class Generator:
         size: Sizes | None = None,
         dtype: DType = FP32,
     ) -> Tensor:
+        """Normal numbers with a mean of `loc` and a deviation of `scale`."""
         x = self.standard_normal(_shape(size, loc, scale), _wide(dtype))
         return (x * _scale(x, scale) + beside(x, loc, dtype_of(x))).astype(dtype)
 
     def exponential(
         self, scale: Operand = 1.0, size: Sizes | None = None, dtype: DType = FP32
     ) -> Tensor:
+        """Waiting times with a mean of `scale`."""
         share = self.random(_shape(size, scale), _wide(dtype))
         return (-log1p(-share) * _scale(share, scale)).astype(dtype)
 
@@ -174,6 +177,7 @@ class Generator:
         return sort(keys.astype(DType.INT64) & ~mask | arange(count, device=keys.device)) & mask
 
     def shuffle(self, x: Tensor, axis: int = 0) -> None:
+        """Put `x` in a random order along `axis`, in place."""
         x[...] = self.permutation(x, axis)
 
     def choice(
@@ -222,6 +226,7 @@ def get_state() -> Tensor:
 
 
 def set_state(state: Tensor) -> None:
+    """Put the global generator back where `get_state` found it."""
     if expect_tensor(state).type != ((2,), INT64):
         raise ArgumentError(f"{state.type} is not a random state. Give what `get_state` gave.")
     with _COUNTING:

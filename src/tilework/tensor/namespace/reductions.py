@@ -31,6 +31,7 @@ class ValuesAndIndices(NamedTuple):
 def sum(
     x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False
 ) -> Tensor:
+    """The sum, along `axis` or overall. That of integers has 64 bits by default."""
     x = _widen(x, dtype)
     return _reduce("any" if x.dtype is DType.BOOL else "sum", x, axis, keepdims)
 
@@ -38,11 +39,13 @@ def sum(
 def prod(
     x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False
 ) -> Tensor:
+    """The product, along `axis` or overall. That of integers has 64 bits by default."""
     x = _widen(x, dtype)
     return _reduce("all" if x.dtype is DType.BOOL else "prod", x, axis, keepdims)
 
 
 def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The arithmetic mean, along `axis` or overall. That of integers is FP32."""
     return _reduce("mean", x, axis, keepdims)
 
 
@@ -64,10 +67,12 @@ def std(
 
 
 def max(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The largest element, along `axis` or overall. NaN wins."""
     return _reduce("max", as_numbers(x), axis, keepdims).astype(dtype_of(x))
 
 
 def min(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """The smallest element, along `axis` or overall. NaN wins."""
     return _reduce("min", as_numbers(x), axis, keepdims).astype(dtype_of(x))
 
 
@@ -77,22 +82,27 @@ def max_abs(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tenso
 
 
 def all(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether no element is zero, along `axis` or overall."""
     return _reduce("all", x, axis, keepdims)
 
 
 def any(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Whether some element is not zero, along `axis` or overall."""
     return _reduce("any", x, axis, keepdims)
 
 
 def count_nonzero(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """How many elements are not zero, along `axis` or overall."""
     return sum(_widen(x, DType.BOOL), axis=axis, keepdims=keepdims)
 
 
 def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first largest element, along `axis` or in the flattened tensor."""
     return _search("argmax", x, axis, keepdims)[0]
 
 
 def argmin(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """The index of the first smallest element, along `axis` or in the flattened tensor."""
     return _search("argmin", x, axis, keepdims)[0]
 
 
@@ -120,6 +130,7 @@ def cumulative_sum(
     dtype: DType | None = None,
     include_initial: bool = False,
 ) -> Tensor:
+    """The sum so far, along `axis`. `include_initial` puts a 0 first."""
     x = _widen(x, dtype)
     name = "cumulative_max" if x.dtype is DType.BOOL else "cumulative_sum"
     return _scan(name, x, axis, 0 if include_initial else None)
@@ -133,16 +144,19 @@ def cumulative_prod(
     dtype: DType | None = None,
     include_initial: bool = False,
 ) -> Tensor:
+    """The product so far, along `axis`. `include_initial` puts a 1 first."""
     x = _widen(x, dtype)
     name = "cumulative_min" if x.dtype is DType.BOOL else "cumulative_prod"
     return _scan(name, x, axis, 1 if include_initial else None)
 
 
 def cumulative_max(x: Tensor, /, *, axis: int | None = None) -> Tensor:
+    """The largest element so far, along `axis`."""
     return _scan("cumulative_max", x, axis)
 
 
 def cumulative_min(x: Tensor, /, *, axis: int | None = None) -> Tensor:
+    """The smallest element so far, along `axis`."""
     return _scan("cumulative_min", x, axis)
 
 

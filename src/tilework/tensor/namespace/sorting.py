@@ -100,17 +100,20 @@ def unique_values(x: Tensor, /) -> Tensor:
 
 
 def unique_counts(x: Tensor, /) -> UniqueCounts:
+    """The sorted distinct values, and how often each occurs."""
     ordered = sort(reshape(x, -1))
     starts = flat_nonzero(_starts_run(ordered))
     return UniqueCounts(take(ordered, starts), _run_lengths(starts, x))
 
 
 def unique_inverse(x: Tensor, /) -> UniqueInverse:
+    """The sorted distinct values, and each element's index among them."""
     unique = unique_all(x)
     return UniqueInverse(unique.values, unique.inverse_indices)
 
 
 def unique_all(x: Tensor, /) -> UniqueAll:
+    """The sorted distinct values, their first places, each element's value's index, and counts."""
     flat = reshape(x, -1)
     order = argsort(flat)
     starts_run = _starts_run(take(flat, order))
