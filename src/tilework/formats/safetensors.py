@@ -14,7 +14,8 @@ import msgspec
 from tilework.dtypes import DType
 from tilework.errors import FormatError
 from tilework.formats.stored import StoredTensor
-from tilework.formats.text_files import REPAIR, replacing, unreadable
+from tilework.formats.text_files import REPAIR, unreadable
+from tilework.writing import replacing
 
 METADATA_KEY = "__metadata__"
 _LENGTH_BYTES, _LONGEST_HEADER = 8, 100_000_000

@@ -1,23 +1,17 @@
 """The small files of a checkpoint, read as editors on any system save them."""
 
-import errno
 import json
-import os
-import shutil
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import TypeVar
 
 import msgspec
 
-from tilework.errors import FileError, FormatError, NotFoundError, UnsupportedError
+from tilework.errors import FormatError, NotFoundError, UnsupportedError
 
 T = TypeVar("T")
 
 REPAIR = "Download or copy the file again."
-# The ending of a file that is still being written.
-PARTIAL = ".partial"
 
 
 def read_text(path: Path) -> str:
@@ -59,34 +53,5 @@ def refuse_settings(
             )
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A new file that takes the place and the permissions of `path` once it is on the disk."""
-    target = Path(os.path.realpath(path))
-    partial = target.parent / f".{os.urandom(8).hex()}{PARTIAL}"
-    try:
-        if target.exists() and not target.is_file():
-            raise OSError(0, "It is not an ordinary file")
-        try:
-            with partial.open("xb") as file:
-                if target.exists():
-                    shutil.copymode(target, partial)
-                yield file
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise unwritable(path, error) from error
-
-
 def unreadable(path: Path, error: OSError) -> NotFoundError:
     return NotFoundError(f"Cannot read {path}: {error.strerror}. {REPAIR}")
-
-
-def unwritable(path: Path, error: OSError) -> NotFoundError | FileError:
-    kind = NotFoundError if isinstance(error, FileNotFoundError) else FileError
-    is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    remedy = "Free some space, or use another disk" if is_full else "Name a place you may write to"
-    return kind(f"Cannot write {path}: {error.strerror}. {remedy}.")

@@ -26,6 +26,7 @@ from tilework.ir.values import (
     decode_hook,
     encode_hook,
 )
+from tilework.writing import replacing
 
 FORMAT_VERSION = 1
 _MAGIC = b"tilework graph\n"
@@ -108,26 +109,18 @@ class Graph(msgspec.Struct, frozen=True, dict=True):
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Readers of `path` see the whole of the old file or the whole of the new."""
-        target = Path(path).resolve()
-        if not target.parent.is_dir():
-            raise NotFoundError(f"There is no folder {target.parent}. Create it first.")
-        partial = target.with_name(f".{os.urandom(8).hex()}.partial")
-        try:
-            with partial.open("xb") as file:
-                file.write(self.to_bytes())
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(target)
-        finally:
-            partial.unlink(missing_ok=True)
+        with replacing(Path(path)) as file:
+            file.write(self.to_bytes())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Graph":
         """Read and validate what `save` wrote. No code from the file runs."""
-        if not Path(path).is_file():
+        if not os.path.isfile(path):
             raise NotFoundError(f"There is no file {path}. Give one that `Graph.save` wrote.")
         try:
             return Graph.from_bytes(Path(path).read_bytes())
+        except OSError as error:
+            raise NotFoundError(f"Cannot read {path}: {error.strerror}. Check its mode.") from error
         except FormatError as error:
             raise FormatError(f"{path}: {error}") from error
 

@@ -1,7 +1,6 @@
 """`quantize`: a model, calibrated more thoroughly than a load has time for, as a new folder."""
 
 import os
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,15 +10,17 @@ from typing import Any, TypeAlias
 
 from tilework.errors import ArgumentError, FileError, TileworkError
 from tilework.formats.checkpoint import CONFIG, WEIGHTS
-from tilework.formats.text_files import unwritable
 from tilework.llm.loading import check_progress, load, open_model
 from tilework.llm.modes import WEIGHT_MODES, parse_weights
 from tilework.llm.options import Progress, check_integer, read_defaults
 from tilework.runtime import default_device
+from tilework.writing import PARTIAL, staging, unwritable
 
 PathLike: TypeAlias = str | os.PathLike[str]
 
 CALIBRATION_TOKENS = 16384
+# Holds a finished model's files while they are moved, one at a time, into a folder that existed.
+_COMPLETE = ".complete"
 
 
 @dataclass(frozen=True)
@@ -122,27 +123,36 @@ def _new_folder(path: Path) -> Iterator[Path]:
     """A hidden folder, whose files go to `path` once they are complete."""
     # One that exists is filled and not replaced: it may be a mount, or the working directory.
     exists = os.path.lexists(path)
-    partial = (path if exists else path.parent) / f".{os.urandom(8).hex()}.partial"
     try:
-        if exists and (not path.is_dir() or any(path.iterdir())):
+        if os.path.isdir(path / _COMPLETE):
+            _move_in(path)
+        if exists and (not path.is_dir() or _is_used(path)):
             raise FileError(f"{path} already exists. Remove it, or name a new folder.")
-        partial.mkdir(parents=True)
-        yield partial
-        # Nothing loads a folder before it has its config.
-        files = sorted(partial.iterdir(), key=lambda file: file.name == CONFIG)
-        for file in files:
-            with file.open("r+b") as opened:
-                os.fsync(opened.fileno())
-        if not exists:
-            partial.rename(path)
-        elif list(path.iterdir()) != [partial]:
-            raise FileError(f"Cannot write {path}: it is no longer empty. Name a new folder.")
-        else:
-            for file in files:
-                file.rename(path / file.name)
+        with staging(path if exists else path.parent, path.name) as partial:
+            partial.mkdir(parents=True)
+            yield partial
+            for file in partial.iterdir():
+                with file.open("r+b") as opened:
+                    os.fsync(opened.fileno())
+            if not exists:
+                partial.rename(path)
+            elif _is_used(path):
+                raise FileError(f"Cannot write {path}: it is no longer empty. Name a new folder.")
+            else:
+                partial.rename(path / _COMPLETE)
+                _move_in(path)
     except TileworkError:
         raise
     except OSError as error:
         raise unwritable(path, error) from error
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
+
+
+def _is_used(folder: Path) -> bool:
+    return any(not entry.match(f".*{PARTIAL}") for entry in folder.iterdir())
+
+
+def _move_in(folder: Path) -> None:
+    """Nothing loads a folder before it has its config. If this is cut short, it may be repeated."""
+    for file in sorted((folder / _COMPLETE).iterdir(), key=lambda file: file.name == CONFIG):
+        file.rename(folder / file.name)
+    (folder / _COMPLETE).rmdir()

@@ -13,9 +13,10 @@ import tilework.tensor as tw
 from tilework.errors import FileError, FormatError
 from tilework.formats.adapters import ADAPTER_WEIGHTS
 from tilework.formats.checkpoint import WEIGHTS
-from tilework.formats.text_files import PARTIAL, parse_json, read_text, replacing, unwritable
+from tilework.formats.text_files import parse_json, read_text
 from tilework.tensor import Tensor
 from tilework.train.settings import Settings
+from tilework.writing import PARTIAL, replacing, unwritable
 
 T = TypeVar("T")
 

@@ -19,10 +19,10 @@ from tilework.formats.adapters import (
 )
 from tilework.formats.checkpoint import CONFIG, GENERATION_CONFIG, WEIGHTS, Checkpoint
 from tilework.formats.hub import shareable_name
-from tilework.formats.text_files import replacing, unwritable
 from tilework.models import LanguageModel, lora
 from tilework.models.sources import read_tensor
 from tilework.tensor import Tensor
+from tilework.writing import replacing, unwritable
 
 # transformers asks for it.
 _METADATA = {"format": "pt"}

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tilework.errors import FileError
-from tilework.formats.text_files import unwritable
+from tilework.writing import unwritable
 
 JOURNAL = ".journal"
 
