@@ -51,6 +51,7 @@ class Module:
                 setattr(cls, other, vars(cls)[name])
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
+        """What the module computes, which a subclass defines."""
         raise UnsupportedError(f"{type(self).__name__} cannot be called. Define its `__call__`.")
 
     forward = __call__
