@@ -179,7 +179,9 @@ def describe_module(prefix, path):
     yield f"## `{prefix}`"
     yield docstring(module)
     for name, value in names.items():
-        if is_class(value):
+        if is_class(value) and value.__name__ != name and value.__name__ in names:
+            others.append(f"`{name}`")
+        elif is_class(value):
             yield f"### `{prefix}.{name}`"
             yield from describe_class(name, value, [*filter(is_class, names.values())])
         elif inspect.isfunction(underlying(value)):

@@ -7,7 +7,10 @@ import typer
 from tilework.llm.modes import WEIGHT_MODES
 
 ModelName = Annotated[
-    str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A name on the Hugging Face hub, a folder, or a GGUF file."
+    ),
 ]
 Weights = Annotated[str, typer.Option(help=f"One of {', '.join(WEIGHT_MODES)}.")]
 DeviceName = Annotated[

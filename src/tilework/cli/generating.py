@@ -23,7 +23,7 @@ def _sampling(text: str, *names: str) -> Any:
 
 Threads = Annotated[int | None, _loading("By default, one for each usable core.")]
 Context = Annotated[int | None, _loading("The most tokens, prompt included.")]
-KvDtype = Annotated[str | None, _loading("The type of the KV cache.")]
+KvDtype = Annotated[str | None, _loading("Of the KV cache: fp32, fp16, bf16, int16 or int8.")]
 Draft = Annotated[str | None, _loading("A small model whose guesses speed this one up.")]
 Speculate = Annotated[bool, _loading("Check guessed tokens, which changes only the speed.")]
 

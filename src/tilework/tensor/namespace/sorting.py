@@ -53,7 +53,7 @@ class UniqueInverse(NamedTuple):
 
 
 def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
-    """Always stable."""
+    """The elements in order along `axis`. It is always stable, with NaN after every number."""
     ordered = apply("sort", as_numbers(x), axis=resolve_axis(x, axis), descending=bool(descending))
     return ordered.astype(dtype_of(x))
 
