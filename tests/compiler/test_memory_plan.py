@@ -1,5 +1,6 @@
 """Where tensors lie, which launches wait, and state that is updated in place."""
 
+import functools
 import random
 
 import numpy as np
@@ -10,6 +11,7 @@ from numpy.testing import assert_array_equal
 
 import tilework as tw
 from tilework import nn
+from tilework.compiler import vacancies
 
 SQUARE = (8, 8)
 X = np.arange(64, dtype=np.float32).reshape(SQUARE)
@@ -21,7 +23,7 @@ def test_a_chain_of_any_length_takes_turns_in_two_temporaries(plan):
             x = x @ x
         return x
 
-    assert plan(power, SQUARE).memory.temporaries == [[256], [256]]
+    assert plan(power, SQUARE).memory.temporaries == [(256,), (256,)]
 
 
 def test_a_residual_is_added_in_place_at_its_last_use(plan):
@@ -157,3 +159,20 @@ def test_an_activation_is_computed_again_rather_than_kept(plan):
         y = torch.nn.functional.gelu(y @ weight.T)
     for found, expected in zip(actual, torch.autograd.grad(y.sum(), leaves), strict=True):
         assert_close(found.numpy(), expected.numpy(), 64 * float(expected.abs().max()))
+
+
+def test_the_work_of_planning_grows_no_faster_than_the_graph(plan, monkeypatch):
+    def work(count):
+        def keep_all(x):
+            parts = [x]
+            for _ in range(count):
+                parts.append(parts[-1] @ x)
+            return functools.reduce(tw.matmul, parts[::-1])
+
+        calls = []
+        monkeypatch.setattr(vacancies, "_misfit", lambda *given: calls.append(0) or misfit(*given))
+        plan(keep_all, SQUARE)
+        return len(calls)
+
+    misfit = vacancies._misfit
+    assert 0 < work(200) < 12 * work(20)

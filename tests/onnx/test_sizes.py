@@ -238,3 +238,9 @@ def test_an_index_out_of_range_is_an_error():
     session = check(model, {"i": integers(-3, 2)})
     with pytest.raises(tw.IndexOutOfRangeError):
         session.run(None, {"i": integers(3)})
+
+
+def test_the_maximum_of_a_slice_that_turns_out_empty_is_the_least_value():
+    text = "(float[n] x) => (y) { tail = Slice(x, a, b) y = ReduceMax(tail) }"
+    model = parse(text, a=integers(5), b=integers(99))
+    check(model, {"x": floats(9)}, then=[{"x": floats(4)}])

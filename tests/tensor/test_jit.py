@@ -196,3 +196,23 @@ def test_a_registry_change_takes_effect():
 def test_a_copy_of_a_jitted_function_works():
     function, x = tw.jit(lambda x: x + 1, symbolic={0: {0: "n"}}), tw.asarray([1.0])
     assert function(x).item() == copy.deepcopy(function)(x).item() == 2
+
+
+@pytest.mark.parametrize(
+    ("function", "fits", "misfits"),
+    [
+        (lambda x: tw.argmax(x, axis=0), 1, 0),
+        (lambda x: tw.min(x[1:]), 2, 1),
+        (lambda x: tw.top_k(x, 3, axis=0)[0], 3, 2),
+        (lambda x: tw.pad(x, [(0, 3 - x.shape[0]), (0, 0)]), 3, 4),
+        (lambda x: tw.nn.avg_pool1d(x.T, 3), 3, 2),
+        (lambda x: tw.nn.interpolate(x.T[None], size=4), 1, 0),
+    ],
+)
+def test_a_symbolic_size_is_refused_where_the_same_fixed_one_is(function, fits, misfits):
+    general = tw.jit(function, symbolic={0: {0: "n"}})
+    for each in (function, general):
+        with pytest.raises(tw.ShapeError):
+            each(tw.asarray(X[:misfits]))
+    x = tw.asarray(X[:fits])
+    assert_array_equal(general(x), function(x))

@@ -10,7 +10,7 @@ from tilework.autodiff.rule import (
     unbroadcast,
     zeros,
 )
-from tilework.ir import Dim, Node, Shape, evaluate, is_nonnegative, symbols
+from tilework.ir import Dim, Node, Shape, estimated, is_nonnegative
 from tilework.ir.rules import replace_axis
 
 # Slices are put in the order that they have when every symbolic size is large.
@@ -85,7 +85,7 @@ def _joined(pieces: Sequence[Piece], shape: Shape) -> Node | None:
         if start != end:
             parts.append(zeros(first, replace_axis(shape, axis, start - end)))
 
-    for values, starts, _ in sorted(pieces, key=lambda piece: _estimate(piece.starts[axis])):
+    for values, starts, _ in sorted(pieces, key=lambda x: estimated(x.starts[axis], _LARGE)):
         if end != 0 and not is_nonnegative(starts[axis] - end):
             return None
         skip_to(starts[axis])
@@ -93,7 +93,3 @@ def _joined(pieces: Sequence[Piece], shape: Shape) -> Node | None:
         end = starts[axis] + values.shape[axis]
     skip_to(shape[axis])
     return first.apply("concat", *parts, axis=axis)
-
-
-def _estimate(size: Dim) -> int:
-    return evaluate(size, dict.fromkeys(symbols(size), _LARGE))

@@ -3,13 +3,11 @@
 from dataclasses import dataclass, field
 
 from tilework.dtypes import storage_bytes
-from tilework.ir import OperationIr, TensorIr, evaluate, symbols
+from tilework.ir import OperationIr, TensorIr, estimated
 from tilework.ops import Element, Kernel
 
 # In launches, how long a tensor must live for its memory to matter.
 LONG_WAIT = 24
-# What a length that is not yet known is taken for.
-_UNKNOWN_LENGTH = 512
 
 
 @dataclass(eq=False)
@@ -61,5 +59,4 @@ class Group:
 
 
 def estimated_bytes(x: TensorIr) -> int:
-    nbytes = storage_bytes(x.dtype, x.shape)
-    return evaluate(nbytes, dict.fromkeys(symbols(nbytes), _UNKNOWN_LENGTH))
+    return estimated(storage_bytes(x.dtype, x.shape))

@@ -1,24 +1,13 @@
 """Gives each tensor a buffer, and finds which launches may overlap."""
 
 from dataclasses import dataclass
+from itertools import count
 
 from tilework.compiler.groups import LONG_WAIT, Group
+from tilework.compiler.vacancies import LARGE_BYTES, Sizes, Vacancies, Vacancy, with_tenant
 from tilework.dtypes import DType, storage_bytes
 from tilework.errors import CompileError
-from tilework.ir import (
-    Custom,
-    Dim,
-    Graph,
-    OperationIr,
-    TensorIr,
-    TensorStatus,
-    assign_statuses,
-    is_nonnegative,
-)
-
-# A buffer of this size costs more than a wait does.
-_LARGE_BYTES = 1 << 22
-_MOST_WASTE = 4
+from tilework.ir import Custom, Dim, Graph, OperationIr, TensorIr, TensorStatus, assign_statuses
 
 
 @dataclass(frozen=True)
@@ -27,7 +16,7 @@ class MemoryPlan:
     slots: dict[int, int]
     buffers: list[TensorIr]
     # The sizes of the tensors that take turns in each temporary.
-    temporaries: list[list[Dim]]
+    temporaries: list[Sizes]
     # For each group, whether it must wait for the ones before it.
     waits: list[bool]
 
@@ -61,16 +50,15 @@ class _Planner:
         # Slots that have been read, written and vacated since the last launch that waits.
         self._read: set[int] = set()
         self._written: set[int] = set()
-        self._vacated: list[int] = []
-        self._free: list[int] = []
+        self._vacated = Vacancies()
+        self._free, self._turns = Vacancies(), count()
         self._last_reads = {x.id: place for place, group in enumerate(groups) for x in group.inputs}
 
     def launch(self, group: Group, op: OperationIr) -> None:
         slots, result = self.plan.slots, group.result
         dying = {x.id for x in op.inputs() if x.status is TensorStatus.READ_WRITE}
-        reusable = [
-            x.id for x in op.inputs() if x.id in dying & group.aligned and _is_alike(x, result)
-        ]
+        aligned = dying & group.aligned
+        reusable = [x.id for x in op.inputs() if x.id in aligned and _is_alike(x, result)]
         if group.updated:
             reusable = [group.updated.id] if group.updated.id in dying else []
             if (
@@ -83,14 +71,17 @@ class _Planner:
                 slots.setdefault(result.id, slots[id])
 
         read, target = {slots[x.id] for x in op.inputs() if x.id in slots}, slots.get(result.id)
-        waits = not self._written.isdisjoint(read) or target in self._read | self._written
+        waits = (
+            not self._written.isdisjoint(read) or target in self._read or target in self._written
+        )
         nbytes = storage_bytes(result.dtype, result.shape)
         stays = self._last_reads.get(result.id, 0) - len(self.plan.waits) >= LONG_WAIT
-        if target is None and isinstance(nbytes, int) and nbytes >= _LARGE_BYTES:
-            waits |= self._best(self._free + self._vacated, nbytes, stays) in self._vacated
+        if target is None and isinstance(nbytes, int) and nbytes >= LARGE_BYTES:
+            waits = waits or self._is_worth_a_wait(nbytes, stays)
         if waits:
-            self._free += self._vacated
-            self._read, self._written, self._vacated = set(), set(), []
+            for vacancy in self._vacated:
+                self._free.add(vacancy)
+            self._read, self._written, self._vacated = set(), set(), Vacancies()
         if target is None:
             target = slots[result.id] = self._take(nbytes, stays)
         elif self._tenants.get(target) not in (None, *reusable):
@@ -111,38 +102,22 @@ class _Planner:
                 and self._tenants.get(slot) == x.id
             ):
                 del self._tenants[slot]
-                if slot >= len(self.plan.buffers):
-                    self._vacated.append(slot)
+                if (temporary := slot - len(self.plan.buffers)) >= 0:
+                    sizes = self.plan.temporaries[temporary]
+                    self._vacated.add(Vacancy(slot, sizes, next(self._turns)))
 
-    def _best(self, slots: list[int], nbytes: Dim, stays: bool) -> int | None:
-        """Of the nearest in size, the one that was vacated last, and so may be in the cache."""
-        first, temporaries = len(self.plan.buffers), self.plan.temporaries
-        misfits = {slot: _misfit(temporaries[slot - first], nbytes, stays) for slot in slots[::-1]}
-        fitting = {slot: misfit for slot, misfit in misfits.items() if misfit is not None}
-        return min(fitting, key=fitting.__getitem__, default=None)
+    def _is_worth_a_wait(self, nbytes: int, stays: bool) -> bool:
+        """Whether the best temporary is one that a launch which may still be running uses."""
+        busy, free = self._vacated.best(nbytes, stays), self._free.best(nbytes, stays)
+        return busy is not None and (free is None or busy < free)
 
     def _take(self, nbytes: Dim, stays: bool) -> int:
         first, temporaries = len(self.plan.buffers), self.plan.temporaries
-        if (slot := self._best(self._free, nbytes, stays)) is None:
-            temporaries.append([nbytes])
+        if (vacancy := self._free.take(nbytes, stays)) is None:
+            temporaries.append((nbytes,))
             return first + len(temporaries) - 1
-        self._free.remove(slot)
-        if nbytes not in temporaries[slot - first]:
-            temporaries[slot - first].append(nbytes)
-        return slot
-
-
-def _misfit(sizes: list[Dim], nbytes: Dim, stays: bool) -> int | None:
-    """How ill a temporary that has held these sizes suits another, if it may serve at all."""
-    fixed = [size for size in sizes if isinstance(size, int)]
-    if fixed and isinstance(nbytes, int):
-        # A small tenant would keep the next large one out.
-        most = nbytes + nbytes // 8 if stays else max(_MOST_WASTE * nbytes, _LARGE_BYTES)
-        return None if max(fixed) > most else abs(max(fixed) - nbytes)
-    if nbytes in sizes:
-        return 0
-    is_comparable = any(is_nonnegative(n - nbytes) or is_nonnegative(nbytes - n) for n in sizes)
-    return _LARGE_BYTES if is_comparable else None
+        temporaries[vacancy.slot - first] = with_tenant(vacancy.sizes, nbytes)
+        return vacancy.slot
 
 
 def _is_alike(a: TensorIr, b: TensorIr) -> bool:

@@ -107,7 +107,7 @@ class Compilation:
         return Program(
             tuple(buffers),
             tuple(memory.slots[x.id] for x in self.graph.outputs),
-            tuple(map(tuple, memory.temporaries)),
+            tuple(memory.temporaries),
             tuple(names),
             tuple(self._scalars.values()),
             tuple(binaries),

@@ -26,12 +26,13 @@ def recompute_cheap_results(
     for key, group in schedule.items():
         for x in group.inputs:
             readers[x.id].append(key)
+    last_reads = {id: keys[-1] for id, keys in readers.items()}
     lasting = {x.id for x in (*graph.inputs, *graph.outputs)}
 
     def is_at_hand(x: TensorIr, when: tuple[int, int]) -> bool:
         if x.id in successors and made.get(successors[x.id], (0, 0)) < when:
             return False
-        return x.id in lasting or estimated_bytes(x) < _SMALL_BYTES or max(readers[x.id]) >= when
+        return x.id in lasting or estimated_bytes(x) < _SMALL_BYTES or last_reads[x.id] >= when
 
     saved = 0
     # Backwards, so that a copy is a late reader of what it comes from.
@@ -49,6 +50,7 @@ def recompute_cheap_results(
         schedule[first[0], place] = _renamed(group, result, copy)
         for x in group.inputs:
             readers[x.id].append((first[0], place))
+            last_reads[x.id] = max(last_reads[x.id], (first[0], place))
         saved += estimated_bytes(result)
     return [schedule[key] for key in sorted(schedule)] if saved >= _WORTHWHILE_BYTES else groups
 

@@ -8,9 +8,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from tilework.compiler.context import Context
-from tilework.compiler.groups import estimated_bytes
 from tilework.dtypes import DType
-from tilework.ir import Graph, TensorIr, plain_dtype
+from tilework.ir import Graph, TensorIr, element_count, estimated, plain_dtype
 from tilework.ops import Element
 
 _CHEAP = frozenset(
@@ -53,4 +52,4 @@ def cheap_to_repeat(graph: Graph, context: Context) -> set[int]:
 
 
 def _count(x: TensorIr) -> int:
-    return estimated_bytes(TensorIr(x.id, x.shape, DType.UINT8))
+    return estimated(element_count(x.shape))

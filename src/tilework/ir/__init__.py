@@ -7,6 +7,7 @@ from tilework.ir.dims import (
     Shape,
     ceil_div,
     element_count,
+    estimated,
     evaluate,
     exact_div,
     is_nonnegative,
@@ -32,7 +33,7 @@ from tilework.ir.operation import (
     OperationIr,
     make_operation,
 )
-from tilework.ir.rules import broadcast_shapes, normalize_axis, plain_dtype, slice_margins
+from tilework.ir.rules import broadcast_shapes, normalize_axis, plain_dtype
 from tilework.ir.table import OPERATIONS, Definition, Family, definition
 from tilework.ir.traced import (
     Traced,
@@ -98,6 +99,7 @@ __all__ = [
     "definition",
     "element_count",
     "encode_hook",
+    "estimated",
     "evaluate",
     "exact_div",
     "is_nonnegative",
@@ -110,7 +112,6 @@ __all__ = [
     "round_up",
     "saturates",
     "sizes_of",
-    "slice_margins",
     "symbol",
     "symbols",
     "tensor_type",

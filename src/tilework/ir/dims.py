@@ -126,6 +126,11 @@ def evaluate(dim: Dim, values: Mapping[str, T]) -> T | int:
     return result
 
 
+def estimated(dim: Dim, length: int = 512) -> int:
+    """`dim` if each length that is not yet known is taken for this one."""
+    return dim if isinstance(dim, int) else evaluate(dim, dict.fromkeys(symbols(dim), length))
+
+
 def element_count(shape: Iterable[Dim]) -> Dim:
     """The product of the shape's sizes."""
     count: Dim = 1

@@ -5,7 +5,8 @@ from collections.abc import Sized
 from typing import TypeAlias
 
 from tilework.errors import ArgumentError, ShapeError
-from tilework.ir.dims import Dim, Shape, exact_div, is_nonnegative
+from tilework.ir.conditions import falls_short
+from tilework.ir.dims import Dim, Shape, exact_div
 from tilework.ir.rules import expect_choice, expect_rank, expect_shape, plain_dtype, with_indices
 from tilework.ir.values import TensorType
 
@@ -75,7 +76,7 @@ def conv_transpose(
             x.shape[2:], map(span, window, dilation), stride, padding, output_padding, strict=True
         )
     )
-    if any(is_nonnegative(-size) for size in space):
+    if any(falls_short(size, 1) for size in space):
         raise ShapeError(f"the result would be {list(space)}, which is empty. Use less padding.")
     return TensorType((x.shape[0], weight.shape[1] * groups, *space), x.dtype)
 
@@ -117,7 +118,7 @@ def max_pool(
     """With `ceil_mode`, a last window may overhang the padding, if it starts before that."""
     _expect_windows(x, window, stride, padding, dilation)
     spans = tuple(map(span, window, dilation))
-    if any(is_nonnegative(max(p) - reach) for p, reach in zip(padding, spans, strict=True)):
+    if any(falls_short(reach, max(p) + 1) for p, reach in zip(padding, spans, strict=True)):
         raise ArgumentError("a window would hold only padding. Pad by less than its width.")
     if ceil_mode:
         padding = tuple(
@@ -223,7 +224,7 @@ def moments(x: TensorType) -> list[TensorType]:
 
 def _window_count(size: Dim, reach: Dim, step: int, widths: tuple[int, int]) -> Dim:
     padded = size + sum(widths)
-    if is_nonnegative(reach - padded - 1):
+    if falls_short(padded, reach):
         raise ShapeError(
             f"a window that spans {reach} does not fit in {padded}, so the result would be empty. "
             "Use a smaller window, or more padding."
@@ -256,14 +257,14 @@ def _expect_windows(
 
 def _expect_image(x: TensorType) -> None:
     expect_rank("x", x, 3, or_more=True)
-    if 0 in x.shape[2:]:
+    if any(falls_short(size, 1) for size in x.shape[2:]):
         raise ShapeError("x has an empty spatial axis. Only its batch or channels may be empty.")
 
 
 def _expect_at_least(least: int, x: TensorType, **settings: Shape) -> None:
     _expect_spatial(x, **settings)
     for name, setting in settings.items():
-        if any(not isinstance(n, Dim) or is_nonnegative(least - 1 - n) for n in setting):
+        if any(not isinstance(n, Dim) or falls_short(n, least) for n in setting):
             raise ArgumentError(
                 f"the {name} cannot be {list(setting)}. Use integers of {least} or more."
             )

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from tilework.dtypes import DType, ElementType, Quantized, promote
 from tilework.errors import ArgumentError, AxisError, DTypeError, ShapeError, SizeMismatchError
-from tilework.ir.dims import Dim, Shape, element_count, exact_div, is_nonnegative
+from tilework.ir.conditions import falls_short
+from tilework.ir.dims import Dim, Shape, element_count, exact_div
 from tilework.ir.values import TensorType
 
 Axes = tuple[int, ...]
@@ -264,7 +265,7 @@ def unfold(x: TensorType, *, axis: int, size: int, step: int) -> TensorType:
 
 
 def window_count(length: Dim, size: Dim, step: int) -> Dim:
-    if step < 1 or is_nonnegative(size - length - 1):
+    if step < 1 or falls_short(length, size):
         raise ShapeError(
             f"windows of {size} at a step of {step} do not fit in {length}. "
             "Use a positive step and a smaller window, or pad."
@@ -276,12 +277,12 @@ def slice_(x: TensorType, *, starts: Shape, steps: Axes, shape: Shape) -> Tensor
     """`result[i] = x[start + i * step]` along each axis."""
     if not len(starts) == len(steps) == len(shape) == len(x.shape):
         raise ShapeError(f"a slice needs a start, a step and a size for all {len(x.shape)} axes.")
-    if any(is_nonnegative(-1 - margin) for margin in slice_margins(x.shape, starts, steps, shape)):
+    if any(falls_short(margin, 0) for margin in _slice_margins(x.shape, starts, steps, shape)):
         raise ShapeError(f"{list(shape)} elements from {list(starts)} lie outside. Take fewer.")
     return TensorType(shape, x.dtype)
 
 
-def slice_margins(whole: Shape, starts: Shape, steps: Axes, shape: Shape) -> list[Dim]:
+def _slice_margins(whole: Shape, starts: Shape, steps: Axes, shape: Shape) -> list[Dim]:
     """Sizes of which none is negative if the slice lies inside its tensor."""
     margins = list(shape)
     for length, start, step, size in zip(whole, starts, steps, shape, strict=True):
@@ -310,7 +311,7 @@ def pad(x: TensorType, value: TensorType, *, before: Shape, after: Shape) -> Ten
     expect_shape("the value", value, ())
     if not len(before) == len(after) == len(x.shape):
         raise ShapeError(f"padding needs two widths for each of the {len(x.shape)} axes.")
-    if any(is_nonnegative(-1 - width) for width in (*before, *after)):
+    if any(falls_short(width, 0) for width in (*before, *after)):
         raise ShapeError("no width may be negative. Slice the tensor to crop it.")
     return TensorType(
         tuple(a + size + b for a, size, b in zip(before, x.shape, after, strict=True)), x.dtype
@@ -374,7 +375,7 @@ def truth_reduction(x: TensorType, *, axes: Axes, keepdims: bool = False) -> Ten
 
 
 def extremum(x: TensorType, *, axes: Axes, keepdims: bool = False) -> TensorType:
-    if any(x.shape[axis] == 0 for axis in axes):
+    if any(falls_short(x.shape[axis], 1) for axis in axes):
         raise ShapeError("an empty axis has no extreme element. Check for that first.")
     return reduction(x, axes=axes, keepdims=keepdims)
 
@@ -404,7 +405,7 @@ def argsort(x: TensorType, *, axis: int = -1, descending: bool = False) -> Tenso
 
 
 def top_k(x: TensorType, *, k: int, axis: int = -1, largest: bool = True) -> list[TensorType]:
-    if is_nonnegative(k - x.shape[axis] - 1):
+    if falls_short(x.shape[axis], k):
         raise ShapeError(f"cannot take {k} of {x.shape[axis]} elements. Lower `k`.")
     return with_indices(TensorType(replace_axis(x.shape, axis, k), x.dtype))
 

@@ -44,6 +44,8 @@ def _log_sum_exp(x: Tensor, *, axis: Axes, keepdims: bool) -> Tensor:
     return total if keepdims else tw.squeeze(total, axis)
 
 
+# An empty axis takes another course in these, so a symbolic one is guarded.
+_NEED_ELEMENTS = "ReduceMax", "ReduceMin", "ReduceLogSumExp"
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "ReduceSum": tw.sum,
     "ReduceProd": tw.prod,
@@ -68,6 +70,9 @@ def reduce(
     noop_with_empty_axes: int = 0,
 ) -> Tensor:
     axis = tuple(axes or (() if noop_with_empty_axes else range(x.ndim)))
+    if node.operator in _NEED_ELEMENTS:
+        shape = [0 if node.sizes.equal(size, 0) else size for size in x.shape]
+        x = tw.zeros(tuple(shape), dtype=dtype_of(x)) if 0 in shape else x
     return _REDUCTIONS[node.operator](x, axis=axis, keepdims=bool(keepdims)).astype(dtype_of(x))
 
 

@@ -1,5 +1,6 @@
 """A graph's Program with its constants in place, called on tensors."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,14 +11,20 @@ import msgspec
 
 from tilework.errors import OutOfMemoryError, ShapeError
 from tilework.ir import (
+    Custom,
     Dim,
+    Drop,
+    Expr,
     Graph,
     TensorType,
     bind_sizes,
+    estimated,
     evaluate,
     is_nonnegative,
-    slice_margins,
+    make_operation,
 )
+from tilework.ir.conditions import open_conditions
+from tilework.ir.generalization import sizes_of
 from tilework.runtime import Buffer, BufferSpec, Device, Program
 from tilework.tensor.lazy import stream
 from tilework.tensor.lazy.execution import Idle, compile_program, pack_constant, run_program
@@ -30,8 +37,6 @@ if TYPE_CHECKING:
 _MOST_SHAPES = 256
 # Temporaries of this size cost more to keep than a Program does to load again.
 _LARGE_BYTES = 1 << 25
-# What a length that is not yet known is taken for.
-_UNKNOWN_LENGTH = 512
 
 
 @dataclass
@@ -111,7 +116,10 @@ class Signature(msgspec.Struct, frozen=True, dict=True):
         sizes: dict[str, Any] = bind_sizes(self.inputs, types)
         for condition in self.conditions:
             if evaluate(condition, sizes) < 0:
-                raise ShapeError(f"The function needs {condition} >= 0, but was given {sizes}.")
+                raise ShapeError(
+                    f"The function needs {condition} >= 0, but was given {sizes}. "
+                    "Call it without symbols to see which operation cannot take that."
+                )
         outputs = [
             TensorType(tuple([evaluate(size, sizes) for size in x.shape]), x.dtype)
             for x in self.outputs
@@ -212,17 +220,16 @@ def buffers_of(tensors: Sequence[Tensor]) -> tuple[Device | None, list[Buffer]]:
 
 
 def _temporary_bytes(program: Program) -> int:
-    sizes = dict.fromkeys(program.symbols, _UNKNOWN_LENGTH)
-    return sum(max(evaluate(x, sizes) for x in tenants) for tenants in program.temporaries)
+    return sum(max(map(estimated, tenants)) for tenants in program.temporaries)
 
 
 def _size_conditions(graph: Graph) -> set[Dim]:
-    """What must not be negative for every size to be possible and every slice to lie inside."""
-    conditions: set[Dim] = set()
-    for op in graph.operations:
-        conditions.update(size for x in op.results for size in x.shape)
-        if op.name in ("slice", "slice_assign"):
-            whole, part = op.nodes()[:2]
-            starts, steps = op.attribute("starts"), op.attribute("steps")
-            conditions.update(slice_margins(whole.shape, starts, steps, part.shape))
-    return {condition for condition in conditions if not is_nonnegative(condition)}
+    """What must not be negative for every size to be possible and every rule to hold."""
+    symbolic = [op for op in graph.operations if any(isinstance(n, Expr) for n in sizes_of(op))]
+    uses = {(op.name, op.attributes, *(x.type for x in op.nodes())): op for op in symbolic}
+    sizes = {size for op in uses.values() for x in op.results for size in x.shape}
+    with open_conditions() as conditions:
+        for op in uses.values():
+            if not isinstance(op, Custom | Drop):
+                make_operation(op.name, op.operands, op.attributes, itertools.count())
+    return conditions | {size for size in sizes if not is_nonnegative(size)}
