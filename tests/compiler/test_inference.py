@@ -1,5 +1,6 @@
 """Networks with constant weights, against PyTorch in FP64."""
 
+import operator
 from collections import Counter
 
 import numpy as np
@@ -210,6 +211,33 @@ def test_a_scale_that_broadcasts_one_channel_to_many_is_not_folded():
 
     network = Network(spread, 1, 3, 8, 8)
     network.check(network.freeze())
+
+
+@pytest.mark.parametrize(("scaled", "spoiler"), [(operator.truediv, 0), (operator.mul, -np.inf)])
+def test_an_infinite_gain_gives_infinities_and_not_nan(scaled, spoiler):
+    def layers(F, x, weight):
+        return [scaled(F.conv2d(x, weight(4, 3, 3, 3)), weight(1, 4, 1, 1))]
+
+    network, x = Network(layers, 1, 3, 6, 6), normal(1, 3, 6, 6)
+    folded, (filters, scales) = network.freeze(), network.arrays
+    scales[0, 1] = spoiler
+    weights = [tw.asarray(filters), tw.asarray(scales)]
+    expected = scaled(functional.conv2d(*map(torch.tensor, (x, filters))), torch.tensor(scales))
+    assert expected[0, 1].isinf().all()
+    for frozen in (network.freeze(), folded.recipe.bind(weights, folded.device, None)):
+        np.testing.assert_allclose(frozen(tw.asarray(x))[0].numpy(), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("spoiler", [np.inf, np.nan, 1e30])
+@pytest.mark.parametrize(("name", "window"), [("linear", ()), ("conv2d", (3, 3))])
+def test_a_weight_that_int8_cannot_hold_is_an_error(name, window, spoiler):
+    def layers(F, x, weight):
+        return [getattr(F, name)(x, weight(16, 32, *window))]
+
+    network = Network(layers, 1, 32, *window)
+    network.arrays[0][5, 7] = spoiler
+    with pytest.raises(ArgumentError, match="NaN, infinity"):
+        network.freeze(precision="int8")
 
 
 def test_an_outlier_does_not_coarsen_a_residual_stream():

@@ -10,7 +10,7 @@ from tilework.compiler.entry import (
 )
 from tilework.compiler.explain import Choice, Explanation, KernelReport, explain
 from tilework.compiler.pipeline import Compilation, kernel_program
-from tilework.compiler.setup import run_setup
+from tilework.compiler.setup import are_finite, run_setup
 
 __all__ = [
     "Choice",
@@ -18,6 +18,7 @@ __all__ = [
     "Context",
     "Explanation",
     "KernelReport",
+    "are_finite",
     "compilation_count",
     "compile_graph",
     "compile_network",

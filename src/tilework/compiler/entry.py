@@ -48,24 +48,25 @@ def compile_graph(
 
 
 def compile_network(
-    graph: Graph, argument_count: int, device: Device, precision: Precision
-) -> tuple[Program, Graph]:
+    graph: Graph, argument_count: int, device: Device, precision: Precision, folds: bool
+) -> tuple[Program, Graph, Graph]:
     """For a graph whose scalars and last inputs never change.
 
-    The Program takes the arguments, and then what `run_setup` makes of the graph beside it.
+    The Program takes the arguments, and then what `run_setup` makes of the first graph. The
+    second gives the gains that it `folds` into filters, for `are_finite`.
     """
     context = Context(device, precision, INFERENCE_VARIANT)
 
     def build() -> bytes:
-        setup, main = specialize(graph, argument_count, context)
+        setup, gains, main = specialize(graph, argument_count, context, folds)
         constants = frozenset(range(argument_count, len(main.inputs)))
         program = _compile(main, constants, context, is_simple=True)
-        return msgspec.msgpack.encode((program, setup), enc_hook=encode_hook)
+        return msgspec.msgpack.encode((program, setup, gains), enc_hook=encode_hook)
 
     scalars = msgspec.msgpack.encode(graph.scalars, enc_hook=encode_hook)
-    parts = graph.relative().to_bytes(), scalars, argument_count, precision.value
+    parts = graph.relative().to_bytes(), scalars, argument_count, precision.value, folds
     data = _get_or_compile(_key((*parts, registry_fingerprint()), device), build)
-    return msgspec.msgpack.decode(data, type=tuple[Program, Graph], dec_hook=decode_hook)
+    return msgspec.msgpack.decode(data, type=tuple[Program, Graph, Graph], dec_hook=decode_hook)
 
 
 def compile_source(source: bytes, device: Device) -> Program:

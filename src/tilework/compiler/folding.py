@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tilework.compiler.context import Context
 from tilework.compiler.simplify import Operands, rewrite
-from tilework.dtypes import Quantized
+from tilework.dtypes import DType, Quantized
 from tilework.ir import (
     Expr,
     Graph,
@@ -79,11 +79,16 @@ class _Filter(NamedTuple):
 
 
 def fold_into_convolutions(graph: Graph, argument_count: int) -> Graph:
-    """Constant scales and shifts of channels, such as batch norm's, go into weight and bias."""
+    """Constant scales and shifts of channels, such as batch norm's, go into weight and bias.
+
+    The result has a further output for each scale, which is its gain. It is right only if those
+    are finite, as infinite weights of both signs would sum to NaN.
+    """
     constants = constant_ids(graph, argument_count)
     uses = Counter(x.id for x in graph.outputs)
     uses.update(x.id for op in graph.operations for x in op.inputs())
     filters: dict[int, _Filter] = {}
+    gains: list[Node] = []
 
     def is_per_channel(x: TensorIr, image: TensorIr) -> bool:
         channels = (1, image.shape[1], *[1] * (len(image.shape) - 2))
@@ -104,10 +109,12 @@ def fold_into_convolutions(graph: Graph, argument_count: int) -> Graph:
                     break
                 operand = nodes[1 - side].reshape(other.shape[1 - len(result.shape) :])
                 filters[result.id] = filters[image.id].then(op.name, operand)
+                if op.name in ("multiply", "divide"):
+                    gains.append(builder.apply(op.name, 1.0, operand.astype(DType.FP32)))
                 return [filters[result.id].result()]
         return builder.copy(op, operands)
 
-    return rewrite(graph, rule)
+    return rewrite(graph, rule, lambda outputs: outputs + gains)
 
 
 def split_setup(graph: Graph, argument_count: int, context: Context) -> tuple[Graph, Graph]:

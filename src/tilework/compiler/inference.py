@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from msgspec.structs import replace
+
 from tilework.compiler.context import Context
 from tilework.compiler.folding import (
     constant_ids,
@@ -20,15 +22,21 @@ from tilework.ops import Element, Kernel, Precision
 _OPENED = "batch_norm", "conv_transpose1d", "conv_transpose2d", "conv_transpose3d"
 
 
-def specialize(graph: Graph, argument_count: int, context: Context) -> tuple[Graph, Graph]:
-    """The graph that runs once on the weights, and the simplified one that runs on each call."""
-    graph = arrange_images(graph, context)
-    graph = fold_into_convolutions(decompose(graph, context, _OPENED), argument_count)
+def specialize(
+    graph: Graph, argument_count: int, context: Context, folds: bool
+) -> tuple[Graph, Graph, Graph]:
+    """Graphs from the weights to constants and to gains, and the one that runs on each call."""
+    count = len(graph.outputs)
+    graph = decompose(arrange_images(graph, context), context, _OPENED)
+    graph = fold_into_convolutions(graph, argument_count) if folds else graph
     graph = carry_channels_last(graph, constant_ids(graph, argument_count))
     graph = _merge_permutations(simplify(fix_products(graph, argument_count), context))
     if context.precision is not Precision.ACCURACY:
         graph = _store_narrowed_only(graph, context)
-    return split_setup(graph, argument_count, context)
+    setup, main = split_setup(
+        replace(graph, outputs=graph.outputs[:count]), argument_count, context
+    )
+    return setup, replace(setup, outputs=graph.outputs[count:]), main
 
 
 def _merge_permutations(graph: Graph) -> Graph:

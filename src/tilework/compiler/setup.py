@@ -4,10 +4,16 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from tilework.compiler.entry import compile_graph, pack
+from tilework.compiler.groups import estimated_bytes
+from tilework.dtypes import Quantized
+from tilework.errors import ArgumentError
 from tilework.ir import Dim, Graph, OperationIr, TensorIr, evaluate
 from tilework.ir.generalization import generalize, outline_of, sizes_of
 from tilework.runtime import Buffer, BufferSpec, Device
+from tilework.runtime.scales import has_finite_scales
 
 # Networks that make the same constant from the same weights hold one copy between them.
 _shared = WeakValueDictionary[Hashable, Buffer]()
@@ -39,11 +45,32 @@ def run_setup(
     constants = {key: buffer for key in keys if (buffer := _shared.get(key)) is not None}
     missing = {i: part for i, part in enumerate(parts) if keys[i] not in constants}
     for i, buffer in _compute(missing, sources, device):
+        _check_quantized(parts[i], buffer)
         packed = buffer if specs[i].packing is None else pack(buffer, specs[i], device)
         constants[keys[i]] = packed
         if specs[i].packing or parts[i].operations:
             _shared[keys[i]] = packed
     return [constants[key] for key in keys]
+
+
+def are_finite(graph: Graph, weights: Sequence[Buffer], device: Device) -> bool:
+    """Whether each of the graph's outputs, which are FP32, is."""
+    sources = {x.id: buffer for x, buffer in zip(graph.inputs, weights, strict=True)}
+    return all(
+        np.isfinite(buffer.read(estimated_bytes(graph.outputs[i])).view(np.float32)).all()
+        for i, buffer in _compute(dict(enumerate(_parts(graph))), sources, device)
+    )
+
+
+def _check_quantized(part: Graph, buffer: Buffer) -> None:
+    x = part.outputs[0]
+    if not (part.operations and isinstance(x.dtype, Quantized)):
+        return
+    if not has_finite_scales(buffer, x.dtype, x.shape):
+        raise ArgumentError(
+            f"Cannot quantize a weight to {x.type}: it holds NaN, infinity, or a value too large "
+            'for the scales. Replace those values, or use precision="bf16".'
+        )
 
 
 def _parts(graph: Graph) -> Iterator[Graph]:

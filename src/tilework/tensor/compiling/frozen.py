@@ -59,16 +59,12 @@ class Frozen:
         threads: int | None = None,
     ) -> "Frozen":
         """Trace `function(inputs, weights)`. The tensors that it captures are weights too."""
-        from tilework.compiler import compile_network
-        from tilework.ops import Precision
-
-        device, policy = get_device(device), Precision(_PRECISIONS[check_precision(precision)])
+        device, precision = get_device(device), check_precision(precision)
         specs, call = trees.flatten(([*inputs], [x.type for x in weights], {}), TensorSpec)
         with default_device(device):
             graph, captured = Trace(function, specs, call).to_graph({})
-        program, setup = compile_network(with_definitions(graph), len(inputs), device, policy)
-        header = _Header(program, Signature.of(graph, len(inputs)))
-        return Recipe(header, graph, setup, captured).bind(weights, device, threads)
+        recipe = Recipe.compile(graph, len(inputs), captured, device, precision)
+        return recipe.bind(weights, device, threads)
 
     def __call__(self, *arguments: Tensor) -> list[Tensor]:
         sizes, types = self._header.signature.fit(tuple([x.type for x in arguments]))
@@ -110,10 +106,30 @@ class Recipe(msgspec.Struct, frozen=True):
     header: _Header
     graph: Graph
     setup: Graph
+    gains: Graph
     captured: list[Value]
+    precision: str
+
+    @classmethod
+    def compile(
+        cls,
+        graph: Graph,
+        argument_count: int,
+        captured: list[Value],
+        device: Device,
+        precision: str,
+        folds: bool = True,
+    ) -> "Recipe":
+        from tilework.compiler import compile_network
+        from tilework.ops import Precision
+
+        defined, policy = with_definitions(graph), Precision(_PRECISIONS[precision])
+        program, setup, gains = compile_network(defined, argument_count, device, policy, folds)
+        header = _Header(program, Signature.of(graph, argument_count))
+        return cls(header, graph, setup, gains, captured, precision)
 
     def bind(self, weights: Sequence[Tensor], device: Device, threads: int | None) -> Frozen:
-        from tilework.compiler import run_setup
+        from tilework.compiler import are_finite, run_setup
 
         values = [*(x.value for x in weights), *self.captured]
         stream.flush(values)
@@ -122,8 +138,11 @@ class Recipe(msgspec.Struct, frozen=True):
             (weakref.ref(value), buffer if value.device is device else copy_buffer(buffer, device))
             for value, buffer in zip(values, buffers, strict=True)
         ]
-        specs = self.header.program.buffers[len(self.header.signature.inputs) :]
-        constants = run_setup(self.setup, sources, specs, device)
+        count = len(self.header.signature.inputs)
+        if not are_finite(self.gains, [buffer for _, buffer in sources], device):
+            plain = self.compile(self.graph, count, self.captured, device, self.precision, False)
+            return plain.bind(weights, device, threads)
+        constants = run_setup(self.setup, sources, self.header.program.buffers[count:], device)
         used = set(map(id, constants))
         owners = [value for value in values if id(value.buffer) in used]
         return Frozen(self.header, constants, device, threads, self, owners)

@@ -6,7 +6,7 @@ from tilework import dtypes
 from tilework.dtypes import BlockFormat, DType, Quantized
 from tilework.errors import ArgumentError, DTypeError, TileworkError
 from tilework.ir import normalize_axis
-from tilework.runtime import HostBuffer
+from tilework.runtime.scales import has_finite_scales
 from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
 __all__ = ["dequantize", "quantize"]
@@ -46,7 +46,7 @@ def quantize(
     """
     dtype = _along(_choose_format(format, granularity), axis, expect_tensor(x).ndim)
     result = apply("quantize", x, dtype=dtype)
-    if result.device is not None and not _is_finite(result, dtype):
+    if result.device is not None and not has_finite_scales(result.buffer, dtype, x.shape):
         raise ArgumentError(
             f"Cannot quantize to {dtype.format.name}: the tensor holds NaN, infinity, or a value "
             "too large for the format's scales. Replace those values, or keep the tensor as floats."
@@ -100,11 +100,3 @@ def _along(format: BlockFormat, axis: int | None, rank: int) -> Quantized:
     if axis is None:
         axis = 0 if format.granularity == "channel" else -1
     return Quantized(format, normalize_axis(axis, rank) - rank)
-
-
-def _is_finite(x: Tensor, dtype: Quantized) -> bool:
-    buffer = x.buffer
-    nbytes = dtype.scale_bytes(x.shape) if dtype.format.outer else x.nbytes
-    assert isinstance(nbytes, int)
-    data = buffer.array[:nbytes] if isinstance(buffer, HostBuffer) else buffer.read(nbytes)
-    return dtypes.is_finite(data, dtype.format)
