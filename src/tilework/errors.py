@@ -90,5 +90,9 @@ class NumericalError(TileworkError, ArithmeticError):
     """A result is NaN or infinite where a number is needed."""
 
 
+class RetraceWarning(UserWarning):
+    """A jitted function has to be traced at every call."""
+
+
 class LostWriteWarning(UserWarning):
     """A write went to a tensor that nothing can read afterwards."""

@@ -80,6 +80,20 @@ def test_state_that_python_reads_is_never_stale():
     assert [(scaled(x).item(), reader(x).item()) for _ in range(3)] == [(1, 1), (2, 2), (3, 3)]
 
 
+def test_a_function_that_rebinds_its_state_is_right_and_says_that_it_is_slow():
+    state = {"w": tw.zeros(3)}
+
+    @tw.jit
+    def step(x):
+        state["w"] = state["w"] + x
+
+    with pytest.warns(tw.RetraceWarning, match="w -= g") as caught:
+        for _ in range(9):
+            step(tw.ones(3))
+    assert [warning.filename for warning in caught] == [__file__]
+    assert state["w"].tolist() == [9, 9, 9]
+
+
 def test_state_may_be_transposed_swapped_and_returned_as_it_was():
     a, b = tw.asarray([[1, 2], [3, 4]]), tw.asarray([[0, 0], [0, 0]])
 

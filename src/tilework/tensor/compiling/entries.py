@@ -1,12 +1,13 @@
 """One trace of a jitted function: its Program, when that is valid, and what a call changes."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from tilework.errors import CompileError, TraceError
+from tilework.errors import CompileError, RetraceWarning, TraceError
 from tilework.runtime import Buffer, Device, default_device, get_device
 from tilework.runtime.locks import ForkSafeLock
 from tilework.tensor import trees
@@ -22,6 +23,8 @@ from tilework.tensor.tracing import Trace
 
 # Each repeats the passes over the graph.
 _MOST_RETRIES = 8
+# State that is made at the first call costs a trace or two, which is no cause for a warning.
+_MOST_WASTED_TRACES = 4
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,6 +101,7 @@ class Tracer:
     def __init__(self, donate: Mapping[int, int], options: Options) -> None:
         self._donate, self._options = donate, options
         self._history = state.History()
+        self._wasted = 0
         # Held while state is updated, and during a trace, in which state has no data.
         self.lock = ForkSafeLock()
 
@@ -136,12 +140,15 @@ class Tracer:
         entry, sources = self._compile(trace, owners, written, made, device)
 
         self._history.add(x for x, value in before.items() if value in sources)
-        # A tensor that the search has missed could change without the guard's noticing.
-        is_hidden = any(x.handles for x in sources.difference(before.values()))
-        has_moved = frozenset(map(id, after)) != reachable
-        if is_hidden or has_moved or not journal.read.isdisjoint(map(before.get, written)):
-            guard = NEVER
+        if frozenset(map(id, after)) != reachable:
+            guard = self._waste("it rebinds or stores a tensor. Write `w -= g` for `w = w - g`")
+        elif not journal.read.isdisjoint(map(before.get, written)):
+            guard = self._waste("Python reads state that it writes. Use `where`, or read it later")
+        elif any(x.handles for x in sources.difference(before.values())):
+            # The search has missed it, so it could change without the guard's noticing.
+            guard = self._waste("it uses a tensor that cannot be watched. Pass that as an argument")
         else:
+            self._wasted = 0
             measures: list[Callable[[], object]] = [registry_fingerprint]
             if changing:
                 measures.append(partial(_types, changing))
@@ -158,6 +165,14 @@ class Tracer:
             overwritten=frozenset(map(id, written)),
             is_plain=trace.structure is None and not has_state,
         )
+
+    def _waste(self, cause: str) -> Guard:
+        """The guard of a trace that serves only this call."""
+        self._wasted += 1
+        if self._wasted == _MOST_WASTED_TRACES:
+            message = f"This function is traced at every call, which is slow, because {cause}."
+            warnings.warn(message, RetraceWarning, stacklevel=4)
+        return NEVER
 
     def _compile(
         self,
