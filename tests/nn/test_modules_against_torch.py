@@ -23,6 +23,8 @@ LAYERS = [
     layer("BatchNorm1d", ROWS, 8, momentum=None),
     layer("BatchNorm2d", IMAGE, 4, momentum=0.3),
     layer("BatchNorm3d", (*IMAGE, 2), 4, affine=False, track_running_stats=False),
+    layer("InstanceNorm1d", ROWS, 5),
+    layer("InstanceNorm2d", IMAGE, 4, momentum=0.3, affine=True, track_running_stats=True),
     layer("LayerNorm", IMAGE, (6, 5), bias=False),
     layer("RMSNorm", ROWS, 8),
     layer("GroupNorm", IMAGE, 2, 4),
@@ -109,6 +111,26 @@ def test_initializers_draw_from_pytorchs_distributions():
         ours = getattr(nn.init, name)(tw.zeros((200, 100, 5)), *arguments)
         theirs = getattr(torch.nn.init, name)(torch.zeros(200, 100, 5), *arguments)
         assert_same_distribution(ours, theirs)
+
+
+@pytest.mark.parametrize("shape", [(9, 4), (3, 2, 4)])
+def test_orthogonal_weights_are_so_along_their_shorter_side(shape):
+    tw.manual_seed(0)
+    x = tw.zeros(shape)
+    assert nn.init.orthogonal_(x, 2.0) is x and (x.shape, x.dtype) == (shape, tw.float32)
+    assert_allclose(np.linalg.svd(x.numpy().reshape(shape[0], -1))[1], 2, rtol=1e-6)
+
+
+def test_one_hot_matches_and_refuses_an_id_outside_the_classes():
+    ids = np.array([[0, 3], [2, 2]])
+    for function, count in ((nn.one_hot, -1), (tw.jit(nn.one_hot), 6)):
+        expected = torch.nn.functional.one_hot(torch.tensor(ids), count).numpy()
+        np.testing.assert_array_equal(
+            function(tw.asarray(ids), count).numpy(), expected, strict=True
+        )
+    for stray in (-1, 6):
+        with pytest.raises(tw.IndexOutOfRangeError):
+            nn.one_hot(tw.asarray([[0, stray], [1, 1]]), 6).numpy()
 
 
 def test_activations_and_their_gradients_match_at_the_corners():

@@ -34,6 +34,7 @@ from tilework.nn.functions import (
     gelu,
     linear,
     log_softmax,
+    one_hot,
     paged_attention,
     ragged_attention,
     relu,
@@ -55,6 +56,9 @@ from tilework.nn.layers import (
     ConvTranspose3d,
     Embedding,
     GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    InstanceNorm3d,
     LayerNorm,
     Linear,
     PReLU,
@@ -73,7 +77,7 @@ from tilework.nn.losses import (
 )
 from tilework.nn.module import Module, Parameter, parameter
 from tilework.nn.multihead import MultiheadAttention
-from tilework.nn.norms import batch_norm, group_norm, layer_norm, rms_norm
+from tilework.nn.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 from tilework.nn.output_layer import linear_cross_entropy
 from tilework.nn.pooling import (
     adaptive_avg_pool1d,
@@ -173,6 +177,9 @@ __all__ = [
     "Hardtanh",
     "HuberLoss",
     "Identity",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "InstanceNorm3d",
     "KLDivLoss",
     "L1Loss",
     "LSTMCell",
@@ -242,6 +249,7 @@ __all__ = [
     "hardtanh",
     "huber_loss",
     "init",
+    "instance_norm",
     "interpolate",
     "kl_div",
     "l1_loss",
@@ -259,6 +267,7 @@ __all__ = [
     "mse_loss",
     "nll_loss",
     "normalize",
+    "one_hot",
     "paged_attention",
     "parameter",
     "penalize",

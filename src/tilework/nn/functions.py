@@ -5,7 +5,9 @@ import math
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError
 from tilework.ir import Dim, exact_div, plain_dtype
-from tilework.tensor.tensor import Tensor, apply
+from tilework.ir.rules import expect_integers
+from tilework.tensor.namespace.arguments import integer
+from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
 
 def linear(
@@ -19,6 +21,20 @@ def linear(
 def embedding(table: Tensor, ids: Tensor, *, dtype: DType | None = None) -> Tensor:
     """The rows table[ids], as `dtype` or else the table's. A quantized table gives FP32."""
     return apply("embedding", table, ids, dtype=dtype)
+
+
+def one_hot(ids: Tensor, num_classes: int = -1) -> Tensor:
+    """INT64 of shape [*ids.shape, num_classes]. An id outside the classes is an `IndexError`.
+
+    By default the largest id is the last class, which a trace cannot know.
+    """
+    expect_integers("the ids", expect_tensor(ids).type)
+    count = int(ids.max()) + 1 if integer(num_classes, "num_classes") == -1 else num_classes
+    classes = apply("arange", shape=(count,), dtype=DType.INT64, device=ids.device)
+    # Looking the ids up is what checks them. A negative one must not count from the end.
+    wide = ids.astype(DType.INT64)
+    checked = apply("take", classes, apply("where", wide < 0, count, wide), axis=0)
+    return (checked[..., None] == classes).astype(DType.INT64)
 
 
 def softmax(x: Tensor, axis: int = -1) -> Tensor:

@@ -6,6 +6,8 @@ Nothing is computed until it is needed, so weights that a checkpoint replaces co
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 import tilework.tensor as tw
 from tilework.errors import ArgumentError, ShapeError
 from tilework.ir import evaluate, plain_dtype
@@ -81,6 +83,23 @@ def kaiming_normal_(
 ) -> Tensor:
     """Draw normally, with a deviation of `gain / sqrt(fan)`."""
     return normal_(x, std=calculate_gain(nonlinearity, a) / math.sqrt(_fan(x, mode)))
+
+
+def orthogonal_(x: Tensor, gain: float = 1.0) -> Tensor:
+    """As a matrix whose rows are its first axis, the fewer of its rows and columns are orthonormal.
+
+    This one is computed at once, on the host.
+    """
+    inputs, dtype = fans(x)[0], plain_dtype(x.dtype)
+    if x.size == 0:
+        return x
+    normal = tw.random.standard_normal((x.shape[0], inputs)).numpy().astype(np.float64)
+    is_wide = len(normal) < inputs
+    q, r = np.linalg.qr(normal.T if is_wide else normal)
+    # Without this, some signs would be likelier than others.
+    q *= np.copysign(1, np.diagonal(r)) * gain
+    x.rebind(tw.asarray(q.T if is_wide else q, dtype=dtype, device=x.device).reshape(x.shape))
+    return x
 
 
 def calculate_gain(nonlinearity: str, param: float = 0.01) -> float:

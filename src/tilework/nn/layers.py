@@ -138,9 +138,7 @@ class _ConvTranspose(Module):
         return spread(x, self.weight, self.bias, *settings)
 
 
-class _BatchNorm(Module):
-    """With `momentum=None`, the running statistics are the plain mean over all batches."""
-
+class _ChannelNorm(Module):
     ranks: ClassVar[tuple[int, ...]]
 
     def __init__(
@@ -160,10 +158,17 @@ class _BatchNorm(Module):
         self.num_batches_tracked = self.register_buffer("num_batches_tracked", count)
         declare(self.buffers())
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def _expect_rank(self, x: Tensor) -> None:
         if expect_tensor(x).ndim not in self.ranks:
             ranks = " or ".join(map(str, self.ranks))
             raise ShapeError(f"{type(self).__name__} takes {ranks} axes, not {x.type}. Reshape it.")
+
+
+class _BatchNorm(_ChannelNorm):
+    """With `momentum=None`, the running statistics are the plain mean over all batches."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self._expect_rank(x)
         count = self.num_batches_tracked
         momentum: Any = self.momentum
         if self.training and count is not None:
@@ -173,6 +178,28 @@ class _BatchNorm(Module):
         return norms.batch_norm(
             x, *statistics, self.weight, self.bias, training, momentum, self.eps
         )
+
+
+class _InstanceNorm(_ChannelNorm):
+    """The first of its `ranks` is that of an image without a batch axis."""
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        self._expect_rank(x)
+        batch = x[None] if x.ndim == self.ranks[0] else x
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        uses_own = self.training or self.running_mean is None
+        y = norms.instance_norm(batch, *tensors, uses_own, self.momentum or 0.0, self.eps)
+        return y.reshape(x.shape)
 
 
 class LayerNorm(Module):
@@ -300,3 +327,15 @@ class BatchNorm3d(_BatchNorm):
     """`batch_norm` of [batch, channels, depth, height, width], with running statistics."""
 
     ranks = (5,)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    ranks = 2, 3
+
+
+class InstanceNorm2d(_InstanceNorm):
+    ranks = 3, 4
+
+
+class InstanceNorm3d(_InstanceNorm):
+    ranks = 4, 5

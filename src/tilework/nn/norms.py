@@ -1,8 +1,9 @@
 """Normalization. A missing weight is all ones, and a missing bias all zeros."""
 
+import tilework.tensor as tw
 from tilework.dtypes import DType
 from tilework.errors import ArgumentError, ShapeError
-from tilework.ir import element_count, exact_div, plain_dtype
+from tilework.ir import element_count, evaluate, exact_div, plain_dtype
 from tilework.ir.rules import expect_rank, expect_shape
 from tilework.tensor.tensor import Tensor, apply, apply_many, expect_tensor
 
@@ -43,14 +44,11 @@ def batch_norm(
     if training and x.size != 0:
         ones = apply("ones", shape=(x.shape[0], *x.shape[2:]), dtype=mean.dtype, device=x.device)
         count = apply("sum", ones, axes=tuple(range(ones.ndim)))
-        for running, seen in ((running_mean, mean), (running_var, variance * count / (count - 1))):
-            if running is not None:
-                expect_shape("A running statistic", expect_tensor(running).type, seen.shape)
-                moved = running.astype(plain_dtype(seen.dtype)) * (1 - momentum) + seen * momentum
-                moved = moved.astype(plain_dtype(running.dtype))
-                # A symbolic batch may turn out too small to have a variance.
-                is_fixed = isinstance(x.size, int)
-                running[...] = moved if is_fixed else apply("where", count > 1, moved, running)
+        unbiased = variance * count / (count - 1)
+        # A symbolic batch may turn out too small to have a variance.
+        is_valid = None if isinstance(x.size, int) else count > 1
+        _follow(running_mean, mean, momentum, is_valid)
+        _follow(running_var, unbiased, momentum, is_valid)
     return y
 
 
@@ -72,6 +70,43 @@ def group_norm(
         for given, fill in ((weight, "ones"), (bias, "zeros"))
     )
     return (layer_norm(rows, eps=eps).reshape(x.shape) * scale + shift).astype(dtype)
+
+
+def instance_norm(
+    x: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Normalize each channel of each example of x[batch, channels, *space] by its own statistics.
+
+    The running ones move towards the batch's mean of those, or without `use_input_stats` are used.
+    """
+    expect_rank("x", expect_tensor(x).type, 3, or_more=True)
+    if not use_input_stats:
+        return batch_norm(x, running_mean, running_var, weight, bias, eps=eps)
+    if (size := element_count(x.shape[2:])) == 1:
+        raise ShapeError(f"{x.type} has one value in each channel. Give it a larger image.")
+    if x.size != 0 and not (running_mean is None and running_var is None):
+        rows = x.astype(plain_dtype(x.dtype).compute).reshape(*x.shape[:2], size)
+        mean, variance = rows.mean(axis=(0, 2)), tw.var(rows, axis=2, correction=1).mean(axis=0)
+        is_valid = None if isinstance(x.size, int) else ~tw.isnan(variance)
+        _follow(running_mean, mean, momentum, is_valid)
+        _follow(running_var, variance, momentum, is_valid)
+    return group_norm(x, evaluate(x.shape[1], {}), weight, bias, eps)
+
+
+def _follow(running: Tensor | None, seen: Tensor, momentum: float, is_valid: Tensor | None) -> None:
+    """Move a running statistic towards the batch's, in place."""
+    if running is not None:
+        expect_shape("A running statistic", expect_tensor(running).type, seen.shape)
+        moved = running.astype(plain_dtype(seen.dtype)) * (1 - momentum) + seen * momentum
+        moved = moved.astype(plain_dtype(running.dtype))
+        running[...] = moved if is_valid is None else apply("where", is_valid, moved, running)
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
