@@ -1,5 +1,6 @@
 import errno
 import io
+import itertools
 import os
 import subprocess
 import sys
@@ -7,9 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from fuzzing import campaign, damaged_bytes
 
 from tilework.errors import NotFoundError
 from tilework.runtime import DiskCache
+from tilework.runtime import cache as cache_module
 
 PAYLOAD = bytes(range(256)) * 40
 
@@ -58,7 +61,7 @@ def test_a_small_entry_is_built_once(cache, tmp_path, data):
 def test_a_large_entry_is_mapped_and_outlives_its_file(cache):
     assert_whole(cache.map_or_build("key", write))
     entry = cache.map_or_build("key", never)
-    (cache.folder / "key.entry").unlink()
+    assert cache.clear() == len(cache.entries()) == (sys.platform == "win32")
     assert_whole(entry)
 
 
@@ -82,6 +85,74 @@ def test_a_damaged_entry_is_a_miss_and_is_rebuilt(cache, damage):
     assert_whole(cache.map("key"))
 
 
+@pytest.mark.parametrize("payload", [b"", PAYLOAD[:64]], ids=["code", "weights"])
+def test_fuzzed_entries_are_misses_unless_only_the_payload_changed(tmp_path, payload):
+    cache, path = DiskCache(tmp_path, limit=10**6), tmp_path / "key.entry"
+
+    def write(file):
+        file.write(payload)
+        return b"header" * 8
+
+    cache.map_or_build("key", write)
+    original = path.read_bytes()
+
+    def attempt(rng):
+        damaged = damaged_bytes(original, rng)
+        path.write_bytes(damaged)
+        is_whole = damaged[len(payload) :] == original[len(payload) :]
+        assert (cache.map("key") is not None) == is_whole
+        assert cache.map_or_build("key", write)[0] == cache.get("key") == b"header" * 8
+
+    outcome = campaign(attempt, range(300), memory=1 << 28)
+    assert not outcome.faults and outcome.accepted >= 300
+
+
+def test_an_entry_under_another_key_is_a_miss(cache):
+    cache.get_or_build("one", lambda: b"code")
+    (cache.folder / "one.entry").rename(cache.folder / "other.entry")
+    assert cache.get("other") is None
+
+
+def press_ctrl_c():
+    raise KeyboardInterrupt
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="It forks.")
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+@pytest.mark.parametrize("stop", [press_ctrl_c, lambda: os._exit(1)], ids=["Ctrl-C", "kill"])
+def test_a_build_stopped_at_any_line_spoils_nothing(tmp_path, stop):
+    def build_until(line, folder):
+        lines = itertools.count()
+
+        def trace(frame, event, _):
+            if frame.f_code.co_filename != cache_module.__file__:
+                return None
+            if event == "line" and next(lines) == line:
+                stop()
+            return trace
+
+        status = 1
+        try:
+            sys.settrace(trace)
+            DiskCache(folder, 10**6).map_or_build("key", write)
+            status = 0
+        finally:
+            os._exit(status)
+
+    for line in itertools.count():
+        folder = tmp_path / str(line)
+        DiskCache(folder, 10**6).get_or_build("before", lambda: b"code")
+        _, status = os.waitpid(os.fork() or build_until(line, folder), 0)
+        cache = DiskCache(folder, 10**6)
+        assert_whole(cache.map_or_build("key", write))
+        cache.get_or_build("after", lambda: b"code")
+        assert cache.get("before") == b"code"
+        assert sorted(os.listdir(folder)) == ["after.entry", "before.entry", "key.entry"]
+        if status == 0:
+            break
+    assert line > 30
+
+
 def test_of_eight_processes_one_builds_and_the_others_wait(cache):
     script = """
 import time
@@ -92,7 +163,9 @@ def build():
 assert cache.get_or_build("key", build) == b"code"
 """
     processes = [start(script) for _ in range(8)]
-    assert b"".join(process.communicate()[0] for process in processes) == b"built\n"
+    assert (
+        b"".join(process.communicate()[0] for process in processes) == f"built{os.linesep}".encode()
+    )
     assert not any(process.returncode for process in processes)
 
 
@@ -135,6 +208,12 @@ def test_what_a_killed_builder_leaves_is_cleaned_up(cache):
     assert [path.name for path in cache.folder.iterdir()] == ["key.entry"]
 
 
+def test_builders_that_are_killed_in_turn_do_not_fill_the_disk(cache):
+    for _ in range(2):
+        start("import os; cache.map_or_build('key', lambda file: os._exit(1))").communicate()
+    assert len(list(cache.folder.glob("*.partial"))) == 1
+
+
 def test_the_least_recently_used_entries_go_first(tmp_path):
     cache = DiskCache(tmp_path, limit=10_000)
     for age, key in enumerate("abcdefghi"):
@@ -151,6 +230,9 @@ def test_an_entry_over_the_limit_is_returned_and_evicts_nothing(tmp_path):
     cache = DiskCache(tmp_path, limit=1000)
     cache.get_or_build("small", lambda: b"code")
     assert_whole(cache.map_or_build("large", write))
+    # On Windows its file stays while it is mapped, and then until a process next builds something.
+    if sys.platform == "win32":
+        cache._remove_leftovers()
     assert [path.name for path in tmp_path.iterdir()] == ["small.entry"]
 
 

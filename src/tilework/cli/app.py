@@ -3,6 +3,7 @@
 import typer
 
 from tilework.cli.batch import batch
+from tilework.cli.cache import cache
 from tilework.cli.chat import chat
 from tilework.cli.explain import explain
 from tilework.cli.finetune import finetune
@@ -20,7 +21,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for command in (generate, chat, serve, batch, finetune, quantize, prepare, devices, ops, explain):
+for command in (generate, chat, serve, batch, finetune, quantize, prepare):
     app.command()(command)
+for report in (devices, ops, cache, explain):
+    app.command()(report)
 # A script's own options pass through.
 app.command(context_settings={"ignore_unknown_options": True})(profile)

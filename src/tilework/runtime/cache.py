@@ -11,9 +11,9 @@ import io
 import os
 import struct
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 import numpy as np
@@ -26,6 +26,14 @@ from tilework.runtime.host import Bytes, map_anonymous, map_file, settle_file
 Writer = Callable[[BinaryIO], bytes]
 
 _TRAILER = struct.Struct("<QQ32s")
+
+
+class Stored(NamedTuple):
+    """An entry's file."""
+
+    used_ns: int
+    nbytes: int
+    path: Path
 
 
 class DiskCache:
@@ -70,8 +78,7 @@ class DiskCache:
         """The entry's header, and its payload mapped read-only. It takes no lock."""
         path = self._path(key, "entry")
         try:
-            with path.open("rb") as file:
-                entry = _read(file, key)
+            entry = _read(path, key)
         except OSError:
             return None
         if not self.is_sealed:
@@ -93,9 +100,27 @@ class DiskCache:
                 "read it. Run `tilework prepare` with the same model, options, packages and "
                 "TILEWORK_ISA, or unset TILEWORK_CACHE_SEALED."
             )
+        if self._allowance <= 0:
+            # Before the build, which may need their room, or be killed in its turn.
+            self._remove_leftovers()
         with suppress(OSError), self._lock(key):
-            return self.map(key) or self._build(key, write)
+            if entry := self.map(key) or self._build(key, write):
+                return entry
         return _build_in_memory(write)
+
+    def entries(self) -> list[Stored]:
+        """Least recently used first."""
+        found = []
+        for path in self.folder.glob("*.entry"):
+            with suppress(OSError):
+                status = path.stat()
+                found.append(Stored(status.st_mtime_ns, status.st_size, path))
+        return sorted(found)
+
+    def clear(self) -> int:
+        """Remove the entries, and give the number that could not be. Mapped payloads stay valid."""
+        self._remove_leftovers()
+        return sum(not _remove(entry.path) for entry in self.entries())
 
     def _path(self, key: str, kind: str) -> Path:
         return self.folder / f"{key}.{kind}"
@@ -111,55 +136,44 @@ class DiskCache:
             try:
                 yield
             finally:
-                path.unlink(missing_ok=True)
+                _remove(path)
 
-    def _build(self, key: str, write: Writer) -> tuple[bytes, Bytes]:
+    def _build(self, key: str, write: Writer) -> tuple[bytes, Bytes] | None:
         partial = self._path(key, f"{os.urandom(8).hex()}.partial")
-        with ExitStack() as cleanup:
-            cleanup.callback(partial.unlink, missing_ok=True)
-            file = cleanup.enter_context(partial.open("x+b"))
-            header = write(file)
-            length = file.seek(0, os.SEEK_END)
-            file.write(header + _TRAILER.pack(length, len(header), _checksum(key, length, header)))
-            file.flush()
-            if length:
-                # No checksum would notice a payload that a power cut had left unwritten.
-                settle_file(file.fileno(), length)
-            if file.tell() <= self.limit:
-                partial.replace(self._path(key, "entry"))
-                self._account(file.tell())
-            return header, map_file(file.fileno(), length)
+        try:
+            # Windows renames no file that is open or mapped, so it is read afresh.
+            if (nbytes := _write(partial, key, write)) > self.limit:
+                return _read(partial, key)
+            entry = _read(partial.replace(self._path(key, "entry")), key)
+            self._account(nbytes)
+            return entry
+        finally:
+            _remove(partial)
 
     def _account(self, nbytes: int) -> None:
         self._allowance -= nbytes
         if self._allowance < 0:
-            self._remove_leftovers()
             # Other processes write here too, so look again before long even if there is room.
             self._allowance = min(self.limit - self._evict(), self.limit // 16)
 
     def _evict(self) -> int:
         """Bring the entries within the limit, and return their total size."""
-        entries = []
-        for path in self.folder.glob("*.entry"):
-            with suppress(OSError):
-                status = path.stat()
-                entries.append((status.st_mtime_ns, status.st_size, path))
-        total = sum(size for _, size, _ in entries)
+        entries = self.entries()
+        total = sum(entry.nbytes for entry in entries)
         # Making room to spare keeps a full cache from being measured at every write.
         goal = self.limit if total <= self.limit else self.limit * 7 // 8
-        for _, size, path in sorted(entries)[:-1]:
-            if total <= goal:
-                break
-            with suppress(OSError):
-                path.unlink()
-                total -= size
+        for entry in entries[:-1]:
+            if total > goal and _remove(entry.path):
+                total -= entry.nbytes
         return total
 
     def _remove_leftovers(self) -> None:
         """A builder that was killed leaves its files behind, but no longer holds its lock."""
         for path in [*self.folder.glob("*.partial"), *self.folder.glob("*.lock")]:
             with suppress(OSError), self._lock(path.name.partition(".")[0], timeout=0):
-                path.unlink(missing_ok=True)
+                # A lock's own file goes as it is released.
+                if path.suffix == ".partial":
+                    _remove(path)
 
 
 _shared = functools.cache(DiskCache)
@@ -169,19 +183,40 @@ def _checksum(key: str, length: int, header: bytes) -> bytes:
     return hashlib.sha256(f"{key} {length} ".encode() + header).digest()
 
 
-def _read(file: BinaryIO, key: str) -> tuple[bytes, Bytes] | None:
-    body = file.seek(0, os.SEEK_END) - _TRAILER.size
-    if body < 0:
-        return None
-    file.seek(body)
-    length, header_length, checksum = _TRAILER.unpack(file.read(_TRAILER.size))
-    if length + header_length != body:
-        return None
-    file.seek(length)
-    header = file.read(header_length)
-    if checksum != _checksum(key, length, header):
-        return None
-    return header, map_file(file.fileno(), length)
+def _write(path: Path, key: str, write: Writer) -> int:
+    with path.open("x+b") as file:
+        header = write(file)
+        length = file.seek(0, os.SEEK_END)
+        file.write(header + _TRAILER.pack(length, len(header), _checksum(key, length, header)))
+        file.flush()
+        if length:
+            # No checksum would notice a payload that a power cut had left unwritten.
+            settle_file(file.fileno(), length)
+        return file.tell()
+
+
+def _read(path: Path, key: str) -> tuple[bytes, Bytes] | None:
+    with path.open("rb") as file:
+        body = file.seek(0, os.SEEK_END) - _TRAILER.size
+        if body < 0:
+            return None
+        file.seek(body)
+        length, header_length, checksum = _TRAILER.unpack(file.read(_TRAILER.size))
+        if length + header_length != body:
+            return None
+        file.seek(length)
+        header = file.read(header_length)
+        if checksum != _checksum(key, length, header):
+            return None
+        return header, map_file(file.fileno(), length)
+
+
+def _remove(path: Path) -> bool:
+    """Windows removes no file that some process has open or mapped."""
+    with suppress(OSError):
+        path.unlink(missing_ok=True)
+        return True
+    return False
 
 
 def _build_in_memory(write: Writer) -> tuple[bytes, Bytes]:
