@@ -85,6 +85,11 @@ class UnsupportedError(TileworkError, NotImplementedError):
 class MissingPackageError(TileworkError, ImportError):
     """An optional package is not installed."""
 
+    @staticmethod
+    def remedy(extra: str) -> str:
+        """How to install an extra: by its path, since no package index has Tilework."""
+        return f'In a clone of Tilework, run `pip install ".[{extra}]"`.'
+
 
 class NumericalError(TileworkError, ArithmeticError):
     """A result is NaN or infinite where a number is needed."""

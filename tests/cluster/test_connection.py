@@ -34,7 +34,7 @@ for use in (tw.cluster.connect, lambda: tw.ones(1, device="ray")):
     except tw.TileworkError as error:
         print(error)
 """
-    assert finish(python(script))[0].count("pip install 'tilework[ray]'") == 2
+    assert finish(python(script))[0].count('pip install ".[ray]"') == 2
 
 
 def test_an_address_where_nothing_listens_is_a_clear_error():

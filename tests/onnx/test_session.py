@@ -177,4 +177,4 @@ def test_the_back_end_runs_models_and_nodes():
 def test_a_missing_package_says_what_to_install():
     code = "import sys, tilework as tw; sys.modules['onnx'] = None; tw.onnx.load(b'model')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "pip install 'tilework[onnx]'" in done.stderr.splitlines()[-1]
+    assert 'pip install ".[onnx]"' in done.stderr.splitlines()[-1]

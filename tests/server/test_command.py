@@ -172,4 +172,4 @@ def test_a_mistake_gives_one_message(fails, folder):
 def test_a_missing_extra_is_named():
     script = "import sys; sys.modules['fastapi'] = None; import tilework.cli; tilework.cli.main()"
     done = subprocess.run([sys.executable, "-c", script, "serve", "x"], capture_output=True)
-    assert done.returncode == 1 and b"tilework[serve]" in done.stderr
+    assert done.returncode == 1 and b'pip install ".[serve]"' in done.stderr

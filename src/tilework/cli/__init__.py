@@ -10,12 +10,14 @@ _INTERRUPTED = 130
 
 
 def main() -> None:
+    # Windows would give a pipe a code page that lacks most scripts.
+    encoding = "utf-8" if sys.platform == "win32" else None
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A model may write any character, whatever the terminal's encoding.
-        sys.stdout.reconfigure(errors="replace")
+        sys.stdout.reconfigure(encoding=encoding, errors="replace")
     if isinstance(sys.stdin, io.TextIOWrapper):
         # As with arguments, bytes that are not text are refused where the text is used.
-        sys.stdin.reconfigure(errors="surrogateescape")
+        sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
     try:
         # Imported here so that Ctrl-C is quiet during the imports too.
         from tilework.cli.app import app

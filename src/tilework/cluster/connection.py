@@ -59,7 +59,7 @@ def _import_ray() -> ModuleType:
         import ray
     except ImportError as error:
         raise MissingPackageError(
-            f"Ray cannot be imported ({error}). Run `pip install 'tilework[ray]'`."
+            f"Ray cannot be imported ({error}). {MissingPackageError.remedy('ray')}"
         ) from error
     return ray
 
@@ -102,7 +102,7 @@ def _guard_agents() -> None:
     if sys.platform != "linux":
         return
     # Ray brings its own copy.
-    import psutil  # type: ignore[import-untyped]
+    import psutil
 
     raylets = (child for child in psutil.Process().children() if child.name() == "raylet")
     # Unlike its id, a descriptor can never come to mean another process.

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -34,16 +33,18 @@ def check_unchanged(before: object, now: object) -> None:
 @functools.lru_cache(maxsize=1024)
 def _digest(path: str, size: int, *times: int) -> str:
     def read() -> bytes:
-        with open(path, "rb") as file, ThreadPoolExecutor(_MOST_THREADS) as threads:
-            pieces = threads.map(functools.partial(_piece, file.fileno()), range(0, size, _PIECE))
+        with ThreadPoolExecutor(_MOST_THREADS) as threads:
+            pieces = threads.map(functools.partial(_piece, path), range(0, size, _PIECE))
             return hashlib.sha256(b"".join(pieces)).digest()
 
     return DiskCache.instance().remember(DiskCache.key("digest", path, size, times), read).hex()
 
 
-def _piece(descriptor: int, start: int) -> bytes:
+def _piece(path: str, start: int) -> bytes:
     # In small reads, which stay in the processor's cache and leave the allocator nothing to keep.
     total, step = hashlib.sha256(), _PIECE // 128
-    for offset in range(start, start + _PIECE, step):
-        total.update(os.pread(descriptor, step, offset))
+    with open(path, "rb") as file:
+        file.seek(start)
+        for _ in range(_PIECE // step):
+            total.update(file.read(step))
     return total.digest()

@@ -4,7 +4,6 @@ There is no thread of its own. A caller that has to wait runs steps for everyone
 is doing so, and leaves that to the next once it has news. So one caller alone never changes thread.
 """
 
-import os
 import time
 import weakref
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from tilework.llm.runner import Chunk, Runner
 from tilework.llm.scheduler import Scheduler
 from tilework.llm.speculation import Speculator
 from tilework.llm.step import PAGE_TOKENS
+from tilework.runtime import register_at_fork
 
 # A second Ctrl-C can keep a caller from waking the next, which then finds out for itself.
 _PATIENCE_SECONDS = 1.0
@@ -192,4 +192,4 @@ def _after_fork() -> None:
 
 
 _engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_after_fork)
+register_at_fork(after_in_child=_after_fork)

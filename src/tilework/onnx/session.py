@@ -166,7 +166,7 @@ class _Parsed:
 def require_onnx() -> None:
     if importlib.util.find_spec("onnx") is None:
         raise MissingPackageError(
-            "Reading an ONNX model takes the onnx package. Run `pip install 'tilework[onnx]'`."
+            f"Reading an ONNX model takes the onnx package. {MissingPackageError.remedy('onnx')}"
         )
 
 

@@ -11,7 +11,7 @@ from tilework.runtime.device import (
     GraphDevice,
 )
 from tilework.runtime.host import usable_memory
-from tilework.runtime.locks import ForkSafeLock
+from tilework.runtime.locks import ForkSafeLock, register_at_fork
 from tilework.runtime.memory import Buffer, HostBuffer, HostMemory, MemoryResource, MemoryUsage
 from tilework.runtime.plugins import load_plugins, source_fingerprint
 from tilework.runtime.program import Binary, BufferSpec, Executable, Launch, Program
@@ -42,6 +42,7 @@ __all__ = [
     "default_device",
     "get_device",
     "load_plugins",
+    "register_at_fork",
     "source_fingerprint",
     "usable_memory",
 ]

@@ -15,10 +15,16 @@ Bytes = NDArray[np.uint8]
 HUGE_PAGE = 2 << 20
 # Below this, rounding up to whole huge pages would waste more than a quarter of the memory.
 _HUGE_PAGES_FROM = 4 * HUGE_PAGE
+# Windows has no `fork`, and would reserve room for both the pages and their copies.
+_PRIVATE = mmap.ACCESS_WRITE if sys.platform == "win32" else mmap.ACCESS_COPY
 
 
 def usable_memory(root: Path = Path("/")) -> int:
     """The bytes that this process may use: the machine's, or its container's limit if lower."""
+    if sys.platform == "win32":
+        import psutil
+
+        return int(psutil.virtual_memory().total)
     limits = [os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE]
     for file in _limit_files(root):
         # A group without a limit has no such file, or "max" in it.
@@ -30,7 +36,7 @@ def usable_memory(root: Path = Path("/")) -> int:
 def _limit_files(root: Path) -> Iterator[Path]:
     """The memory limits of this process's control groups (v1 and v2) and of those above them."""
     with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
+        for line in os.fsdecode((root / "proc/self/cgroup").read_bytes()).splitlines():
             _, controllers, path = line.split(":", 2)
             group = Path(path.lstrip("/"))
             for level in (group, *group.parents):
@@ -43,8 +49,8 @@ def _limit_files(root: Path) -> Iterator[Path]:
 def map_anonymous(nbytes: int) -> memoryview:
     """Fresh pages, which cost nothing until they are touched and which `fork` does not share."""
     if nbytes < _HUGE_PAGES_FROM:
-        return memoryview(mmap.mmap(-1, max(nbytes, 1), access=mmap.ACCESS_COPY))[:nbytes]
-    mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, access=mmap.ACCESS_COPY)
+        return memoryview(mmap.mmap(-1, max(nbytes, 1), access=_PRIVATE))[:nbytes]
+    mapping = mmap.mmap(-1, nbytes + HUGE_PAGE, access=_PRIVATE)
     _ask_for_huge_pages(mapping)
     start = -np.frombuffer(mapping, np.uint8).ctypes.data % HUGE_PAGE
     return memoryview(mapping)[start : start + nbytes]

@@ -1,8 +1,15 @@
-"""A lock for state that outlives `fork`."""
+"""State that outlives `fork`."""
 
 import os
+import sys
 import threading
 import weakref
+from collections.abc import Callable
+
+
+def register_at_fork(**hooks: Callable[[], object]) -> None:
+    if sys.platform != "win32":
+        os.register_at_fork(**hooks)
 
 
 class ForkSafeLock:
@@ -25,4 +32,4 @@ def _reopen_all() -> None:
 
 
 _locks: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_reopen_all)
+register_at_fork(after_in_child=_reopen_all)

@@ -7,7 +7,7 @@ from tilework.errors import MissingPackageError
 if not all(map(importlib.util.find_spec, ("fastapi", "prometheus_client", "uvicorn"))):
     raise MissingPackageError(
         "The server takes FastAPI, uvicorn and prometheus_client. "
-        "Run `pip install 'tilework[serve]'`."
+        + MissingPackageError.remedy("serve")
     )
 
 from tilework.server.app import create_app

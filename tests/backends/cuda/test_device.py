@@ -164,14 +164,14 @@ def test_without_a_driver_the_reason_says_what_to_install(monkeypatch, registry)
         raise OSError("No such file")
 
     replace_library(monkeypatch, fail)
-    with pytest.raises(tw.DeviceError, match=r"NVIDIA's driver.*tilework\[cuda\]"):
+    with pytest.raises(tw.DeviceError, match=r"NVIDIA's driver.*\.\[cuda\]"):
         registry.get_device("cuda")
 
 
 def test_without_the_extra_the_reason_says_what_to_install(monkeypatch, driver, registry):
     monkeypatch.setitem(sys.modules, "cuda.bindings", None)
     nvrtc._library.cache_clear()
-    assert "pip install 'tilework[cuda]'" in registry.list_absent_backends()["cuda"]
+    assert 'pip install ".[cuda]"' in registry.list_absent_backends()["cuda"]
 
 
 def test_a_driver_that_finds_no_gpu_is_quoted(driver, registry):

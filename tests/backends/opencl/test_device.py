@@ -73,7 +73,7 @@ def test_threads_without_a_result_do_not_decide_for_the_others(opencl):
 
 def test_without_pyopencl_the_error_says_what_to_install():
     errors = python(f"import sys; sys.modules['pyopencl'] = None; {ADD}").stderr
-    assert "pip install 'tilework[opencl]'" in errors.splitlines()[-1]
+    assert 'pip install ".[opencl]"' in errors.splitlines()[-1]
 
 
 def test_without_a_driver_the_error_says_what_to_install(opencl, tmp_path):

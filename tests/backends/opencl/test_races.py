@@ -18,7 +18,7 @@ from tilework.runtime import get_device
 def watch(tmp_path):
     """Runs a case under Oclgrind. Gives the log, since it exits with 0 whatever it has seen."""
     if not (shutil.which("oclgrind") and find_spec("pyopencl")):
-        missing("Install oclgrind, and run `pip install 'tilework[opencl]'`.")
+        missing("Install oclgrind, and the `opencl` extra.")
     log, saved = tmp_path / "log", tmp_path / "results.npz"
     checks = ["--data-races", "--max-errors", "5"]
     settings = {"PYTHONPATH": os.pathsep.join(sys.path), "TILEWORK_CACHE": str(tmp_path)}

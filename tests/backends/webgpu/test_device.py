@@ -44,7 +44,7 @@ def test_without_wgpu_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "wgpu", None)
     monkeypatch.delitem(sys.modules, "tilework.backends.webgpu.device", raising=False)
     webgpu.register()
-    with pytest.raises(DeviceError, match=r"tilework\[webgpu\]"):
+    with pytest.raises(DeviceError, match=r"\.\[webgpu\]"):
         registry.get_device("metal")
 
 

@@ -1,21 +1,19 @@
 """All that Tilework asks of LLVM: to describe the host, to compile text, and to load objects."""
 
-import os
-import platform
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
 import llvmlite.binding as llvm
 
+from tilework.runtime import register_at_fork
+
 VERSION: tuple[int, ...] = llvm.llvm_version_info
 
 # llvmlite holds one lock during every call. A child forked in the middle of another thread's call
 # would find it shut for good and LLVM's state half written, so a fork waits its turn.
 _lock = llvm.ffi.lib._lock._lock
-os.register_at_fork(
-    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-)
+register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @dataclass(frozen=True)
@@ -34,10 +32,19 @@ class Processor:
 @cache
 def host_processor() -> Processor:
     features = {name for name, is_on in llvm.get_host_cpu_features().items() if is_on}
-    if platform.machine() == "arm64":
-        # LLVM lists no features on Apple's processors, all of which have these.
-        features |= {"neon", "dotprod"}
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), frozenset(features))
+    return describe_host(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def describe_host(triple: str, name: str, features: set[str]) -> Processor:
+    """LLVM's account of a machine, with what it leaves out."""
+    architecture, vendor, system, *_ = triple.split("-")
+    if architecture in ("aarch64", "arm64"):
+        # Only on Linux does LLVM list all of an Arm processor's features.
+        features = features | ({"neon", "dotprod"} if vendor == "apple" else {"neon"})
+    if system == "windows":
+        # Windows' calling convention, in the format that LLVM's loader supports there.
+        triple += "-elf"
+    return Processor(triple, name, frozenset(features))
 
 
 @cache
@@ -75,7 +82,11 @@ def _optimize(text: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     options = llvm.create_pipeline_tuning_options(speed_level=1)
     options.loop_unrolling = options.loop_vectorization = options.slp_vectorization = False
     builder = llvm.create_pass_builder(machine, options)
-    builder.getModulePassManager().run(module, builder)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    # Closing it would free nothing: llvmlite's class inherits the wrong one of two destructors.
+    llvm.newpassmanagers.NewPassManager._dispose(passes)
+    passes.detach()
     return module
 
 

@@ -13,10 +13,11 @@ from tilework.backends.cpu.instruction_sets import chosen_processor
 from tilework.backends.cpu.job import WORD
 from tilework.backends.cpu.llvm import VERSION, Library, Processor, compile_object
 from tilework.backends.cpu.walker import SYMBOL, Queue, State, emit_lone_walker, emit_walker
-from tilework.runtime import Buffer, DiskCache, HostMemory, source_fingerprint
+from tilework.runtime import Buffer, DiskCache, HostMemory, register_at_fork, source_fingerprint
 
-_LIBC = ctypes.PyDLL(None)
-_current_core: Callable[[], int] = _LIBC.sched_getcpu if sys.platform == "linux" else int
+_SYSTEM = ctypes.PyDLL("kernel32" if sys.platform == "win32" else None)
+_yield_core = _SYSTEM.SwitchToThread if sys.platform == "win32" else _SYSTEM.sched_yield
+_current_core: Callable[[], int] = _SYSTEM.sched_getcpu if sys.platform == "linux" else int
 _Walk = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 _WalkAlone = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64)
 _JOB, _LIST_END, _IS_RUNNING = (x // WORD for x in (State.JOB, State.LIST_END, State.IS_RUNNING))
@@ -60,8 +61,7 @@ class Team:
         self._buffer.array[:] = 0
         self._state = self._buffer.array.data.cast("q")
         self._state[State.THREADS // WORD] = size
-        sched_yield = ctypes.cast(_LIBC.sched_yield, ctypes.c_void_p)
-        self._state[State.YIELD // WORD] = sched_yield.value or 0
+        self._state[State.YIELD // WORD] = ctypes.cast(_yield_core, ctypes.c_void_p).value or 0
         self._scratch = HostMemory().allocate(0)
         self._lock = threading.Lock()
         # Native code may use a job until it ends, even if its caller has gone.
@@ -139,4 +139,4 @@ class Team:
 
 team_of = cache(Team)
 # A child has none of its parent's threads.
-os.register_at_fork(after_in_child=team_of.cache_clear)
+register_at_fork(after_in_child=team_of.cache_clear)

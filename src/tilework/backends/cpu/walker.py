@@ -47,7 +47,7 @@ class State(enum.IntEnum):
     LIST_END = 4 * WORD
     JOB = 5 * WORD
     THREADS = 6 * WORD
-    # The address of `sched_yield`.
+    # The address of the system's function that offers the core to another thread.
     YIELD = 7 * WORD
     # Whether one task may take so long that the clock must be looked at after each.
     HAS_LONG_TASKS = 8 * WORD

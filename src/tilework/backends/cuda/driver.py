@@ -1,6 +1,7 @@
 """NVIDIA's driver library."""
 
 import ctypes
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
@@ -8,7 +9,7 @@ from typing import Any
 
 from tilework.backends.cuda.target import Architecture
 from tilework.backends.gpu.driver import Driver, Resource
-from tilework.errors import DeviceError
+from tilework.errors import DeviceError, MissingPackageError
 
 # A name without its suffix is that of an older function, with 32-bit sizes or other parameters.
 NAMES = {
@@ -36,6 +37,7 @@ NAMES = {
 # From `CUdevice_attribute`, and from `CUfunction_attribute`.
 _MULTIPROCESSORS, _MAJOR, _MINOR, _MOST_SHARED_BYTES = 16, 75, 76, 97
 _DYNAMIC_SHARED_BYTES = 8
+_DRIVER = "nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"
 
 
 class Library:
@@ -43,11 +45,11 @@ class Library:
 
     def __init__(self) -> None:
         try:
-            self.functions: Any = ctypes.CDLL("libcuda.so.1")
+            self.functions: Any = ctypes.CDLL(_DRIVER)
         except OSError as error:
             raise DeviceError(
-                "NVIDIA's driver (libcuda.so.1) was not found. "
-                "Install it, and run `pip install 'tilework[cuda]'`."
+                f"NVIDIA's driver ({_DRIVER}) was not found. Install it. "
+                + MissingPackageError.remedy("cuda")
             ) from error
         self.call("cuInit", 0)
 

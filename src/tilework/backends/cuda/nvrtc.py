@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from tilework.errors import CompileError, DeviceError
+from tilework.errors import CompileError, DeviceError, MissingPackageError
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ def _library() -> Any:
         # The first call loads the library itself.
         nvrtc.nvrtcVersion()
     except (ImportError, RuntimeError) as error:
-        raise DeviceError("NVRTC is missing. Run `pip install 'tilework[cuda]'`.") from error
+        raise DeviceError(f"NVRTC is missing. {MissingPackageError.remedy('cuda')}") from error
     return nvrtc
 
 

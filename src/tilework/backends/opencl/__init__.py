@@ -1,6 +1,6 @@
 """The OpenCL back end, through pyopencl."""
 
-from tilework.errors import DeviceError
+from tilework.errors import DeviceError, MissingPackageError
 from tilework.runtime import DeviceRegistry, DeviceType
 
 
@@ -13,6 +13,6 @@ def _discover() -> None:
         from tilework.backends.opencl.device import discover
     except ImportError as error:
         raise DeviceError(
-            f"pyopencl cannot be imported ({error}). Run `pip install 'tilework[opencl]'`."
+            f"pyopencl cannot be imported ({error}). {MissingPackageError.remedy('opencl')}"
         ) from error
     discover(DeviceRegistry.instance())

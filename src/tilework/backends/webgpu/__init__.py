@@ -1,6 +1,6 @@
 """The WebGPU back end, through wgpu: Metal on Apple's hardware, Vulkan or Direct3D elsewhere."""
 
-from tilework.errors import DeviceError
+from tilework.errors import DeviceError, MissingPackageError
 from tilework.runtime import DeviceRegistry, DeviceType
 
 
@@ -13,5 +13,5 @@ def _discover() -> None:
     try:
         from tilework.backends.webgpu.device import discover
     except ImportError as error:
-        raise DeviceError(f"{error}. Run `pip install 'tilework[webgpu]'`.") from error
+        raise DeviceError(f"{error}. {MissingPackageError.remedy('webgpu')}") from error
     discover(DeviceRegistry.instance())

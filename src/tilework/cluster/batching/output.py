@@ -4,7 +4,6 @@ The journal has the run's settings, and then a digest of each line of input with
 entry is written before its answer, so however the process ends, every whole answer has one.
 """
 
-import fcntl
 import hashlib
 import json
 import os
@@ -12,6 +11,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+import filelock
 
 from tilework.errors import FileError
 from tilework.writing import unwritable
@@ -91,14 +92,13 @@ def claimed(path: Path) -> Iterator[Output]:
             if path.exists() and not path.is_file():
                 raise OSError(0, "It is not an ordinary file")
             answers = stack.enter_context(path.open("a+b"))
-            fcntl.flock(answers, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not filelock.lock_descriptor(answers.fileno(), blocking=False):
+                raise FileError(
+                    f"Another run is writing to {path}. Wait for it, or name a new file."
+                )
             if answers.tell() and not journal.exists():
                 raise _foreign(path)
             entries = stack.enter_context(journal.open("a+b"))
-        except BlockingIOError:
-            raise FileError(
-                f"Another run is writing to {path}. Wait for it, or name a new file."
-            ) from None
         except FileError:
             raise
         except OSError as error:
@@ -110,6 +110,7 @@ def claimed(path: Path) -> Iterator[Output]:
         finally:
             if not os.fstat(answers.fileno()).st_size:
                 with suppress(OSError):
+                    entries.close()
                     journal.unlink()
 
 
