@@ -9,7 +9,8 @@ from checkpoints import GPT2, SMOLLM2_135M, START, save_tokenizer
 from tilework.errors import ArgumentError, FormatError, NotFoundError
 from tilework.formats.checkpoint import Checkpoint
 from tilework.formats.hub import open_checkpoint
-from tilework.llm.tokenizer import Detokenizer, StopFilter, Tokenizer
+from tilework.llm.pieces import Detokenizer, StopFilter
+from tilework.llm.tokenizer import Tokenizer
 
 
 @pytest.fixture
@@ -50,6 +51,23 @@ def test_streamed_text_joins_to_the_unstreamed_text(byte_tokenizer):
     for _ in range(200):
         tokens = generator.choices(range(259), k=12)
         assert "".join(stream(byte_tokenizer, [START], tokens)) == byte_tokenizer.decode(tokens)
+
+
+@pytest.mark.parametrize("run", [[0], [0, 3], [2], [4], [4, 0], [5], [99]], ids=str)
+def test_a_long_run_without_a_whole_character_is_decoded_a_few_tokens_at_a_time(tmp_path, run):
+    # The start of €, then its end with the next one's start, a stray byte, and U+FFFD itself.
+    spellings = ["<s>", "â", "Ĥ¬â", "a", "Ĥ", "ï¿½"]
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({x: i for i, x in enumerate(spellings)})
+    )
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["<s>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    tokenizer, tokens, lengths = Tokenizer(Checkpoint(tmp_path)), [1, *run * 200, 3], []
+    decode = tokenizer.decode
+    tokenizer.decode = lambda ids: lengths.append(len(ids)) or decode(ids)
+    assert "".join(stream(tokenizer, [3], tokens)) == decode(tokens)
+    assert max(lengths) < 40
 
 
 def test_a_continuation_keeps_its_leading_space(tmp_path):

@@ -200,7 +200,7 @@ def test_a_strict_tool_leaves_text_free_and_holds_a_call_once_it_is_opened(model
 
     def allows(text):
         tokens = [*model.tokenizer.encode(text, add_special_tokens=False), END]
-        masks = (start.mask(tokens[:count]) for count in range(len(tokens)))
+        masks = (start.mask([], 0, tokens[:count]) for count in range(len(tokens)))
         return all(m[x // 8] >> x % 8 & 1 for m, x in zip(masks, tokens, strict=True))
 
     format = {"llama": LLAMA, "mistral": MISTRAL}.get(family, HERMES)
@@ -256,6 +256,20 @@ def test_calls_are_found_however_the_reply_is_cut(format, reply, expected):
                         found.pop() + event if found and isinstance(found[-1], str) else event
                     )
         assert found == (expected or [reply])
+
+
+def test_a_long_call_is_parsed_when_it_closes_and_not_at_each_piece(monkeypatch):
+    arguments, lengths = {"code": 'if a["}"] { \\" ]\n\\' * 100}, []
+    decode = json.JSONDecoder.raw_decode
+    text = HERMES.write("clock", arguments).removesuffix("\n</tool_call>")
+    monkeypatch.setattr(
+        json.JSONDecoder, "raw_decode", lambda *x, **y: lengths.append(len(x[1])) or decode(*x, **y)
+    )
+    for size in (1, 2, 3):
+        parser = CallParser(HERMES, read_tools(TOOLS, "auto", True))
+        found = [x for at in range(0, len(text), size) for x in parser.push(text[at : at + size])]
+        assert [call.arguments for call in found] == [arguments]
+    assert sum(lengths) < 4 * len(text)
 
 
 def test_text_and_calls_come_as_soon_as_they_are_certain():

@@ -2,13 +2,16 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
 import msgspec
 
-from tilework.llm.tokenizer import first_possible
+from tilework.llm.pieces import first_possible
 from tilework.llm.tools import CallFormat, Toolbox, ToolCall
+
+_STRUCTURE = re.compile(r'[][{}"\\]')
 
 
 class _Written(msgspec.Struct):
@@ -17,6 +20,30 @@ class _Written(msgspec.Struct):
     name: str
     arguments: dict[str, Any] | str | None = None
     parameters: dict[str, Any] | str | None = None
+
+
+class _Brackets:
+    """Tells when a JSON object or list has closed, looking at each of its characters once."""
+
+    def __init__(self) -> None:
+        self._depth, self._is_in_string = 0, False
+        # Counted from the start of the next text.
+        self._escaped = -1
+
+    def close_in(self, text: str) -> bool:
+        for mark in _STRUCTURE.finditer(text):
+            if mark.start() == self._escaped:
+                continue
+            if mark[0] == '"':
+                self._is_in_string = not self._is_in_string
+            elif mark[0] == "\\":
+                self._escaped = mark.end()
+            elif not self._is_in_string:
+                self._depth += 1 if mark[0] in "{[" else -1
+                if not self._depth:
+                    return True
+        self._escaped -= len(text)
+        return False
 
 
 class CallParser:
@@ -31,11 +58,17 @@ class CallParser:
         self._names = {tool.name for tool in toolbox.callable}
         self._is_parallel = toolbox.is_parallel
         self._held = ""
+        # Those of a call that is being written, and its pieces since the held text.
+        self._open: _Brackets | None = None
+        self._pieces: list[str] = []
         self._is_at_start, self._is_after_call = True, False
         self.has_called = self.is_done = False
 
     def push(self, piece: str, *, last: bool = False) -> Iterator[str | ToolCall]:
-        self._held += piece
+        self._pieces.append(piece)
+        if self._open is not None and not last and not self._open.close_in(piece):
+            return
+        self._held, self._pieces, self._open = self._held + "".join(self._pieces), [], None
         while not self.is_done and self._pass_closer():
             start, is_opened = self._find_opener()
             if text := self._held[:start].rstrip() if is_opened or not last else self._held:
@@ -47,7 +80,9 @@ class CallParser:
             try:
                 length = json.JSONDecoder().raw_decode(body)[1]
             except (ValueError, RecursionError):
-                if not last and body[:1] in "{[":
+                brackets = _Brackets()
+                if not last and body[:1] in "{[" and not brackets.close_in(body):
+                    self._open = brackets if body else None
                     return
                 length = 0
             if calls := self._calls(body[:length]):

@@ -1,8 +1,10 @@
 """Holding a reply to a grammar: llguidance says which tokens may come next."""
 
 import functools
+import operator
 import re
 from collections.abc import Mapping, Set
+from itertools import takewhile
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
@@ -19,29 +21,30 @@ class Constraint:
 
     def __init__(self, start: LLMatcher, end_tokens: Set[int]) -> None:
         self._start, self._end_tokens = start, end_tokens
-        # A matcher, and the tokens that it has consumed.
-        self._state: tuple[LLMatcher, list[int]] | None = None
+        # A matcher, how many of the reply's tokens it has consumed, and the guesses after those.
+        self._state: tuple[LLMatcher, int, list[int]] | None = None
 
-    def mask(self, tokens: list[int]) -> bytes | None:
-        """A bit for each token that may follow these, or `None` if no reply goes on from them."""
-        if not self._end_tokens.isdisjoint(tokens):
-            return None
+    def mask(self, tokens: list[int], start: int, drafted: list[int]) -> bytes | None:
+        """A bit for each token that may follow the reply and the drafted ones, if any may.
+
+        The reply is `tokens` from `start` on. It only grows, so only its new tokens are read.
+        """
         # Taken out while it changes, so that after Ctrl-C the next call starts afresh.
         state, self._state = self._state, None
-        matcher, consumed = state or (self._start.deep_copy(), [])
-        shared = min(len(consumed), len(tokens))
-        while consumed[:shared] != tokens[:shared]:
-            shared -= 1
-        if shared < len(consumed):
-            matcher.rollback(len(consumed) - shared)
-        count = shared + matcher.try_consume_tokens(tokens[shared:])
-        mask = matcher.compute_bitmask() if count == len(tokens) else None
+        matcher, settled, guessed = state or (self._start.deep_copy(), 0, [])
+        added = tokens[start + settled :]
+        wanted = list(takewhile(lambda token: token not in self._end_tokens, added + drafted))
+        count = sum(takewhile(bool, map(operator.eq, guessed, wanted)))
+        if count < len(guessed):
+            matcher.rollback(len(guessed) - count)
+        count += matcher.try_consume_tokens(wanted[count:])
+        mask = matcher.compute_bitmask() if count == len(added) + len(drafted) else None
         if matcher.is_error():
             raise UnsupportedError(
-                f"The schema cannot be followed past {count} tokens: {_reason(matcher)}. "
-                "Simplify it."
+                f"The schema cannot be followed past {settled + count} tokens: "
+                f"{_reason(matcher)}. Simplify it."
             )
-        self._state = matcher, tokens[:count]
+        self._state = matcher, settled + min(count, len(added)), wanted[len(added) : count]
         return mask
 
 

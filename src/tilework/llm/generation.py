@@ -7,8 +7,9 @@ import msgspec
 
 from tilework.llm.calls import CallParser
 from tilework.llm.engine import Engine
+from tilework.llm.pieces import Detokenizer, StopFilter
 from tilework.llm.request import Request, TokenLogprobs
-from tilework.llm.tokenizer import Detokenizer, StopFilter, Tokenizer
+from tilework.llm.tokenizer import Tokenizer
 from tilework.llm.tools import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]

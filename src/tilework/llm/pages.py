@@ -1,6 +1,8 @@
 """The KV cache's pages: who holds each, and what the idle ones still know."""
 
+import operator
 from array import array
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,6 +10,8 @@ from dataclasses import dataclass, field
 from tilework.llm.page_store import PageStore
 from tilework.llm.request import Request
 from tilework.llm.step import PAGE_TOKENS
+
+_TOKENS = operator.attrgetter("tokens")
 
 
 def pages_for(tokens: int) -> int:
@@ -22,8 +26,24 @@ class _Page:
     parent: "_Page | None"
     # Those whose keys and values it is known to hold. This may lag behind a running request.
     tokens: list[int] = field(default_factory=list)
-    children: dict["_Page", None] = field(default_factory=dict)
+    # In the order of their tokens, so that a search costs little however many prompts are kept.
+    children: list["_Page"] = field(default_factory=list)
     holders: int = 0
+
+    def attach(self) -> None:
+        assert self.parent is not None
+        insort(self.parent.children, self, key=_TOKENS)
+
+    def detach(self) -> None:
+        assert self.parent is not None
+        siblings = self.parent.children
+        del siblings[siblings.index(self, bisect_left(siblings, self.tokens, key=_TOKENS))]
+
+    def nearest(self, tokens: list[int]) -> list["_Page"]:
+        """The children that hold just these tokens, and the two that start most like them."""
+        first = bisect_left(self.children, tokens, key=_TOKENS)
+        end = bisect_right(self.children, tokens, first, key=_TOKENS)
+        return self.children[max(first - 1, 0) : end + 1]
 
 
 @dataclass(eq=False, slots=True)
@@ -140,7 +160,7 @@ class PagePool:
         parents, end = [self._root], len(request.tokens) - 1
         for start in range(0, end, PAGE_TOKENS):
             wanted = request.tokens[start : min(start + PAGE_TOKENS, end)]
-            pages, parents = [page for parent in parents for page in parent.children], []
+            pages, parents = [page for parent in parents for page in parent.nearest(wanted)], []
             for page in pages:
                 common = _common_length(page.tokens, wanted)
                 if common and start + common > length:
@@ -154,9 +174,12 @@ class PagePool:
             return
         for number in reversed(range(pages_for(lease.cached))):
             page, start = lease.pages[number], number * PAGE_TOKENS
-            if len(page.tokens) == PAGE_TOKENS:
+            end = min(start + PAGE_TOKENS, lease.cached)
+            if len(page.tokens) in (PAGE_TOKENS, end - start):
                 break
-            page.tokens = lease.request.tokens[start : min(start + PAGE_TOKENS, lease.cached)]
+            page.detach()
+            page.tokens = lease.request.tokens[start:end]
+            page.attach()
 
     def _add_pages(self, lease: Lease, count: int) -> None:
         used = self.store.used
@@ -168,7 +191,7 @@ class PagePool:
                 used += 1
             parent = lease.pages[-1] if lease.pages else self._root
             page = _Page(self._free.pop(), parent)
-            parent.children[page] = None
+            page.attach()
             self._hold(lease, page)
         self.store.use(used)
 
@@ -179,8 +202,9 @@ class PagePool:
         lease.table.append(page.index)
 
     def _discard(self, page: _Page) -> None:
-        assert page.parent is not None and not page.children
-        del self._idle[page], page.parent.children[page]
+        assert not page.children
+        del self._idle[page]
+        page.detach()
         self._free.append(page.index)
 
 

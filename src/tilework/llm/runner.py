@@ -228,7 +228,8 @@ def _mask(request: Request, length: int) -> bytes | None:
     if request.constraint is None or request.error is not None:
         return None
     try:
-        return request.constraint.mask(request.between(request.prompt_tokens, length))
+        drafted = request.drafted[: length - len(request.tokens)]
+        return request.constraint.mask(request.tokens, request.prompt_tokens, drafted)
     except UnsupportedError as error:
         # The step goes on for the others.
         request.close(error)

@@ -37,6 +37,8 @@ class Scheduler:
                 self._pages.release(request)
                 # For good, even if its `cancel` event is cleared before the caller looks.
                 request.close()
+                # A batch keeps its requests until all have ended, and these are their bulk.
+                request.lookup = request.tally = request.constraint = None
                 del self.requests[request]
             elif len(ready) == BATCH_REQUESTS or _is_far_ahead(request):
                 resting.append(request)

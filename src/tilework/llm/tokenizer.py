@@ -1,4 +1,4 @@
-"""Text to token ids, and token ids back to text as they are generated."""
+"""Text to token ids, and back."""
 
 import functools
 import re
@@ -15,9 +15,6 @@ from tilework.formats.text_files import REPAIR
 from tilework.llm.chat import ChatTemplate
 from tilework.llm.tools import CALL_FORMATS
 
-# What the bytes of an unfinished character decode to.
-_REPLACEMENT = "\ufffd"
-_LONGEST_CHARACTER_BYTES = 4
 # The characters that take some milliseconds to encode.
 _LONG_TEXT = 16_000
 # A code point that Unicode reserves for a program's own use, and that no text should hold.
@@ -175,54 +172,3 @@ def load_backend(text: str, path: Path, *, truncates: bool = False) -> Any:
         backend.no_truncation()
     backend.no_padding()
     return backend
-
-
-class Detokenizer:
-    """Turns tokens into text one at a time, and holds back a character until it is whole.
-
-    A token's text depends on what precedes it (SentencePiece drops a leading space), so new
-    tokens are decoded behind the last ones that were given out.
-    """
-
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int]) -> None:
-        self._decode = tokenizer.decode
-        tails = (prompt[-length:] for length in range(1, _LONGEST_CHARACTER_BYTES + 1))
-        self._given = next((list(t) for t in tails if _REPLACEMENT not in self._decode(t)), [])
-        self._held: list[int] = []
-
-    def push(self, token: int) -> str:
-        self._held.append(token)
-        text = self.rest()
-        if not text or text.endswith(_REPLACEMENT):
-            return ""
-        self._given, self._held = self._held, []
-        return text
-
-    def rest(self) -> str:
-        """The text that is being held back."""
-        return self._decode(self._given + self._held)[len(self._decode(self._given)) :]
-
-
-class StopFilter:
-    """Passes text on up to the first stop string, and holds back what may be the start of one."""
-
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
-        self._held = ""
-        # The stop string that ended the text, once one has.
-        self.stopped: str | None = None
-
-    def push(self, piece: str, *, last: bool = False) -> str:
-        text = self._held + piece
-        if found := [(text.index(stop), stop) for stop in self._stops if stop in text]:
-            end, self.stopped = min(found)
-            return text[:end]
-        end = len(text) if last or not self._stops else first_possible(self._stops, text)
-        self._held = text[end:]
-        return text[:end]
-
-
-def first_possible(needles: Sequence[str], text: str) -> int:
-    """The first place from which more text could complete one of the needles, or else its end."""
-    starts = range(max(len(text) - max(map(len, needles)), 0), len(text) + 1)
-    return next(at for at in starts if any(needle.startswith(text[at:]) for needle in needles))
