@@ -37,6 +37,11 @@ def run(monkeypatch, capsys):
     return run
 
 
+def piped(data):
+    """As standard input is in a Western locale on Windows."""
+    return io.TextIOWrapper(io.BufferedReader(io.BytesIO(data)), "cp1252", newline="\n")
+
+
 def start_long_generation(folder):
     options = ["--max-tokens", "90000", "--temperature", "1", "--seed", "0", "--ignore-eos"]
     subprocess.run([COMMAND, "generate", folder, PROMPT], capture_output=True, check=True)
@@ -172,8 +177,8 @@ def chat(run, folder, monkeypatch):
         tw.llm.Model, "stream", lambda model, x, **more: turns.append(x) or stream(model, x, **more)
     )
 
-    def chat(lines, *options):
-        monkeypatch.setattr(sys, "stdin", io.StringIO(lines))
+    def chat(lines, *options, encoding="utf-8"):
+        monkeypatch.setattr(sys, "stdin", piped(lines.encode(encoding)))
         # Token 64 is the letter a.
         return *run("chat", folder, "--max-tokens=5", "--logit-bias=64=99", *options), turns
 
@@ -186,6 +191,27 @@ def test_a_chat_keeps_its_history_and_ends_with_its_input(chat):
     assert [m["content"] for m in turns[1]] == ["Be brief.", "Hello", "aaaaa", "Again"]
     assert [m["role"] for m in turns[1]] == ["system", "user", "assistant", "user"]
     assert (errors.count("tokens/s"), errors.count(", 0 of them cached")) == (2, 1)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_chat_reads_a_file_as_people_save_it(chat, encoding):
+    *_, turns = chat("Привет\r\n \r\n言葉", encoding=encoding)
+    assert [m["content"] for m in turns[1]] == ["Привет", "aaaaa", "言葉"]
+
+
+def test_a_prompt_from_a_saved_file_is_the_one_that_was_typed(run, folder, monkeypatch):
+    flags, saved = ["--max-tokens=9", "--temperature=1", "--seed=0"], "\ufeff¿Qué\r\n\r\n言葉\r\n"
+    expected = run("generate", folder, "¿Qué\n\n言葉", *flags)
+    # A shell drops the last line feed.
+    assert run("generate", folder, saved[:-1], *flags) == expected
+    for encoding in ("utf-8", "utf-16-le"):
+        monkeypatch.setattr(sys, "stdin", piped(saved.encode(encoding)))
+        assert run("generate", folder, "-", *flags) == expected
+
+
+def test_a_batch_that_answers_no_line_fails(run, folder, tmp_path):
+    (tmp_path / "in.csv").write_text("id,prompt\n1,Hello\n")
+    assert "No line of" in run("batch", folder, tmp_path / "in.csv", tmp_path / "out")[0]
 
 
 def test_a_chat_forgets_its_oldest_turns_and_survives_a_message_that_is_too_long(chat):

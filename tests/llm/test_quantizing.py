@@ -240,7 +240,7 @@ def test_a_full_disk_is_named_and_leaves_nothing(folder, tmp_path, monkeypatch):
     [
         ("a.txt", "café\r\nau lait".encode("utf-8-sig")),
         ("a.txt", "café\nau lait".encode("utf-16")),
-        ("a", "café\rau lait".encode("cp1252")),
+        ("a", "café\rau lait".encode()),
         ("a.txt.gz", gzip.compress("café\nau lait".encode(), mtime=0)),
         ("a.JSON", b'[\n "caf\\u00e9\\nau lait"\n]'),
         ("a.jsonl", '\n{"id": 1, "text": "café\\nau lait"}\r\n\r\n'.encode()),
@@ -263,7 +263,8 @@ def test_conversations_are_read(tmp_path):
     [
         ("a.txt", None, "a.txt"),
         ("a.txt", b" \n", "has 0 tokens"),
-        ("a.parquet", b"PAR1\0\0", "not text"),
+        ("a.parquet", b"PAR1\0\0", "not Unicode text"),
+        ("a.txt", "Привет".encode("cp1251"), "Save it as UTF-8"),
         ("a.jsonl", b'{"prompt": "Hi"}', "record 1 has no text"),
         ("a.json", b"[1, 2", "Cannot read"),
         ("a.jsonl", b'"one"\n\n"two"\n{"text": "three",}', "line 4"),

@@ -1,61 +1,45 @@
 """`tilework chat`. Only the replies go to stdout."""
 
 import sys
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from tilework import llm
-from tilework.cli import generating as shared
-from tilework.cli.arguments import DeviceName, ModelName, Revision, Variant, Weights
+from tilework.cli.arguments import Loading, ModelName, with_groups
+from tilework.cli.generating import Generating, MaxTokens, System, load, opening, standard_input
 from tilework.errors import ArgumentError
-from tilework.ops import DEFAULT_VARIANT
 
 _Messages = list[dict[str, str]]
 
 
+@with_groups
 def chat(
     name: ModelName,
-    weights: Weights = "auto",
-    device: DeviceName = None,
-    variant: Variant = DEFAULT_VARIANT,
-    revision: Revision = None,
-    threads: shared.Threads = None,
-    context: shared.Context = None,
-    kv_dtype: shared.KvDtype = None,
-    draft: shared.Draft = None,
-    speculate: shared.Speculate = True,
-    system: shared.System = None,
-    template_variable: shared.TemplateVariable = None,
-    max_tokens: shared.MaxTokens = 2048,
-    temperature: shared.Temperature = None,
-    top_k: shared.TopK = None,
-    top_p: shared.TopP = None,
-    min_p: shared.MinP = None,
-    repetition_penalty: shared.Repetition = None,
-    presence_penalty: shared.Presence = None,
-    frequency_penalty: shared.Frequency = None,
-    logit_bias: shared.LogitBias = None,
-    seed: shared.Seed = None,
-    stop: shared.Stop = None,
-    ignore_eos: shared.IgnoreEos = False,
+    *,
+    loading: Loading,
+    system: System = None,
+    max_tokens: MaxTokens = 2048,
+    generating: Generating,
 ) -> None:
     """Talk with a language model. Ctrl-C stops a reply, and Ctrl-D ends the chat."""
-    if sys.stdin is None:
-        raise ArgumentError("Standard input is closed. Open it, or use `tilework generate`.")
-    model, options = shared.prepare(locals())
+    options = generating.arguments(max_tokens=max_tokens)
+    model = load(name, loading)
     if model.chat_template is None:
         raise ArgumentError(f"{name} has no chat template. Use `tilework generate` with it.")
-    opening, history = shared.opening(system), _Messages()
+    first, history = opening(system), _Messages()
     limit = model.context - min(max_tokens, model.context // 4)
 
     def length(turns: _Messages) -> int:
-        return len(model.encode([*opening, *turns], options["template_variables"]))
+        return len(model.encode([*first, *turns], options["template_variables"]))
 
-    is_terminal, has_refused = sys.stdin.isatty() and sys.stdout.isatty(), False
-    for line in _lines(is_terminal):
+    source, has_refused = standard_input(), False
+    is_terminal = source.isatty() and sys.stdout.isatty()
+    lines = _typed_lines() if is_terminal else (line.removesuffix("\n") for line in source)
+    for line in filter(str.strip, lines):
         try:
             turns = _fitted(length, [*history, {"role": "user", "content": line}], limit)
-            stream = model.stream([*opening, *turns], **options)
+            stream = model.stream([*first, *turns], **options)
         except ArgumentError as error:
             _note(f"Error: {error}")
             has_refused = True
@@ -73,25 +57,23 @@ def chat(
         sys.exit(1)
 
 
-def _lines(is_terminal: bool) -> Iterator[str]:
-    if is_terminal:
-        # Importing it gives `input` line editing and recall.
-        with suppress(ImportError):
-            import readline  # noqa: F401
+def _typed_lines() -> Iterator[str]:
+    # Importing it gives `input` line editing and recall.
+    with suppress(ImportError):
+        import readline  # noqa: F401
     with suppress(EOFError):
         while True:
-            if (line := input("> " if is_terminal else "")).strip():
-                yield line
-    if is_terminal:
-        print()
+            yield input("> ")
+    print()
 
 
 def _fitted(length: Callable[[_Messages], int], turns: _Messages, limit: int) -> _Messages:
     """The latest turns. To forget any makes the rest run again, so it forgets many at once."""
-    if length(turns) > limit:
-        while len(turns) > 1 and length(turns) > limit * 2 // 3:
-            turns = turns[2:]
-    return turns
+    if length(turns) <= limit:
+        return turns
+    starts = range(0, len(turns) - 1, 2)
+    forgotten = bisect_left(starts, True, key=lambda at: length(turns[at:]) <= limit * 2 // 3)
+    return turns[2 * forgotten :]
 
 
 def _summary(done: llm.Completion) -> str:

@@ -5,25 +5,22 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from tilework.cli.arguments import DeviceName, ModelName, Revision, Variant, Weights
+from tilework.cli.arguments import Compiling, ModelName, with_groups
 from tilework.cli.terminal import print_table
 from tilework.errors import ArgumentError
 from tilework.llm.loading import open_model
 from tilework.llm.modes import parse_weights
 from tilework.llm.options import check_variant
-from tilework.ops import DEFAULT_VARIANT
 from tilework.runtime import get_device
 
 if TYPE_CHECKING:
     from tilework.compiler import KernelReport
 
 
+@with_groups
 def explain(
     name: ModelName,
-    weights: Weights = "auto",
-    device: DeviceName = None,
-    variant: Variant = DEFAULT_VARIANT,
-    revision: Revision = None,
+    model: Compiling,
     stage: Annotated[
         str | None,
         Option(help="graph, optimized or memory; or, for kernels, tile, loop or the device's own."),
@@ -33,10 +30,10 @@ def explain(
     """Show a model's kernels and how each was chosen, or one stage of its compilation."""
     from tilework.llm.tracing import trace_step
 
-    weights, target = parse_weights(weights), get_device(device)
-    check_variant(variant)
-    step = trace_step(open_model(name, revision), weights, device=target)
-    explanation = step.explain(target, variant)
+    weights, target = parse_weights(model.weights), get_device(model.device)
+    check_variant(model.variant)
+    step = trace_step(open_model(name, model.revision), weights, device=target)
+    explanation = step.explain(target, model.variant)
     kernels = [report for report in explanation.kernels if kernel in (None, report.name)]
     if not kernels:
         names = ", ".join(report.name for report in explanation.kernels)

@@ -11,8 +11,7 @@ import msgspec
 import typer
 from typer import Argument, Option
 
-from tilework.cli.arguments import DeviceName, ModelName, Revision
-from tilework.cli.generating import Threads
+from tilework.cli.arguments import DeviceName, ModelName, Revision, Threads, running
 from tilework.cli.terminal import ProgressDisplay
 from tilework.llm.modes import WEIGHT_MODES
 
@@ -29,10 +28,6 @@ def _lora(text: str, *names: str) -> Any:
 
 def _training(text: str) -> Any:
     return Option(help=text, rich_help_panel="Training (the same to resume a run)")
-
-
-def _running(text: str) -> Any:
-    return Option(help=text, rich_help_panel="Running")
 
 
 def finetune(
@@ -68,11 +63,11 @@ def finetune(
     ] = None,
     seed: Annotated[int, _training("For the split, the order and the adapters' start.")] = 0,
     recompute: Annotated[
-        bool | None, _running("Run layers twice to save memory. By default, if need be.")
+        bool | None, running("Run layers twice to save memory. By default, if need be.")
     ] = None,
-    checkpoint_every: Annotated[int | None, _running("In steps. By default, by the clock.")] = None,
+    checkpoint_every: Annotated[int | None, running("In steps. By default, by the clock.")] = None,
     workers: Annotated[
-        int | None, _running("Share each step among this many Ray workers, with --threads each.")
+        int | None, running("Share each step among this many Ray workers, with --threads each.")
     ] = None,
     threads: Threads = None,
     device: DeviceName = None,

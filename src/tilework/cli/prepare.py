@@ -5,29 +5,26 @@ from typing import Annotated, Any
 from typer import Option
 
 from tilework import llm, settings
-from tilework.cli import generating as shared
-from tilework.cli.arguments import DeviceName, ModelName, Revision, Variant, Weights
+from tilework.cli.arguments import Compiling, Context, Draft, KvDtype, ModelName, with_groups
 from tilework.cli.terminal import ProgressDisplay
 from tilework.errors import ArgumentError, DeviceError, FileError, NotFoundError
-from tilework.ops import DEFAULT_VARIANT
 from tilework.runtime import get_device
 
 
+@with_groups
 def prepare(
     name: ModelName,
+    *,
     isa: Annotated[
         list[str] | None,
         Option(help="An instruction set, such as avx2. Repeatable. By default, TILEWORK_ISA's."),
     ] = None,
-    weights: Weights = "auto",
-    device: DeviceName = None,
-    variant: Variant = DEFAULT_VARIANT,
-    revision: Revision = None,
+    compiling: Compiling,
     embedder: Annotated[str | None, Option(metavar="MODEL", help="An embedding model.")] = None,
     embedder_precision: Annotated[str, Option(help="One of fp32, bf16, int8.")] = "fp32",
-    context: shared.Context = None,
-    kv_dtype: shared.KvDtype = None,
-    draft: shared.Draft = None,
+    context: Context = None,
+    kv_dtype: KvDtype = None,
+    draft: Draft = None,
 ) -> None:
     """Fill the cache with all that `serve` needs with the same options, on other machines too."""
     names = (
@@ -37,8 +34,7 @@ def prepare(
         raise ArgumentError(
             "Name the instruction sets of the machines that will run the model, as in --isa avx2."
         )
-    options = {"weights": weights, "device": device, "variant": variant, "revision": revision}
-    job = name, options | {"context": context, "kv_dtype": kv_dtype, "draft": draft}
+    job = name, vars(compiling) | {"context": context, "kv_dtype": kv_dtype, "draft": draft}
     encoder = None if embedder is None else (embedder, embedder_precision)
 
     for each in names:

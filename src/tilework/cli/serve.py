@@ -5,10 +5,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from tilework import llm, settings
-from tilework.cli import generating as shared
-from tilework.cli.arguments import DeviceName, ModelName, Revision, Variant, Weights
+from tilework.cli.arguments import Loading, ModelName, running, with_groups
 from tilework.cli.terminal import ProgressDisplay
-from tilework.ops import DEFAULT_VARIANT
 
 
 def _access(text: str, *names: str) -> Any:
@@ -19,12 +17,11 @@ def _limit(text: str) -> Any:
     return Option(help=text, rich_help_panel="Limits")
 
 
+@with_groups
 def serve(
     name: ModelName,
-    weights: Weights = "auto",
-    device: DeviceName = None,
-    variant: Variant = DEFAULT_VARIANT,
-    revision: Revision = None,
+    *,
+    loading: Loading,
     alias: Annotated[
         list[str] | None, Option(help="Another name that clients may call MODEL. Repeatable.")
     ] = None,
@@ -32,14 +29,7 @@ def serve(
         str | None, Option(metavar="MODEL", help="A model for /v1/embeddings.")
     ] = None,
     embedder_precision: Annotated[str, Option(help="One of fp32, bf16, int8.")] = "fp32",
-    threads: shared.Threads = None,
-    context: shared.Context = None,
-    kv_dtype: shared.KvDtype = None,
-    draft: shared.Draft = None,
-    speculate: shared.Speculate = True,
-    prefix_cache: Annotated[
-        bool, Option(help="Reuse what earlier requests computed.", rich_help_panel="Running")
-    ] = True,
+    prefix_cache: Annotated[bool, running("Reuse what earlier requests computed.")] = True,
     host: Annotated[str, _access("Any but a loopback address needs TILEWORK_API_KEY.")] = (
         "127.0.0.1"
     ),
@@ -78,22 +68,17 @@ def serve(
             if embedder is not None:
                 progress("Loading the embedder", None)
                 encoder = llm.load_embedder(
-                    embedder, precision=embedder_precision, device=device, threads=threads
+                    embedder,
+                    precision=embedder_precision,
+                    device=loading.device,
+                    threads=loading.threads,
                 )
             model = llm.load(
                 name,
-                weights=weights,
-                device=device,
-                variant=variant,
-                revision=revision,
-                threads=threads,
-                context=context,
                 kv_memory=kv_bytes,
-                kv_dtype=kv_dtype,
-                draft=draft,
-                speculate=speculate,
                 prefix_cache=prefix_cache,
                 progress=progress,
+                **vars(loading),
             )
         return model, encoder
 

@@ -16,11 +16,15 @@ _NOT_TEXT = "\udcff"
 codecs.register_error("tilework.mark", lambda error: (_NOT_TEXT, error.end))
 
 
+def as_text(file: io.BufferedReader) -> io.TextIOWrapper:
+    """UTF-8, UTF-16 or UTF-32 with any line endings, whatever the locale."""
+    return io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "tilework.mark")
+
+
 def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Each line that is not blank, not yet parsed, with the number that an editor shows."""
     try:
-        with path.open("rb") as file:
-            text = io.TextIOWrapper(file, json.detect_encoding(file.peek(4)), "tilework.mark")
+        with path.open("rb") as file, as_text(file) as text:
             # Files that were joined have a byte order mark each.
             bare = (line.lstrip("\ufeff").strip() for line in text)
             numbered = ((number, line) for number, line in enumerate(bare, 1) if line)

@@ -1,6 +1,5 @@
 """The text to calibrate on, from files as people save them to sequences of tokens."""
 
-import codecs
 import gzip
 import json
 import re
@@ -22,11 +21,6 @@ from tilework.llm.tokenizer import Tokenizer
 SEQUENCE_TOKENS = 512
 _FEWEST_TOKENS, _MOST_HELD_OUT = 32, 4
 
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
 _GZIP_MARK = b"\x1f\x8b"
 _NOT_SPACE = re.compile(r"\S")
 
@@ -74,17 +68,13 @@ def _decode(path: Path) -> str:
         raise unreadable(path, error) from error
     try:
         data = gzip.decompress(data) if data.startswith(_GZIP_MARK) else data
-        encoding = next((name for marks, name in _MARKS.items() if data.startswith(marks)), None)
-        if encoding is None and b"\0" in data:
+        text = data.decode(json.detect_encoding(data))
+        if "\0" in text:
             raise ValueError("it holds zero bytes")
-        try:
-            text = data.decode(encoding or "utf-8-sig")
-        except UnicodeDecodeError:
-            # What Windows programs save by default.
-            text = data.decode(encoding or "cp1252")
     except (ValueError, OSError, EOFError, zlib.error) as error:
-        raise FormatError(f"{path} is not text: {error}. Save it as UTF-8.") from error
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise FormatError(f"{path} is not Unicode text: {error}. Save it as UTF-8.") from error
+    # Files that were joined have a byte order mark each.
+    return text.replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _json_items(text: str) -> list[object]:
