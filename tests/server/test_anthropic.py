@@ -113,6 +113,26 @@ def test_a_schema_is_enforced(ask):
     assert json.loads(done.content[0].text)["unit"] in "CF"
 
 
+def test_no_tokens_at_all_warm_the_cache(ask, request):
+    asked = {"system": request.node.name[::-1], "cache_control": {"type": "ephemeral"}}
+    done = ask(max_tokens=0, **asked)
+    assert (done.content, done.stop_reason, done.usage.output_tokens) == ([], "max_tokens", 0)
+    assert done.usage.input_tokens > 1 == ask(max_tokens=1, **asked).usage.input_tokens
+
+
+def test_a_history_from_the_hosted_api_makes_the_same_prompt(client):
+    def count(tool, use, result):
+        use = {"type": "tool_use", "id": "a", "name": "weather", "input": {}, **use}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": "Down", **result}
+        turns = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+        asked = {"model": NAME, "messages": [*HELLO, *turns], "tools": [TOOLS[0] | tool]}
+        return client.messages.count_tokens(**asked).input_tokens
+
+    tool = {"eager_input_streaming": True, "defer_loading": False, "allowed_callers": ["direct"]}
+    full = count(tool, {"caller": {"type": "direct"}}, {"status": "failed"})
+    assert full == count({}, {}, {"is_error": True}) > count({}, {}, {"status": "completed"})
+
+
 def test_cached_tokens_are_set_apart_only_for_those_who_ask(ask, client):
     total = client.messages.count_tokens(model=NAME, messages=HELLO, system="Rules").input_tokens
     assert ask(system="Rules", max_tokens=1).usage.input_tokens == total
@@ -150,7 +170,8 @@ def test_what_cannot_be_done_is_refused_by_name(server, body, named):
     assert named in answer.json["error"]["message"]
 
 
-def test_models_are_listed_and_others_are_not_found(client):
+def test_models_are_listed_and_others_are_not_found(client, model):
+    assert client.models.retrieve(NAME).max_input_tokens == model.context
     assert [each.id for each in client.models.list()] == [NAME, "gpt-4o"]
     with pytest.raises(anthropic.NotFoundError) as caught:
         client.messages.create(model="other", **SHORT)

@@ -191,6 +191,40 @@ def test_an_end_token_has_no_log_probability(chat):
     assert not (choice.logprobs and choice.logprobs.content)
 
 
+def test_only_an_allowed_tool_is_called(chat):
+    clock = {"type": "function", "function": {"name": "clock"}}
+
+    def allowing(*tools):
+        return {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": tools}}
+
+    for tool in (clock, *TOOLS):
+        done = chat(tools=[clock, *TOOLS], tool_choice=allowing(tool))
+        assert done.choices[0].message.tool_calls[0].function.name == tool["function"]["name"]
+    with pytest.raises(openai.BadRequestError, match="clock"):
+        chat(tools=TOOLS, tool_choice=allowing(clock))
+
+
+def test_hints_and_the_form_of_a_refusal_change_no_answer(chat):
+    def answer(reply, **hints):
+        done = chat([*HELLO, {"role": "assistant", **reply}, *HELLO], **SAMPLED, **hints)
+        return done.choices[0].message.content, done.usage.prompt_tokens
+
+    hints = {"prediction": {"type": "content", "content": "a"}, "prompt_cache_options": {}}
+    expected = answer({"content": "No."})
+    assert answer({"refusal": "No."}, **hints) == expected
+    assert answer({"content": [{"type": "refusal", "refusal": "No."}]}) == expected
+
+
+def test_a_prompt_that_is_too_long_has_the_code_that_clients_look_for(chat):
+    with pytest.raises(openai.BadRequestError) as caught:
+        chat([{"role": "user", "content": "a" * 2000}])
+    assert caught.value.code == "context_length_exceeded"
+
+
+def test_a_body_may_have_a_byte_order_mark(server):
+    assert server.call(CHAT, json.dumps(SHORT).encode("utf-8-sig")).status == 200
+
+
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 
 

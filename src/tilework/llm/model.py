@@ -34,6 +34,10 @@ Prompt: TypeAlias = str | TokenIds | Sequence[Message]
 _CALL_REQUESTS = BATCH_REQUESTS // 2
 
 
+class PromptTooLongError(ArgumentError):
+    """A prompt does not fit in the model's context."""
+
+
 class Model:
     """Made by `load`. It may be used from several threads, and after `fork`."""
 
@@ -199,7 +203,7 @@ class Model:
         if not tokens:
             raise ArgumentError("The prompt is empty. Give at least one token.")
         if len(tokens) + room > self.context:
-            raise ArgumentError(
+            raise PromptTooLongError(
                 f"The prompt has {len(tokens):,} tokens, but the context of {self.context:,} "
                 f"takes at most {self.context - room:,}. {self._how_to_fit()}"
             )

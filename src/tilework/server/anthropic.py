@@ -5,13 +5,13 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
+from msgspec.structs import replace
 
 from tilework.llm import Completion, ToolCall
 from tilework.llm.options import GenerationArguments
 from tilework.server.driver import Update
 from tilework.server.refusals import server_event
 from tilework.server.translation import (
-    Count,
     Order,
     Probability,
     Stops,
@@ -41,11 +41,15 @@ class _Text(_Cacheable, tag="text"):
     parsed_output: Any = None
 
 
+class _Direct(Strict, tag="direct"):
+    """The model itself, and not code that it wrote, as the caller of a tool."""
+
+
 class _ToolUse(_Cacheable, tag="tool_use"):
     id: str
     name: str
     input: dict[str, Any]
-    caller: None = None
+    caller: _Direct | None = None
     toolset_name: None = None
 
 
@@ -53,6 +57,8 @@ class _ToolResult(_Cacheable, tag="tool_result"):
     tool_use_id: str
     content: str | list[_Text] = ""
     is_error: bool | None = None
+    status: Literal["completed", "failed"] | None = None
+    toolset_name: None = None
 
 
 class _Message(Strict):
@@ -66,6 +72,10 @@ class _Tool(_Cacheable):
     description: str | None = None
     strict: bool | None = None
     type: Literal["custom"] | None = None
+    allowed_callers: list[Literal["direct"]] | None = None
+    defer_loading: Literal[False] | None = None
+    # A call is sent once it is whole, either way.
+    eager_input_streaming: bool | None = None
 
 
 class _ToolChoice(Strict):
@@ -93,7 +103,8 @@ class _Conversation(_Cacheable, kw_only=True):
 
 
 class _Body(_Conversation, kw_only=True):
-    max_tokens: Count
+    # 0 only puts the prompt in the cache.
+    max_tokens: Annotated[int, Meta(ge=0)]
     stream: bool = False
     stop_sequences: Stops | None = None
     temperature: Probability | None = None
@@ -114,7 +125,8 @@ class Messages(Translation):
         # In a stream: how many blocks have been closed, and whether one of text is open.
         self._blocks, self._is_in_text = 0, False
         arguments = _constraints(body) | GenerationArguments(
-            max_tokens=body.max_tokens,
+            # The engine runs a prompt only for the sake of a token.
+            max_tokens=body.max_tokens or 1,
             stop=body.stop_sequences,
             temperature=body.temperature,
             top_k=body.top_k,
@@ -125,16 +137,18 @@ class Messages(Translation):
         return body.model, Order([_chat(body)], arguments, is_streamed=body.stream)
 
     def whole(self, completions: Sequence[Completion]) -> object:
-        (done,) = completions
+        done = self._asked_for(completions)
         content = [_tool_use(call) for call in done.tool_calls]
-        if done.text or not content:
+        if done.text or (self._max_tokens and not content):
             content.insert(0, {"type": "text", "text": done.text})
         return self._message(content, done) | self._ending(done)
 
     def opening(self, completions: Sequence[Completion]) -> Iterator[bytes]:
-        yield _event("message_start", message=self._message([], completions[0]))
+        yield _event("message_start", message=self._message([], self._asked_for(completions)))
 
     def events(self, update: Update) -> Iterator[bytes]:
+        if not self._max_tokens:
+            return
         if isinstance(call := update.piece, ToolCall):
             yield from self._end_text()
             arguments = msgspec.json.encode(call.arguments).decode()
@@ -148,12 +162,22 @@ class Messages(Translation):
             yield self._block("delta", delta={"type": "text_delta", "text": update.piece})
 
     def closing(self, completions: Sequence[Completion]) -> Iterator[bytes]:
-        (done,) = completions
-        if not self._blocks:
+        done = self._asked_for(completions)
+        if self._max_tokens and not self._blocks:
             yield from self._begin_text()
         yield from self._end_text()
         yield _event("message_delta", delta=self._ending(done), usage=self._usage(done))
         yield _event("message_stop")
+
+    def _asked_for(self, completions: Sequence[Completion]) -> Completion:
+        (done,) = completions
+        nothing: dict[str, Any] = {
+            "text": "",
+            "tool_calls": [],
+            "token_ids": [],
+            "stop_string": None,
+        }
+        return done if self._max_tokens else replace(done, finish_reason="length", **nothing)
 
     def _begin_text(self) -> Iterator[bytes]:
         if not self._is_in_text:
@@ -232,7 +256,8 @@ def _chat(body: _Conversation) -> list[dict[str, Any]]:
     for role, blocks in _turns(body.messages):
         for result in (block for block in blocks if isinstance(block, _ToolResult)):
             # No template has a place for the flag.
-            content = ("Error: " if result.is_error else "") + _text(result.content)
+            has_failed = result.is_error or result.status == "failed"
+            content = ("Error: " if has_failed else "") + _text(result.content)
             chat.append({"role": "tool", "tool_call_id": result.tool_use_id, "content": content})
         texts = [block for block in blocks if isinstance(block, _Text)]
         message = {"role": role, "content": _text(texts)}

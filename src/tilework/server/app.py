@@ -87,16 +87,18 @@ def _add_models(app: FastAPI, service: Service) -> None:
         has_embedder = (await service.loaded()).embedder is not None
         return service.names + [service.options.embedder_name] * has_embedder
 
-    def entry(name: str, request: Request) -> dict[str, Any]:
+    async def entry(name: str, request: Request) -> dict[str, Any]:
         if speaks_anthropic(request.scope):
             created = datetime.fromtimestamp(started, UTC)
             described = {"display_name": name, "created_at": created, "lifecycle": "active"}
-            return {"id": name, "type": "model", **described}
+            context = (await service.loaded()).model.context if name in service.names else None
+            limits = {"max_input_tokens": context, "max_tokens": context}
+            return {"id": name, "type": "model", **described, **limits}
         return {"id": name, "object": "model", "created": started, "owned_by": "tilework"}
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        data = [entry(name, request) for name in await names()]
+        data = [await entry(name, request) for name in await names()]
         if speaks_anthropic(request.scope):
             ends = {"first_id": data[0]["id"], "last_id": data[-1]["id"]}
             return json_response({"data": data, "has_more": False, **ends})
@@ -104,7 +106,7 @@ def _add_models(app: FastAPI, service: Service) -> None:
 
     @app.get("/v1/models/{name:path}")
     async def model(name: str, request: Request) -> Response:
-        return json_response(entry(check_model(name, await names()), request))
+        return json_response(await entry(check_model(name, await names()), request))
 
 
 def _add_page(app: FastAPI) -> None:

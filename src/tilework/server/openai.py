@@ -98,7 +98,7 @@ class _Message(Strict):
     tool_call_id: str | None = None
     parsed: Any = None
     annotations: tuple[()] | None = None
-    refusal: None = None
+    refusal: str | None = None
     audio: None = None
     function_call: None = None
 
@@ -115,8 +115,21 @@ class _Tool(Strict):
     function: _Function
 
 
+class _Allowed(Strict):
+    mode: Literal["auto", "required"]
+    tools: list[_Tool]
+
+
+class _AllowedTools(Strict, tag="allowed_tools"):
+    allowed_tools: _Allowed
+
+
+class _NamedTool(Strict, tag="function"):
+    function: _Function
+
+
 class _Schema(Strict):
-    schema: dict[str, Any]
+    schema: dict[str, Any] = msgspec.field(default_factory=dict)
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
@@ -134,9 +147,12 @@ class _ChatBody(_Body, kw_only=True):
     top_logprobs: _Alternatives = 0
     response_format: _Format | None = None
     tools: tuple[_Tool, ...] = ()
-    tool_choice: Literal["auto", "none", "required"] | _Tool | None = None
+    tool_choice: Literal["auto", "none", "required"] | _NamedTool | _AllowedTools | None = None
     parallel_tool_calls: bool | None = None
     chat_template_kwargs: dict[str, bool | int | float | str | None] | None = None
+    # Hints, which could change only the speed.
+    prediction: dict[str, Any] | None = None
+    prompt_cache_options: dict[str, Any] | None = None
 
 
 class _TextBody(_Body, kw_only=True):
@@ -229,13 +245,13 @@ class ChatCompletions(_Completions):
         if body.top_logprobs and not body.logprobs:
             raise unsupported("top_logprobs", "without `logprobs`", "Set that to true.")
         self._calls_sent = Counter[int]()
-        choice = body.tool_choice
+        tools, choice = _tools(body)
         own = GenerationArguments(
             max_tokens=body.max_completion_tokens or body.max_tokens or self._model.context,
             logprobs=body.top_logprobs if body.logprobs else None,
             schema=_schema(body.response_format),
-            tools=msgspec.to_builtins(body.tools) or None,
-            tool_choice={"name": choice.function.name} if isinstance(choice, _Tool) else choice,
+            tools=msgspec.to_builtins(tools) or None,
+            tool_choice=choice,
             parallel_tool_calls=body.parallel_tool_calls,
             template_variables=body.chat_template_kwargs,
         )
@@ -337,11 +353,16 @@ def _characters_begun(spelling: bytes) -> int:
 def _message(message: _Message, index: int) -> dict[str, Any]:
     """As a chat template reads it. Few of those know the developer role."""
     place = f"messages[{index}].content"
-    if isinstance(message.content, list):
-        for part in message.content:
+    content = message.refusal if message.content is None else message.content
+    if isinstance(content, list):
+        content = [
+            {"type": "text", "text": x.get("refusal")} if x.get("type") == "refusal" else x
+            for x in content
+        ]
+        for part in content:
             if (kind := part.get("type")) != "text":
                 raise unsupported(place, f"with a part of type {kind!r}", "Send only text.")
-    elif message.content is None and not message.tool_calls:
+    elif content is None and not message.tool_calls:
         raise Refusal(400, f"`{place}` is missing. Give the message's text.", param=place)
     calls = [
         {
@@ -354,7 +375,21 @@ def _message(message: _Message, index: int) -> dict[str, Any]:
     extras = {"name": message.name, "tool_calls": calls, "tool_call_id": message.tool_call_id}
     role = "system" if message.role == "developer" else message.role
     given = {name: value for name, value in extras.items() if value}
-    return {"role": role, "content": message.content, **given}
+    return {"role": role, "content": content, **given}
+
+
+def _tools(body: _ChatBody) -> tuple[Sequence[_Tool], str | dict[str, str] | None]:
+    """Those that the model is shown, and the engine's `tool_choice`."""
+    choice = body.tool_choice
+    if isinstance(choice, _NamedTool):
+        return body.tools, {"name": choice.function.name}
+    if not isinstance(choice, _AllowedTools):
+        return body.tools, choice
+    names = {tool.function.name for tool in choice.allowed_tools.tools}
+    for name in names - {tool.function.name for tool in body.tools}:
+        message = f"`tool_choice` allows {name[:100]!r}, which `tools` lacks. Add it there."
+        raise Refusal(400, message, param="tool_choice")
+    return [tool for tool in body.tools if tool.function.name in names], choice.allowed_tools.mode
 
 
 def _schema(wanted: _Format | None) -> dict[str, Any] | None:

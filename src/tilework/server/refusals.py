@@ -9,6 +9,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from tilework.errors import NumericalError, TileworkError
+from tilework.llm.model import PromptTooLongError
 
 # What the engine raises for a prompt, a schema or a setting that it cannot take.
 _CLIENTS_FAULT = ValueError, IndexError, NotImplementedError, FileNotFoundError
@@ -70,6 +71,8 @@ def as_refusal(error: Exception) -> Refusal:
             return Refusal(400, "The request is nested too deeply. Flatten it.")
         case MemoryError():
             return Refusal(429, "The server is out of memory. Try again, or send less.")
+        case PromptTooLongError():
+            return Refusal(400, str(error), code="context_length_exceeded")
         case NumericalError():
             return Refusal(500, str(error))
         case TileworkError() if isinstance(error, _CLIENTS_FAULT):

@@ -1,5 +1,6 @@
 """What the APIs share: a body becomes an order for the engine, and its updates become an answer."""
 
+import codecs
 import re
 import secrets
 import time
@@ -32,7 +33,7 @@ Body = TypeVar("Body", bound=Strict)
 def parse(data: bytes, kind: type[Body], neutral: Mapping[str, Sequence[object]]) -> Body:
     """`neutral` has the settings that are not supported, each with values that ask for nothing."""
     try:
-        fields = msgspec.json.decode(data, type=dict[str, Any])
+        fields = msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8), type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Refusal(400, f"The body must be a JSON object: {error}.") from None
     given = {
