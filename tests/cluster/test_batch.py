@@ -1,3 +1,5 @@
+import errno
+import itertools
 import json
 import os
 import shutil
@@ -176,6 +178,31 @@ def test_an_unrelated_output_is_left_alone(run, out, llama, tmp_path):
         tw.cluster.batch(llama, tmp_path / "in.jsonl", tmp_path / "in.jsonl")
     assert out.read_text() == "Notes, with no line break"
     assert sorted(os.listdir(tmp_path)) == ["in.jsonl", "out.jsonl"]
+
+
+def test_an_odd_path_is_a_name_or_a_clear_error(llama, tmp_path, monkeypatch, expected):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "~my prompts").write_text(TEXT[0])
+    tw.cluster.batch(llama, "~my prompts", "~my answers", **SAMPLING)
+    assert (tmp_path / "~my answers").read_bytes() == expected[0]
+    with pytest.raises(tw.FileError, match="not an ordinary file"):
+        tw.cluster.batch(llama, "~my prompts", ".")
+
+
+@pytest.mark.parametrize("writes", range(7))
+def test_a_disk_that_fills_in_any_write_loses_no_answer(run, out, expected, monkeypatch, writes):
+    counter, write = itertools.count(), os.write
+
+    def fill(descriptor, data):
+        if (count := next(counter)) > writes:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        return write(descriptor, data[:5] if count == writes else data)
+
+    with monkeypatch.context() as patch, pytest.raises(tw.FileError, match="Free some space"):
+        patch.setattr(os, "write", fill)
+        run(TEXT[:3])
+    assert run(TEXT[:3]).resumed == max(writes - 1, 0) // 2
+    assert out.read_bytes() == b"".join(expected[:3])
 
 
 def test_only_a_bounded_part_of_the_input_is_read_ahead(llama, out, tmp_path):

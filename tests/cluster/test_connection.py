@@ -8,6 +8,8 @@ import psutil
 import pytest
 from clusters import COMMAND, finish, start, wait_until
 
+from tilework.cluster.placement import Share
+
 
 def python(script, **environment):
     return start(sys.executable, "-c", script, env=os.environ | environment)
@@ -43,6 +45,15 @@ def test_an_address_where_nothing_listens_is_a_clear_error():
         address = f"127.0.0.1:{closed.getsockname()[1]}"
         output = finish(start(COMMAND, "devices", env=os.environ | {"RAY_ADDRESS": address}))[0]
     assert f"Cannot join the Ray at {address}" in output
+
+
+@pytest.mark.parametrize(
+    ("workers", "name", "cores", "gpus"),
+    [(4, "cuda", 2, 1), (1, "cuda", 8, 1), (4, "cpu", 16, 0), (9, None, 8, 0), (99, None, 0, 0)],
+)
+def test_every_worker_asks_for_what_some_machine_has(workers, name, cores, gpus):
+    nodes = [{"CPU": 64.0}, {"CPU": 8.0, "GPU": 4.0}, {}]
+    assert Share.among(nodes, workers, None, name) == (cores, gpus, None)
 
 
 @pytest.mark.parametrize("number", [None, signal.SIGKILL])

@@ -1,6 +1,6 @@
 """What each of several equal workers asks Ray for, and how its errors come back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -24,12 +24,28 @@ class Share(NamedTuple):
         import ray
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
-        counts = [int(node.get("CPU", 0)) for node in nodes]
-        fitting = (n for n in range(1, max(counts) + 1) if sum(x // n for x in counts) >= workers)
-        cores = max(fitting, default=0)
-        gpus = int(sum(node.get("GPU", 0) for node in nodes))
-        if device is None or DeviceId.parse(device).type == DeviceType.CPU:
-            gpus = 0
+        return cls.among(nodes, workers, threads, device)
+
+    @classmethod
+    def among(
+        cls,
+        nodes: Sequence[Mapping[str, float]],
+        workers: int,
+        threads: int | None,
+        device: str | None,
+    ) -> "Share":
+        """Ray waits for ever, without a word, for an actor that no one machine has room for."""
+        is_on_cpu = device is None or DeviceId.parse(device).type == DeviceType.CPU
+        gpus = 0 if is_on_cpu else int(sum(node.get("GPU", 0) for node in nodes))
+
+        def places(cores: int) -> float:
+            return sum(
+                min(node.get("CPU", 0) // cores, node.get("GPU", 0) if gpus else workers)
+                for node in nodes
+            )
+
+        most = int(max(node.get("CPU", 0) for node in nodes))
+        cores = max((n for n in range(1, most + 1) if places(n) >= workers), default=0)
         if 0 < gpus < workers:
             raise ClusterError(f"The cluster has {gpus} GPUs for {workers} workers. Use fewer.")
         return cls(min(cores, threads or cores), min(gpus, 1), threads)

@@ -86,7 +86,7 @@ class Output:
 @contextmanager
 def claimed(path: Path) -> Iterator[Output]:
     """Keeps other processes out. A run that answers nothing leaves no journal."""
-    journal = path.with_name(path.name + JOURNAL)
+    journal = path.parent / (path.name + JOURNAL)
     with ExitStack() as stack:
         try:
             if path.exists() and not path.is_file():

@@ -77,9 +77,9 @@ def batch(
     loading |= {"name": name, "device": str(device)}
     progress = check_progress(progress)
 
-    lines = _started(read_lines(Path(source).expanduser()))
+    lines = _started(read_lines(Path(os.path.expanduser(source))))
     identity = _identity(loading, options)
-    with claimed(Path(target).expanduser()) as output:
+    with claimed(Path(os.path.expanduser(target))) as output:
         summary = Summary(output.resume(identity, lines))
         if (first := next(lines, None)) is None:
             return summary

@@ -90,6 +90,11 @@ class Workers:
                 with self._change:
                     if worker.is_ready and not self._is_closed:
                         self._await_in_background(worker)
+            except RayError as error:
+                raise ClusterError(
+                    f"The cluster failed at line {number:,}. The same command resumes. "
+                    f"Ray says: {error}"
+                ) from error
             finally:
                 with self._change:
                     worker.lines -= 1

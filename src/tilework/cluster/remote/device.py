@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 import ray
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from tilework.cluster.remote.host import Description, DeviceHost, Span, list_devices
 from tilework.cluster.remote.link import Handle, Link
 from tilework.cluster.remote.memory import RemoteBuffer, RemoteMemory
+from tilework.errors import ClusterError
 from tilework.ir import Scalar
 from tilework.runtime import (
     Binary,
@@ -43,7 +45,13 @@ def discover(registry: DeviceRegistry) -> None:
     nodes = [node for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
     nodes.sort(key=lambda node: (node["NodeManagerAddress"], node["NodeID"]))
     survey = ray.remote(list_devices)
-    names = ray.get([survey.options(**_on(node)).remote() for node in nodes])
+    try:
+        names = ray.get([survey.options(**_on(node)).remote() for node in nodes])
+    except RayError as error:
+        raise ClusterError(
+            "A machine of the cluster did not list its devices. See that each is up, and has the "
+            f"same Python and Tilework. Ray says: {error}"
+        ) from error
     ranks = (zip(nodes, rank, strict=True) for rank in itertools.zip_longest(*names))
     places = [(node, name) for rank in ranks for node, name in rank if name is not None]
     for index, (node, name) in enumerate(places):
