@@ -102,6 +102,14 @@ def test_a_text_has_one_start_token_and_one_end_token(tmp_path):
     assert corpus.lines[0][0].tokens[0] == START
 
 
+def test_turns_that_cannot_fit_are_not_encoded(tmp_path, monkeypatch):
+    read, replies, reply = encoder(tmp_path).read, [], Encoder._reply
+    expected = digest(read([{"messages": CHAT[3:] * 2}], 70).lines)
+    monkeypatch.setattr(Encoder, "_reply", lambda *x: replies.append(x) or reply(*x))
+    corpus = read([{"messages": CHAT[3:] * 100}], 70)
+    assert (digest(corpus.lines), corpus.cut, len(replies)) == (expected, [1], 3)
+
+
 def test_long_lines_are_counted(tmp_path):
     long = [{"role": "user", "content": "x" * 40}, CHAT[4]]
     lines = [{"text": "a" * 40}, {"messages": CHAT[3:]}, {"messages": long}, {"text": "ok"}]

@@ -152,6 +152,22 @@ def test_a_run_that_is_interrupted_and_killed_resumes_to_the_same_bits(llama, da
     assert own["model.safetensors"] == whole["model.safetensors"]
 
 
+@pytest.mark.parametrize(("step", "presses", "saved"), [(7, 1, 8), (7, 2, 5), (39, 1, 40)])
+def test_one_ctrl_c_loses_no_step(llama, data, tmp_path, finished, request, step, presses, saved):
+    def press(report):
+        for _ in range(presses * (len(report.losses) == step)):
+            signal.raise_signal(signal.SIGINT)
+
+    before, steps = signal.signal(signal.SIGINT, signal.default_int_handler), []
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    with pytest.raises(KeyboardInterrupt):
+        tw.train.finetune(llama, data, tmp_path, checkpoint_every=5, on_step=press, **RUN)
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    tw.train.finetune(llama, data, tmp_path, on_step=lambda x: steps.append(len(x.losses)), **RUN)
+    assert min(steps, default=40) == saved
+    assert contents(tmp_path)["model.safetensors"] == contents(finished[0])["model.safetensors"]
+
+
 def test_another_run_is_refused_and_the_stopped_one_goes_on(llama, data, stopped, finished):
     before = contents(stopped)
     with pytest.raises(tw.FileError, match="started with other data"):

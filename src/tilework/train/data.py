@@ -40,7 +40,7 @@ class Record(msgspec.Struct):
 def numbered_lines(data: Data) -> Iterator[tuple[int, object]]:
     """Each line that is not blank, not yet parsed, with the number that an editor shows."""
     if isinstance(data, str | os.PathLike):
-        return read_lines(Path(data).expanduser())
+        return read_lines(Path(os.path.expanduser(data)))
     if not isinstance(data, Iterable) or isinstance(data, Mapping | bytes):
         raise ArgumentError(
             f"The data is a {type(data).__name__}. Give a file's path, or a list of dictionaries."

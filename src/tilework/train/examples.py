@@ -103,7 +103,9 @@ class Encoder:
 
     def _add(self, corpus: Corpus, number: int, record: Record, max_length: int) -> None:
         examples = (
-            self._conversation(record) if record.messages else [self._text(record.text or "")]
+            self._conversation(record, max_length)
+            if record.messages
+            else [self._text(record.text or "")]
         )
         if (largest := max(int(x.tokens.max()) for x in examples)) >= self._vocabulary:
             raise FormatError(f"It has token {largest}, which the model lacks. Remove that text.")
@@ -132,7 +134,7 @@ class Encoder:
             raise FormatError("Its text has no token to predict. Lengthen it, or remove the line.")
         return Example.of(tokens)
 
-    def _conversation(self, record: Record) -> list[Example]:
+    def _conversation(self, record: Record, max_length: int) -> list[Example]:
         """Each reply is learned after exactly the prompt that `generate` would give it.
 
         Replies share one example for as long as the template leaves earlier turns as they were.
@@ -157,10 +159,14 @@ class Encoder:
             if turn == 0 or message["role"] != "assistant" or message.get("weight") == 0:
                 continue
             example = self._reply(render, messages[:turn], message)
+            start = example.is_target.argmax()
             if examples and _starts_with(example.tokens, examples[-1].tokens):
                 earlier = examples.pop().is_target
                 example.is_target[: len(earlier)] |= earlier
             examples.append(example)
+            # Templates drop earlier reasoning at a user's turn, so no later prompt is shorter.
+            if messages[turn - 1]["role"] == "user" and start >= max_length:
+                break
         if not examples:
             raise FormatError(
                 "It has no reply to learn. Add an assistant's message after a user's."

@@ -27,6 +27,7 @@ from tilework.train.loading import Blueprint
 from tilework.train.model import Trainable
 from tilework.train.plan import Plan, digest
 from tilework.train.settings import Arguments, Settings, parse_settings
+from tilework.train.stopping import Stopping
 from tilework.train.trainer import Trainer, Training
 
 _MAX_LENGTH = 2048
@@ -71,7 +72,7 @@ def finetune(
     check_flag("recompute", recompute or False)
     if not isinstance(out, str | os.PathLike) or not os.fspath(out):
         raise ArgumentError(f"out is {out!r}. Give the path of a folder.")
-    folder = RunFolder(Path(out).expanduser())
+    folder = RunFolder(Path(os.path.expanduser(out)))
     started = earlier.started if (earlier := folder.record()) else datetime.now()
 
     blueprint = Blueprint(name, revision, settings)
@@ -87,6 +88,7 @@ def finetune(
         folder.claimed(record) as record,
         default_device(device),
         environment.thread_limit(threads),
+        Stopping(progress) as stopping,
     ):
         if record.report is not None:
             progress("This run has finished already", None)
@@ -107,7 +109,15 @@ def finetune(
             progress(f"Resuming after step {len(report.losses):,}", None)
 
         progress("Compiling the model", None)
-        _train(trainer, plan, report, folder, _Clock(checkpoint_every), on_step or (lambda _: None))
+        _train(
+            trainer,
+            plan,
+            report,
+            folder,
+            _Clock(checkpoint_every),
+            stopping,
+            on_step or (lambda _: None),
+        )
         progress("Saving", None)
         trainer.model.save(folder.path, end_tokens=corpus.end_tokens)
         _save_plot(folder, report)
@@ -164,6 +174,7 @@ def _train(
     report: Report,
     folder: RunFolder,
     clock: _Clock,
+    stopping: Stopping,
     on_step: Callable[[Report], object],
 ) -> None:
     done = len(report.losses)
@@ -172,13 +183,17 @@ def _train(
     on_step(report)
     for step, batches in enumerate(itertools.islice(plan, done, None), done + 1):
         report.losses.append(_finite(trainer.step(batches), step - 1))
+        stopping.has_unsaved_work = True
         if plan.measures_after(step):
             report.held_out_losses[step] = _finite(trainer.measure(plan.held_out), step)
-        if step == plan.steps or clock.is_due(step):
+        if step == plan.steps or stopping.is_asked or clock.is_due(step):
             # A step's loss says nothing of the weights that the step leaves.
             _finite(trainer.measure(batches[:1]) if trainer.is_finite() else math.nan, step)
             if step < plan.steps:
                 clock.time(lambda: folder.save_checkpoint(trainer.state(), report))
+                stopping.has_unsaved_work = False
+                if stopping.is_asked:
+                    raise KeyboardInterrupt
         on_step(report)
 
 

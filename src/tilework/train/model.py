@@ -45,5 +45,5 @@ class Trainable(nn.Module):
 
     def save(self, folder: str | os.PathLike[str], *, end_tokens: Set[int] = frozenset()) -> None:
         """As transformers saves a model, or PEFT an adapter. `end_tokens` join the model's own."""
-        path = Path(folder).expanduser()
+        path = Path(os.path.expanduser(folder))
         saving.save(path, self.model, self._checkpoint, self._adapter, end_tokens)
