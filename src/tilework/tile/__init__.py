@@ -89,6 +89,7 @@ from tilework.tile.targets import (
 )
 from tilework.tile.tiling import Tiling, choose_tilings
 from tilework.tile.tracer import Tile, apply, astype
+from tilework.tile.vector import VectorTarget
 from tilework.tile.verifier import verify
 
 __all__ = [
@@ -114,6 +115,7 @@ __all__ = [
     "TileTargetRegistry",
     "Tiling",
     "Var",
+    "VectorTarget",
     "abs",
     "accumulator",
     "acos",

@@ -9,16 +9,7 @@ from tilework import settings
 from tilework.backends.cpu.instructions import DOT_INSTRUCTIONS
 from tilework.backends.cpu.natives import NATIVES, Native
 from tilework.lower.expressions import Expr
-from tilework.tile import (
-    AxisSchedule,
-    Blocking,
-    DotInstruction,
-    ImplementationType,
-    Level,
-    Schedule,
-    Space,
-    Storage,
-)
+from tilework.tile import Blocking, DotInstruction, Schedule, VectorTarget
 from tilework.tile.targets import ProductBlocking
 
 
@@ -31,18 +22,12 @@ def _task_count() -> int:
 
 
 @dataclass(frozen=True)
-class CpuTarget:
+class CpuTarget(VectorTarget):
     # The schedule value that it owns.
     value: str
     features: tuple[str, ...]
     # How many a product is cut into, at least.
     tasks: int = field(default_factory=_task_count)
-    implementation_type = ImplementationType.VECTOR
-    matrix_instructions = ()
-
-    @property
-    def lane_width(self) -> int:
-        return self.dot_instructions[0].lanes
 
     @cached_property
     def blocking(self) -> Blocking:
@@ -63,19 +48,6 @@ class CpuTarget:
         return {
             native.replaces: partial(_first_to_accept, usable, native.replaces) for native in usable
         }
-
-    def classify(self, schedule: Schedule) -> AxisSchedule | None:
-        threads = AxisSchedule(Level.DEVICE, Space.GLOBAL, has_scratchpad=False)
-        return threads if schedule.parallel else None
-
-    def space(self, level: Level) -> Space:
-        return Space.GLOBAL if level is Level.DEVICE else Space.REGISTER
-
-    def storage(self, space: Space) -> Storage:
-        return Storage.HEAP if space is Space.GLOBAL else Storage.SCRATCH
-
-    def supports_cooperative_staging(self, schedule: Schedule) -> bool:
-        return False
 
 
 def _first_to_accept(natives: list[Native], name: str, *operands: Expr) -> Expr | None:
