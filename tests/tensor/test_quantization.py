@@ -179,6 +179,25 @@ def test_blocks_run_along_any_axis(device):
     assert_same(q.numpy(), nvfp4(x.T).T)
 
 
+@pytest.mark.parametrize("group", [128, 256])
+def test_a_format_with_long_blocks_needs_only_its_definition(group, device):
+    def encode(xp, x):
+        scale = xp.block_max(xp.abs(x)) * 2.0**-6
+        return {"codes": xp.astype(xp.round(x / scale), tw.int8), "scale": scale}
+
+    format = dtypes.BlockFormat(
+        f"blocks of {group} on {device}",
+        group,
+        (dtypes.Field("codes", tw.int8, group), dtypes.Field("scale", tw.float32)),
+        decode=lambda xp, block, i: dtypes.Affine(block("codes", i), block("scale")),
+        encode=encode,
+    )
+    codes = np.random.default_rng(0).integers(-63, 64, (3, 3, group))
+    codes[..., 77] = 64
+    x = (codes * 2.0 ** np.arange(9).reshape(3, 3, 1)).reshape(3, -1).astype(np.float32)
+    assert_same(tw.quantize(tw.asarray(x, device=device), format).numpy(), x)
+
+
 def test_the_number_of_channels_may_be_symbolic():
     def round_trip(x):
         return tw.dequantize(tw.quantize(x, "int4", granularity="channel"))

@@ -43,6 +43,7 @@ class VectorFrame(Frame):
         self.positions = {statement: i for i, statement in enumerate(self._statements)}
         self._memories: dict[Holder, Memory] = {}
         self._accesses = main_axes(kernel, self.bounds)
+        self._row_alignment = math.lcm(_ROW_ALIGNMENT, *kernel.block_groups())
         self.loaded: set[ir.Load] = set()
         self._turned = dict(self._find_turned(kernel))
         self.placement = Placement(
@@ -118,7 +119,7 @@ class VectorFrame(Frame):
         """Where the elements at `point` of a kept tile are."""
         axes = self.order(holder)
         sizes = [self.tiling.sizes[axis] for axis in axes]
-        sizes[-1] = round_up(sizes[-1], _ROW_ALIGNMENT)
+        sizes[-1] = round_up(sizes[-1], self._row_alignment)
         if holder in self._turned:
             sizes[-2] = round_up(sizes[-2], _LANES)
         dtype = kept_dtype(holder.dtype)
@@ -271,8 +272,11 @@ class _Nest:
         blocks = {(v.axis, v.group) for v in self._needed if isinstance(v, ir.BlockReduce)}
         if blocks:
             axis, group = max(blocks, key=lambda block: block[1])
-            if any(along is not axis or _ROW_ALIGNMENT % n for along, n in blocks):
-                raise CompileError(f"This target cannot encode blocks of {group} elements here.")
+            if any(along is not axis or n.bit_count() > 1 for along, n in blocks):
+                raise CompileError(
+                    f"This target cannot encode blocks of {group} elements here. "
+                    "Use a power of two, along one axis."
+                )
             return axis, max(group, _LANES)
         holders = (x.variable if isinstance(x, ir.Read) else x for x in self._needed)
         wide = {axis for axis in axes if frame.tiling.sizes.get(axis) != 1}
