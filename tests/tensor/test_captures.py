@@ -130,6 +130,7 @@ PLACES = [
 
 
 @pytest.mark.parametrize("place", [*PLACES, out_of_sight])
+@pytest.mark.filterwarnings("ignore::tilework.RetraceWarning")
 def test_a_captured_tensor_that_is_rebound_or_written_is_seen(place):
     get, put = place()
     function, x = tw.jit(lambda x: x + get() * 2), tw.asarray([1.0])
@@ -221,6 +222,23 @@ def test_what_is_derived_from_a_capture_is_computed_once_for_all_traces():
     assert not any("exp" in run.cost.name for run in profile.runs)
 
 
+def test_constants_that_follow_from_one_another_take_one_program():
+    start = tw.asarray([1.0, 3.0])
+
+    def series(x, ratio):
+        term = start
+        for _ in range(30):
+            term = term * ratio
+            x = x + term
+        return x
+
+    function, x = tw.jit(series), tw.asarray([0.0, 0.0])
+    for ratio in (0.5, 0.25, 0.5):
+        before = compilation_count()
+        assert_allclose(function(x, ratio), start * (ratio / (1 - ratio)), rtol=1e-6)
+        assert compilation_count() - before <= 3
+
+
 @dataclass
 class Optimizer:
     w: tw.Tensor
@@ -236,6 +254,7 @@ class Optimizer:
     fast_step = tw.jit(step)
 
 
+@pytest.mark.filterwarnings("ignore::tilework.RetraceWarning")
 def test_a_method_that_changes_its_object_behaves_as_without_jit():
     plain, fast, other = (Optimizer(tw.ones(2), tw.zeros(2)) for _ in range(3))
     for value in (1.0, 2.0, 4.0):

@@ -87,7 +87,7 @@ def test_a_function_that_rebinds_its_state_is_right_and_says_that_it_is_slow():
     def step(x):
         state["w"] = state["w"] + x
 
-    with pytest.warns(tw.RetraceWarning, match="w -= g") as caught:
+    with pytest.warns(tw.RetraceWarning, match="`step` .*`w -= g") as caught:
         for _ in range(9):
             step(tw.ones(3))
     assert [warning.filename for warning in caught] == [__file__]

@@ -28,7 +28,7 @@ from tilework.ir.generalization import sizes_of
 from tilework.runtime import Buffer, BufferSpec, Device, Program
 from tilework.tensor.lazy import stream
 from tilework.tensor.lazy.execution import Idle, compile_program, pack_constant, run_program
-from tilework.tensor.lazy.stream import Value, leaf
+from tilework.tensor.lazy.stream import Recording, Value, leaf
 from tilework.tensor.tensor import Tensor, copy_buffer
 
 if TYPE_CHECKING:
@@ -52,6 +52,7 @@ class Shared:
     def __init__(self) -> None:
         self._idle = WeakValueDictionary[tuple[int, Device], Idle]()
         self._constants = WeakValueDictionary[object, Constant]()
+        self._steps = WeakValueDictionary[object, _Origin]()
         self._latest: Callable[[], Idle | None] = lambda: None
 
     def idle(self, program: Program, device: Device) -> Idle:
@@ -65,23 +66,48 @@ class Shared:
             if latest:
                 latest.clear()
 
-    def constant(self, value: Value, spec: BufferSpec, device: Device) -> Constant:
-        key = _origin(value), spec, device
-        constant = self._constants.get(key)
-        if constant is None:
-            own = stream.buffer_of(value)
-            buffer = own if value.device is device else copy_buffer(own, device)
-            buffer = pack_constant(buffer, spec, device)
-            constant = self._constants[key] = Constant(buffer, value if buffer is own else None)
-        return constant
+    def constants(
+        self, values: Sequence[Value], specs: Sequence[BufferSpec], device: Device
+    ) -> list[Constant]:
+        keys = [(x, spec, device) for x, spec in zip(self._origins(values), specs, strict=False)]
+        found = {key: self._constants.get(key) for key in keys}
+        # Together, since one may be a step on the way to the next.
+        stream.flush([value for value, key in zip(values, keys, strict=True) if not found[key]])
+        constants = []
+        for value, key in zip(values, keys, strict=True):
+            if (constant := found[key]) is None:
+                own = stream.buffer_of(value)
+                buffer = own if value.device is device else copy_buffer(own, device)
+                buffer = pack_constant(buffer, key[1], device)
+                constant = Constant(buffer, value if buffer is own else None)
+                found[key] = self._constants[key] = constant
+            constants.append(constant)
+        return constants
+
+    def _origins(self, values: Sequence[Value]) -> list[object]:
+        """Equal for values that come by the same steps from the same data, as `w.T` does."""
+        origins: dict[int, object] = {}
+        for recording in recordings_of(values):
+            origins.update((x.id, x) for x in recording.leaves)
+            for step in recording.steps:
+                inputs = [origins[x.id] for x in step.inputs]
+                for index in range(len(step.form.results)):
+                    key = step.form.operation, step.scalars, index, *inputs
+                    origins.setdefault(step.id + index, self._steps.setdefault(key, _Origin(key)))
+        return [origins[x.id] for x in values]
 
 
-def _origin(value: Value) -> object:
-    """Equal for values that come by the same steps from the same data, as `w.T` in each trace."""
-    if value.buffer is not None:
-        return value
-    recording = stream.gather([value], value.device)
-    return recording.to_graph(recording.leaves, [value]), *recording.leaves
+@dataclass(eq=False)
+class _Origin:
+    """A step from other origins. It is compared by identity, however long the way to it."""
+
+    key: object
+
+
+def recordings_of(values: Sequence[Value]) -> list[Recording]:
+    """What leads to them, on each of their devices."""
+    devices = {x.device for x in values}
+    return [stream.gather([x for x in values if x.device is each], each) for each in devices]
 
 
 @dataclass(frozen=True)
@@ -153,10 +179,7 @@ class Compiled:
         self._idle = options.shared.idle(self.program, device)
         self._shared = options.shared
         self._takes_turns = update_count > 0 and _temporary_bytes(self.program) >= _LARGE_BYTES
-        self._constants = [
-            options.shared.constant(value, spec, device)
-            for value, spec in zip(constants, self.program.buffers[count:], strict=False)
-        ]
+        self._constants = options.shared.constants(constants, self.program.buffers[count:], device)
         self._buffers = [constant.buffer for constant in self._constants]
         self._scalars = graph.scalars
         self._result_count = len(graph.outputs) - update_count

@@ -13,7 +13,7 @@ from tilework.runtime.locks import ForkSafeLock
 from tilework.tensor import trees
 from tilework.tensor.compiling import state
 from tilework.tensor.compiling.captures import NEVER, Captures, Guard
-from tilework.tensor.compiling.compiled import Compiled, Options
+from tilework.tensor.compiling.compiled import Compiled, Options, recordings_of
 from tilework.tensor.compiling.indices import IndexCheck, index_check
 from tilework.tensor.lazy import stream
 from tilework.tensor.lazy.donation import uninterrupted
@@ -140,13 +140,14 @@ class Tracer:
         entry, sources = self._compile(trace, owners, written, made, device)
 
         self._history.add(x for x, value in before.items() if value in sources)
+        waste = partial(self._waste, getattr(roots[0], "__name__", type(roots[0]).__name__))
         if frozenset(map(id, after)) != reachable:
-            guard = self._waste("it rebinds or stores a tensor. Write `w -= g` for `w = w - g`")
+            guard = waste("it rebinds or stores a tensor. Write `w -= g` for `w = w - g`")
         elif not journal.read.isdisjoint(map(before.get, written)):
-            guard = self._waste("Python reads state that it writes. Use `where`, or read it later")
+            guard = waste("Python reads state that it writes. Use `where`, or read it later")
         elif any(x.handles for x in sources.difference(before.values())):
             # The search has missed it, so it could change without the guard's noticing.
-            guard = self._waste("it uses a tensor that cannot be watched. Pass that as an argument")
+            guard = waste("it uses a tensor that cannot be watched. Pass that as an argument")
         else:
             self._wasted = 0
             measures: list[Callable[[], object]] = [registry_fingerprint]
@@ -166,11 +167,11 @@ class Tracer:
             is_plain=trace.structure is None and not has_state,
         )
 
-    def _waste(self, cause: str) -> Guard:
+    def _waste(self, name: str, cause: str) -> Guard:
         """The guard of a trace that serves only this call."""
         self._wasted += 1
         if self._wasted == _MOST_WASTED_TRACES:
-            message = f"This function is traced at every call, which is slow, because {cause}."
+            message = f"`{name}` is traced at every call, which is slow, because {cause}."
             warnings.warn(message, RetraceWarning, stacklevel=4)
         return NEVER
 
@@ -233,5 +234,4 @@ def _types(tensors: Sequence[Tensor]) -> list[TensorSpec]:
 
 
 def _sources(constants: Sequence[Value]) -> set[Value]:
-    recordings = [stream.gather([value], value.device) for value in constants]
-    return {value for each in recordings for value in (*each.leaves, *each.computed)}
+    return {value for each in recordings_of(constants) for value in (*each.leaves, *each.computed)}

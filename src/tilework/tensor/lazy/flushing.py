@@ -77,7 +77,8 @@ def _compute(wanted: list[Value], device: Device) -> list[Value]:
         if any(x.step is None for x in wanted):
             return []
         # Keep what the user still holds too, or a loop that prints its loss would redo every step.
-        outputs = [x for x in recording.computed if x in wanted or (x.handles and _is_dear(x))]
+        asked = set(wanted)
+        outputs = [x for x in recording.computed if x in asked or (x.handles and _is_dear(x))]
         if donations := find_donations(recording, outputs):
             if first := _apart_from_risk(recording, [outputs[target] for _, target in donations]):
                 return first
