@@ -19,7 +19,7 @@ def test_parameters_are_named_as_the_checkpoint_names_them(tmp_path, save):
 
 
 def test_an_unknown_architecture_is_an_error_that_lists_the_known_ones(tmp_path):
-    with pytest.raises(UnsupportedError, match=r"'mamba'.*llama, gpt2"):
+    with pytest.raises(UnsupportedError, match=r"'mamba'.*gpt2, llama"):
         read(save_llama(tmp_path), model_type="mamba")
 
 

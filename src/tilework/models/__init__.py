@@ -1,6 +1,6 @@
 """Model architectures. To add one, write its file and list it in `catalog`."""
 
 from tilework.models.base import LanguageModel
-from tilework.models.catalog import ARCHITECTURES, build_model, read_model
+from tilework.models.catalog import build_model, read_model
 
-__all__ = ["ARCHITECTURES", "LanguageModel", "build_model", "read_model"]
+__all__ = ["LanguageModel", "build_model", "read_model"]

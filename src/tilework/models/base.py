@@ -41,6 +41,8 @@ class Geometry:
 class Architecture(nn.Module, ABC):
     """A module whose parameters a checkpoint holds."""
 
+    # The values of `model_type` in config.json that this class runs. The catalog finds it by them.
+    model_types: ClassVar[tuple[str, ...]] = ()
     # The struct that config.json is read as, with transformers' names and defaults.
     config_type: ClassVar[type[Any]]
     # The endings of the keys of the matrices that checkpoints hold as [inputs, outputs].

@@ -43,6 +43,7 @@ class Layer(nn.Module):
 
 
 class Bert(encoder.Encoder):
+    model_types = ("bert",)
     config_type = Config
     prefix = "bert"
 

@@ -1,6 +1,10 @@
 """From a checkpoint to the model that it describes, checked against the tensors that it holds."""
 
-from collections.abc import Collection, Mapping
+import os
+import pkgutil
+from collections.abc import Mapping
+from functools import cache
+from importlib import import_module
 from typing import Any
 
 from tilework.dtypes import DType
@@ -12,39 +16,7 @@ from tilework.formats.text_files import refuse_settings
 from tilework.ir import evaluate
 from tilework.models import lora
 from tilework.models.base import Architecture, LanguageModel
-from tilework.models.bert import Bert
-from tilework.models.distilbert import DistilBert
 from tilework.models.encoder import Encoder
-from tilework.models.gemma3 import Gemma3, MultimodalGemma3
-from tilework.models.gpt2 import GPT2
-from tilework.models.llama import Llama
-from tilework.models.mistral import Mistral
-from tilework.models.mpnet import MPNet
-from tilework.models.phi3 import Phi3
-from tilework.models.qwen2 import Qwen2
-from tilework.models.qwen3 import Qwen3
-from tilework.models.qwen3_moe import Qwen3Moe
-from tilework.models.roberta import Roberta
-
-ARCHITECTURES: dict[str, type[LanguageModel]] = {
-    "llama": Llama,
-    "gpt2": GPT2,
-    "mistral": Mistral,
-    "ministral": Mistral,
-    "qwen2": Qwen2,
-    "qwen3": Qwen3,
-    "qwen3_moe": Qwen3Moe,
-    "gemma3_text": Gemma3,
-    "gemma3": MultimodalGemma3,
-    "phi3": Phi3,
-}
-ENCODERS: dict[str, type[Encoder]] = {
-    "bert": Bert,
-    "roberta": Roberta,
-    "xlm-roberta": Roberta,
-    "distilbert": DistilBert,
-    "mpnet": MPNet,
-}
 
 # Settings that not every architecture implements, each with the value at which it does nothing.
 _NEUTRAL = {
@@ -66,44 +38,54 @@ _NEUTRAL_FOR_ENCODERS = {
 _FLOAT_TYPES = (DType.FP32, DType.FP16, DType.BF16)
 
 
+@cache
+def architectures(base: type[Architecture]) -> dict[str, Any]:
+    """By `model_type`, the subclasses of `base` that this package's files define."""
+    modules = pkgutil.iter_modules([os.path.dirname(__file__)], f"{__package__}.")
+    members = (x for module in modules for x in vars(import_module(module.name)).values())
+    classes = [x for x in members if isinstance(x, type) and issubclass(x, base)]
+    return {kind: x for x in classes for kind in vars(x).get("model_types", ())}
+
+
 def build_model(
     checkpoint: Checkpoint, *, extended: bool = False, untie: bool = False
 ) -> LanguageModel:
     """The model that the config describes, with no weights yet."""
     settings = checkpoint.config(dict)
     kind = str(settings.get("model_type"))
-    if kind in ENCODERS:
+    if kind in architectures(Encoder):
         raise UnsupportedError(
             f"The model is an encoder ({kind!r}), which embeds texts and generates none. "
             "Load it with `tw.llm.load_embedder`."
         )
-    _expect_among(ARCHITECTURES, kind)
-    config = checkpoint.config(ARCHITECTURES[kind].config_type)
+    architecture: type[LanguageModel] = _choose(architectures(LanguageModel), kind)
+    config = checkpoint.config(architecture.config_type)
     _refuse_unread(settings, config)
     config.tie_word_embeddings &= not untie
-    return ARCHITECTURES[kind](config, extended=extended)
+    return architecture(config, extended=extended)
 
 
 def build_encoder(checkpoint: Checkpoint) -> Encoder:
     """As `build_model`, for a model that embeds texts."""
     settings = checkpoint.config(dict)
     kind = str(settings.get("model_type"))
-    if kind in ARCHITECTURES:
+    if kind in architectures(LanguageModel):
         raise UnsupportedError(
             f"The model is a decoder ({kind!r}). Load it with `tw.llm.load` to generate text, or "
-            f"embed with a model whose model_type is one of {', '.join(ENCODERS)}."
+            f"embed with a model whose model_type is one of {', '.join(architectures(Encoder))}."
         )
-    _expect_among(ENCODERS, kind)
+    architecture: type[Encoder] = _choose(architectures(Encoder), kind)
     refuse_settings(settings, _NEUTRAL_FOR_ENCODERS, "The model's config")
-    return ENCODERS[kind](checkpoint.config(ENCODERS[kind].config_type))
+    return architecture(checkpoint.config(architecture.config_type))
 
 
-def _expect_among(kinds: Collection[str], kind: str) -> None:
+def _choose(kinds: Mapping[str, Any], kind: str) -> Any:
     if kind not in kinds:
         raise UnsupportedError(
             f"The model's architecture is {kind!r}, which is not supported. "
             f"Choose a model whose model_type is one of {', '.join(kinds)}."
         )
+    return kinds[kind]
 
 
 def _refuse_unread(settings: Mapping[str, Any], config: object) -> None:

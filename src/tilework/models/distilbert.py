@@ -39,6 +39,7 @@ class Layer(nn.Module):
 
 
 class DistilBert(encoder.Encoder):
+    model_types = ("distilbert",)
     config_type = Config
     prefix = "distilbert"
 

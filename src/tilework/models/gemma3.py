@@ -68,6 +68,7 @@ class Layer(decoder.Layer):
 
 
 class Gemma3(Decoder):
+    model_types = ("gemma3_text",)
     config_type: ClassVar[type[Any]] = Config
     norm_type = Norm
 
@@ -93,6 +94,7 @@ class MultimodalConfig(msgspec.Struct):
 
 
 class MultimodalGemma3(Gemma3):
+    model_types = ("gemma3",)
     config_type = MultimodalConfig
     foreign_parts = ("vision_tower.", "multi_modal_projector.")
 

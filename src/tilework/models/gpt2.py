@@ -84,6 +84,7 @@ class Stack(nn.Module):
 
 
 class GPT2(LanguageModel):
+    model_types = ("gpt2",)
     config_type = Config
     embedding_key = "transformer.wte.weight"
     unquantized_keys = ("transformer.wpe.weight",)

@@ -10,6 +10,7 @@ class Config(decoder.Config, kw_only=True):
 
 
 class Llama(Decoder):
+    model_types = ("llama",)
     config_type = Config
 
     def layer(self, config: Config, index: int) -> Layer:

@@ -11,6 +11,7 @@ class Config(WindowedConfig, kw_only=True):
 
 
 class Mistral(Decoder):
+    model_types = ("mistral", "ministral")
     config_type = Config
 
     def layer(self, config: Config, index: int) -> Layer:

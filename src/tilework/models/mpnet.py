@@ -49,6 +49,7 @@ class Stack(nn.Module):
 
 
 class MPNet(encoder.Encoder):
+    model_types = ("mpnet",)
     config_type = Config
     prefix = "mpnet"
 

@@ -33,6 +33,7 @@ class Config(decoder.Config, kw_only=True):
 
 
 class Phi3(Decoder):
+    model_types = ("phi3",)
     config_type = Config
 
     def __init__(self, config: Config, *, extended: bool = False) -> None:

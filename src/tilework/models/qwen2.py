@@ -22,6 +22,7 @@ class Config(WindowedConfig, kw_only=True):
 
 
 class Qwen2(Decoder):
+    model_types = ("qwen2",)
     config_type = Config
 
     def layer(self, config: Config, index: int) -> Layer:

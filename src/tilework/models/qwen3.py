@@ -16,6 +16,7 @@ class Config(qwen2.Config, kw_only=True):
 
 
 class Qwen3(Decoder):
+    model_types = ("qwen3",)
     config_type = Config
 
     def layer(self, config: Config, index: int) -> Layer:

@@ -62,6 +62,7 @@ class Mixture(nn.Module):
 
 
 class Qwen3Moe(qwen3.Qwen3):
+    model_types = ("qwen3_moe",)
     config_type = Config
     # A router's small error would send a token to other experts.
     unquantized_keys = (".mlp.gate.weight",)

@@ -25,6 +25,7 @@ def positions_after(padding: int, texts: Texts) -> Tensor:
 
 
 class Roberta(bert.Bert):
+    model_types = ("roberta", "xlm-roberta")
     config_type = Config
     prefix = "roberta"
 
