@@ -330,12 +330,18 @@ class BatchNorm3d(_BatchNorm):
 
 
 class InstanceNorm1d(_InstanceNorm):
+    """`instance_norm` of x[batch, channels, length], whose batch is optional."""
+
     ranks = 2, 3
 
 
 class InstanceNorm2d(_InstanceNorm):
+    """`instance_norm` of x[batch, channels, height, width], whose batch is optional."""
+
     ranks = 3, 4
 
 
 class InstanceNorm3d(_InstanceNorm):
+    """`instance_norm` of x[batch, channels, depth, height, width], whose batch is optional."""
+
     ranks = 4, 5
