@@ -12,13 +12,15 @@ import jinja2
 import jinja2.ext
 import jinja2.nodes
 import jinja2.parser
-import jinja2.sandbox
 import msgspec
 
 from tilework.errors import ArgumentError, FormatError, TileworkError
 from tilework.formats.checkpoint import CHAT_TEMPLATE, SPECIAL_TOKENS, TOKENIZER_CONFIG, Checkpoint
+from tilework.llm.sandbox import Sandbox, Template, spend
 
 Message = Mapping[str, Any]
+
+_LONGEST_SOURCE = 250_000
 
 
 class _Token(msgspec.Struct):
@@ -68,8 +70,11 @@ class ChatTemplate:
         messages = [as_text(message, index) for index, message in enumerate(messages)]
         template = _compile(self.source)
         given = {"tools": None, "documents": None, **self.special_tokens, **(variables or {})}
+        given |= {"messages": messages, "add_generation_prompt": opens_reply}
         try:
-            text = template.render(given, messages=messages, add_generation_prompt=opens_reply)
+            text = template.render(given)
+        except FormatError:
+            raise
         except Exception as error:  # A template is a program, and may fail in any way.
             raise ArgumentError(
                 f"The model's chat template refused the messages: {error}. "
@@ -81,6 +86,11 @@ class ChatTemplate:
                 "Correct it, or pass the prompt as plain text."
             )
         return text
+
+    @functools.cached_property
+    def literals(self) -> set[str]:
+        """The strings in its code, which are all that it can look for in a message."""
+        return {x for x in _compile(self.source).constants if isinstance(x, str) and x}
 
     def sample(self) -> str:
         """What it writes around the turns of a plain conversation, if it takes one."""
@@ -143,20 +153,48 @@ def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-@functools.lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
-    """Compile in the dialect that transformers defines. A template is a stranger's code."""
-    environment = jinja2.sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+def _to_json(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    """Jinja's own filter escapes HTML. Each line is counted, as deep values multiply an indent."""
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
-    # Jinja's own filter escapes HTML.
-    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return "".join(map(spend, encoder.iterencode(value))) if indent else encoder.encode(value)
+
+
+@functools.lru_cache(maxsize=16)
+def _compile(source: str) -> Template:
+    """Compile in the dialect that transformers defines. A template is a stranger's code."""
+    sandbox = Sandbox(
+        filters={"tojson": _to_json},
+        functions={
+            "raise_exception": _raise_exception,
+            "strftime_now": lambda pattern: datetime.now().strftime(pattern),
+        },
+        trim_blocks=True,
+        lstrip_blocks=True,
+        extensions=[_GenerationTag, jinja2.ext.loopcontrols],
+    )
     try:
-        return environment.from_string(source)
-    except jinja2.TemplateSyntaxError as error:
+        if len(source) > _LONGEST_SOURCE:
+            raise ValueError(f"It is longer than {_LONGEST_SOURCE:,} characters.")
+        return Template(sandbox, source)
+    # Python's own compiler refuses blocks that are nested too deeply, and a stray `break`.
+    except (
+        jinja2.TemplateSyntaxError,
+        SyntaxError,
+        RecursionError,
+        MemoryError,
+        ValueError,
+    ) as error:
+        place = f" at line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
+        reason = getattr(error, "message", None) or getattr(error, "msg", None) or error
         raise FormatError(
-            f"The model's chat template is wrong at line {error.lineno}: {error.message} "
+            f"The model's chat template is wrong{place}: {str(reason).rstrip('.')}. "
             "Correct it, or pass the prompt as plain text."
         ) from error

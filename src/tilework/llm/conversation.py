@@ -72,10 +72,10 @@ class Chat:
                 turns = [each for turn in turns for each in _as_own(turn, self._own_format)]
                 variables = {**variables, "tools": tools} if tools else variables
         try:
-            escaped = self._tokenizer.escaped([turns, variables])
+            text = self._tokenizer.render(turns, variables)
         except RecursionError as error:
             raise ArgumentError("The messages are nested too deeply. Flatten them.") from error
-        return self._tokenizer.encode_chat(self._template.render(*escaped))
+        return self._tokenizer.encode_chat(text)
 
     def _instructed(self, turns: list[Message], tools: Sequence[Any]) -> list[Message]:
         if not tools:

@@ -2,7 +2,8 @@
 
 import functools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import tokenizers
 from tilework.errors import ArgumentError, FormatError, NotFoundError
 from tilework.formats.checkpoint import TOKENIZER, Checkpoint
 from tilework.formats.text_files import REPAIR
-from tilework.llm.chat import ChatTemplate
+from tilework.llm.chat import ChatTemplate, Message
 from tilework.llm.tools import CALL_FORMATS
 
 # The characters that take some milliseconds to encode.
@@ -56,7 +57,10 @@ class Tokenizer:
 
     @functools.cached_property
     def added_tokens(self) -> list[AddedToken]:
-        return msgspec.json.decode(self.description, type=_Description).added_tokens
+        text = self.description
+        with _blamed(self._path):
+            tokens = msgspec.json.decode(text, type=_Description).added_tokens
+        return [token for token in tokens if token.content]
 
     @functools.cached_property
     def special_ids(self) -> set[int]:
@@ -83,19 +87,33 @@ class Tokenizer:
         check_unicode("The prompt", text)
         return token_ids(self._backend, text, add_special_tokens=add_special_tokens)
 
-    def escaped(self, value: Any) -> Any:
-        """A copy of a JSON value, with the text of each special token in it broken up."""
-        match value:
-            case str():
-                return self._special_start.sub(rf"\g<0>{_BREAK}", value)
-            case list() | tuple():
-                return [self.escaped(item) for item in value]
-            case Mapping():
-                return {self.escaped(key): self.escaped(item) for key, item in value.items()}
-        return value
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], *, opens_reply: bool = True
+    ) -> str:
+        """The template's text for `encode_chat`, in which only it has made special tokens."""
+        assert self._template is not None
+        render = functools.partial(self._template.render, opens_reply=opens_reply)
+        given = _broken([messages, variables], self._special_start)
+        text = render(*given)
+        # A template that deletes or joins text could still make a token out of pieces.
+        if (wary := _broken([messages, variables], self._possible_start)) == given:
+            return text
+        safe, tokens_in = render(*wary), self._special_start.findall
+        if len(tokens_in(safe)) >= len(tokens_in(text)):
+            return text
+        if safe.replace(_BREAK, "") != text.replace(_BREAK, ""):
+            raise ArgumentError(
+                "The model's chat template makes a special token out of the messages' text. "
+                "Remove the pieces of that token from them."
+            )
+        return safe
+
+    def escaped(self, text: str) -> str:
+        """With the text of each special token in it broken up."""
+        return str(_broken(text, self._special_start))
 
     def encode_chat(self, text: str) -> list[int]:
-        """What a template made of `escaped` values, which are joined again as plain text.
+        """What a template made in `render`. What was broken up is joined again, as plain text.
 
         The template writes the start token itself, if the model wants one.
         """
@@ -116,8 +134,20 @@ class Tokenizer:
 
     @functools.cached_property
     def _special_start(self) -> re.Pattern[str]:
-        texts = map(re.escape, self._reserved)
-        return re.compile(f"(?={'|'.join(texts) or '(?!)'}).", re.DOTALL)
+        return re.compile(f"(?={_any_of(self._reserved)}).", re.DOTALL)
+
+    @functools.cached_property
+    def _possible_start(self) -> re.Pattern[str]:
+        """Also each mark that opens a special token, unless it opens what the template seeks."""
+        reserved, literals = self._reserved, self._template.literals if self._template else ()
+        marks = {text[0] for text in reserved if _MARKUP.match(text)}
+        sought = [
+            literal
+            for literal in literals
+            if literal[0] in marks and not any(x.startswith(literal) for x in reserved)
+        ]
+        special, spared, mark = map(_any_of, (reserved, sought, marks))
+        return re.compile(f"(?={special}|(?!{spared})(?:{mark})).", re.DOTALL)
 
     @functools.cached_property
     def _joining(self) -> Any:
@@ -137,14 +167,43 @@ class Tokenizer:
 
     def decode(self, token_ids: Sequence[int]) -> str:
         """The text of these tokens, without the special ones."""
-        return "" if self._backend is None else str(self._backend.decode(list(token_ids)))
+        with _blamed(self._path):
+            return "" if self._backend is None else str(self._backend.decode(list(token_ids)))
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, texts)) or "(?!)"
+
+
+def _broken(value: Any, starts: re.Pattern[str]) -> Any:
+    """A copy of a JSON value, with a break after each character that `starts` matches."""
+    match value:
+        case str():
+            return starts.sub(rf"\g<0>{_BREAK}", value)
+        case list() | tuple():
+            return [_broken(item, starts) for item in value]
+        case Mapping():
+            return {_broken(key, starts): _broken(item, starts) for key, item in value.items()}
+    return value
 
 
 def token_ids(backend: Any, text: str, *, add_special_tokens: bool = True) -> list[int]:
     # Only a batch lets other threads run meanwhile, but it also starts a pool of its own.
-    if len(text) > _LONG_TEXT:
-        return list(backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
-    return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
+    with _blamed(f"The model's {TOKENIZER}"):
+        if len(text) > _LONG_TEXT:
+            return list(backend.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids)
+        return list(backend.encode(text, add_special_tokens=add_special_tokens).ids)
+
+
+@contextmanager
+def _blamed(file: object) -> Iterator[None]:
+    """The library finds some damage only in use, and raises a bare `Exception`, or panics."""
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise FormatError(f"{file} is not a tokenizer: {error}. {REPAIR}") from error
 
 
 def check_unicode(name: str, text: str) -> None:
@@ -159,15 +218,13 @@ def check_unicode(name: str, text: str) -> None:
 
 def load_backend(text: str, path: Path, *, truncates: bool = False) -> Any:
     """What encodes and decodes, in tokenizers 1 and in 0.x, which transformers still requires."""
-    try:
+    with _blamed(path):
         backend: Any = tokenizers.Tokenizer.from_str(text)
         # A file saved during training may still ask for truncation or padding, which would alter
         # prompts silently.
         if hasattr(backend, "compile"):
             backend.truncation, backend.padding = backend.truncation if truncates else None, None
             return backend.compile()
-    except Exception as error:  # The library raises nothing narrower.
-        raise FormatError(f"{path} is not a tokenizer: {error}. {REPAIR}") from error
     if not truncates:
         backend.no_truncation()
     backend.no_padding()

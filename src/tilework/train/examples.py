@@ -145,13 +145,13 @@ class Encoder:
                 'Write it as {"text": "..."}, or choose an instruction-tuned model.'
             )
         messages = [
-            self._tokenizer.escaped(as_text({**x, "content": x.get("content") or ""}, number))
+            as_text({**x, "content": x.get("content") or ""}, number)
             for number, x in enumerate(record.messages or (), 1)
         ]
         variables = {"strftime_now": self._now.strftime, **(record.chat_template_kwargs or {})}
         if record.tools:
-            variables["tools"] = self._tokenizer.escaped(record.tools)
-        render = partial(self._template.render, variables=variables)
+            variables["tools"] = record.tools
+        render = partial(self._tokenizer.render, variables=variables)
 
         examples: list[Example] = []
         for turn, message in enumerate(messages):
@@ -180,7 +180,8 @@ class Encoder:
         if not whole.startswith(prompt):
             # The template changes the prompt once it is answered. Only its closing is of use.
             closed = render([*history, {**message, "content": _PLACEHOLDER}], opens_reply=False)
-            whole = prompt + message["content"] + closed.partition(_PLACEHOLDER)[2]
+            reply = self._tokenizer.escaped(message["content"])
+            whole = prompt + reply + closed.partition(_PLACEHOLDER)[2]
         given, tokens = map(self._tokenizer.encode_chat, (prompt, whole))
         # The prompt's last characters may join the reply's first in one token.
         first = sum(takewhile(bool, map(operator.eq, given, tokens)))
