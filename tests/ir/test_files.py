@@ -1,12 +1,11 @@
-import random
 import subprocess
 import sys
-from contextlib import suppress
 
 import msgspec
 import numpy as np
 import pytest
 from conformance import normal
+from fuzzing import campaign, damaged_bytes, damaged_tree
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tilework as tw
@@ -79,18 +78,31 @@ def test_a_failed_save_leaves_the_old_file(model, tmp_path, monkeypatch):
         Graph.load(tmp_path / "absent")
 
 
-def test_damage_gives_a_format_error_or_a_graph_that_is_safe_to_run(model):
-    data, rng, runs = model[0].to_bytes(), random.Random(0), 0
-    structure = len(data) - sum(map(len, model[0].constants))
-    for _ in range(2000):
-        at, noise = rng.randrange(structure), rng.randbytes(rng.choice([0, 1, 1, 1, 2, 9]))
-        damaged = data[:at] + noise + data[at + rng.choice([1, 1, len(noise), len(data)]) :]
-        with suppress(tw.FormatError):
-            graph = Graph.from_bytes(damaged)
-            if graph != model[0] and (runs := runs + 1) <= 8:
-                with suppress(tw.TileworkError):
-                    graph(tw.asarray(X)).numpy()
-    assert runs
+def varied(x):
+    """Views, indices, reductions and a scan, each of which could be made to read astray."""
+    y = tw.concat([x[1:, ::2], tw.flip(x[:-1, 32:], axis=1)], axis=1).reshape(-1, 8, 8)
+    y = tw.take(tw.permute_dims(y, (0, 2, 1)), tw.asarray([7, 0, 3]), axis=1)
+    return tw.cumulative_sum(tw.max(y, axis=2), axis=1) + tw.arange(3, dtype=tw.float32)
+
+
+@pytest.mark.parametrize("which", ["model", "varied"])
+def test_fuzzed_graphs_run_or_are_refused(model, which):
+    original = model[0] if which == "model" else tw.trace(varied, ROWS)
+    magic, line, rest = (data := original.to_bytes()).partition(b"\n")
+    tree = msgspec.msgpack.decode(rest[1:])
+
+    def attempt(rng):
+        if rng.random() < 0.3:
+            damaged = damaged_bytes(data, rng, len(data) - sum(map(len, original.constants)))
+        else:
+            damaged = magic + line + rest[:1] + msgspec.msgpack.encode(damaged_tree(tree, rng))
+        if (graph := Graph.from_bytes(damaged)) != original:
+            str(graph), graph(tw.asarray(X)).numpy()
+
+    original(tw.asarray(X)).numpy()
+    outcome = campaign(attempt, range(150))
+    print(outcome)
+    assert not outcome.faults and outcome.accepted and outcome.refused
 
 
 @pytest.mark.parametrize("shape", [(1 << 40, 1 << 40), (0, 1 << 63), (1,) * 65, (tw.ir.Expr(()),)])
@@ -107,3 +119,20 @@ def test_an_attribute_of_the_wrong_type_is_refused(eps):
     op = msgspec.structs.replace(op, attributes=Attributes({**op.attributes, "eps": eps}))
     with pytest.raises(tw.FormatError, match="eps"):
         Graph.from_bytes(msgspec.structs.replace(graph, operations=(op,)).to_bytes())
+
+
+def test_a_flag_that_is_any_other_number_is_refused():
+    graph = tw.trace(lambda x: tw.argmax(x, axis=1, keepdims=True), ROWS)
+    (op,) = graph.operations
+    op = msgspec.structs.replace(op, attributes=Attributes({**op.attributes, "keepdims": 1 << 40}))
+    with pytest.raises(tw.FormatError, match="keepdims"):
+        Graph.from_bytes(msgspec.structs.replace(graph, operations=(op,)).to_bytes())
+
+
+@pytest.mark.parametrize("name", ["attend_pages", "sort_rows", "unheard_of"])
+def test_a_custom_operation_that_misuses_a_kernel_is_an_error(name):
+    graph = tw.trace(tw.exp, ROWS)
+    op = tw.ir.Custom(name, graph.operations[0].operands, graph.operations[0].results)
+    loaded = Graph.from_bytes(msgspec.structs.replace(graph, operations=(op,)).to_bytes())
+    with pytest.raises(tw.TileworkError, match=name):
+        loaded(tw.asarray(X))

@@ -12,6 +12,7 @@ from tilework.formats.safetensors import Header
 from tilework.formats.stored import StoredTensor
 from tilework.ir import TensorType
 from tilework.ir.graph import check_type
+from tilework.ir.validation import check_sizes
 from tilework.ir.values import decode_hook
 
 FORMAT_VERSION = 1
@@ -45,7 +46,8 @@ def read_notes(header: Header, path: Path) -> tuple[Notes, dict[str, StoredTenso
         notes = msgspec.json.decode(text, type=Notes, dec_hook=decode_hook)
         for name, stored in header.tensors.items():
             if noted := notes.types.get(name):
-                type = check_type(TensorType(noted.shape, noted.dtype))
+                check_sizes(type := TensorType(noted.shape, noted.dtype))
+                check_type(type)
                 if storage_bytes(noted.dtype, noted.shape) != stored.nbytes:
                     raise FormatError(f"{name} is {type}, but takes {stored.nbytes:,} bytes.")
                 tensors[name] = replace(stored, dtype=noted.dtype, shape=noted.shape)

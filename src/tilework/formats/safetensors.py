@@ -12,9 +12,10 @@ from typing import Annotated, Any
 import msgspec
 
 from tilework.dtypes import DType
-from tilework.errors import FormatError
+from tilework.errors import FormatError, NotFoundError
 from tilework.formats.stored import StoredTensor
-from tilework.formats.text_files import REPAIR, unreadable
+from tilework.formats.text_files import REPAIR, is_present, unreadable
+from tilework.ir.validation import MOST_DIMENSIONS, MOST_ELEMENTS
 from tilework.writing import replacing
 
 METADATA_KEY = "__metadata__"
@@ -30,7 +31,7 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 class _Entry(msgspec.Struct):
     dtype: str
-    shape: tuple[_Size, ...]
+    shape: Annotated[tuple[_Size, ...], msgspec.Meta(max_length=MOST_DIMENSIONS)]
     data_offsets: tuple[_Size, _Size]
 
 
@@ -43,6 +44,8 @@ class Header:
 @contextmanager
 def open_file(path: Path) -> Iterator[tuple[BufferedReader, Header]]:
     """A file and its header, having checked that each tensor's bytes are all there."""
+    if not is_present(path):
+        raise NotFoundError(f"Cannot read {path}: there is no such file. Check the path.")
     try:
         with path.open("rb") as file:
             yield file, _parse(file, path)
@@ -79,7 +82,8 @@ def _parse(file: BufferedReader, path: Path) -> Header:
             raise FormatError(
                 f"{path} is cut short: it has {size:,} bytes, and {name} ends at {end:,}. {REPAIR}"
             )
-        if end - start != dtype.nbytes(math.prod(entry.shape)):
+        is_huge = math.prod(filter(None, entry.shape)) > MOST_ELEMENTS
+        if is_huge or end - start != dtype.nbytes(math.prod(entry.shape)):
             raise _damaged(
                 path, f"{name} is {dtype} of shape {entry.shape}, but takes {end - start:,} bytes"
             )
@@ -87,6 +91,8 @@ def _parse(file: BufferedReader, path: Path) -> Header:
             raise _damaged(path, f"{name} does not start where the tensor before it ends")
         tensors[name] = StoredTensor(name, dtype, entry.shape, path, start, end - start)
         position = end
+    if position != size:
+        raise _damaged(path, f"no tensor has the last {size - position:,} bytes")
     return Header({name: tensors[name] for name in entries}, metadata)
 
 

@@ -1,6 +1,7 @@
 """The small files of a checkpoint, read as editors on any system save them."""
 
 import json
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeVar
@@ -29,15 +30,17 @@ def parse_json(text: str, schema: type[T], path: Path) -> T:
     """Parse the text of the file at `path`, and check it against `schema`."""
     try:
         # Python writes NaN and Infinity into JSON files, and only its own parser reads them.
-        return checked(json.loads(text), schema, path)
-    except json.JSONDecodeError as error:
+        settings = json.loads(text)
+    # Also a number of too many digits, or lists that are nested too deeply.
+    except (ValueError, RecursionError) as error:
         raise FormatError(f"{path} is not valid JSON: {error}. {REPAIR}") from error
+    return checked(settings, schema, path)
 
 
 def checked(settings: object, schema: type[T], path: Path) -> T:
     try:
         return msgspec.convert(settings, schema, str_keys=True)
-    except msgspec.ValidationError as error:
+    except (msgspec.ValidationError, UnicodeEncodeError) as error:
         raise FormatError(f"{path} has a wrong setting: {error}. Correct it.") from error
 
 
@@ -51,6 +54,13 @@ def refuse_settings(
                 f"{where} sets {name} to {settings[name]!r}, which is not supported and would "
                 "change the results. Choose a checkpoint without it."
             )
+
+
+def is_present(path: Path) -> bool:
+    """Whether a model has this file. A pipe or a device in its place could be read for ever."""
+    if os.path.exists(path) and not os.path.isfile(path):
+        raise unreadable(path, OSError(0, "It is not an ordinary file"))
+    return os.path.exists(path)
 
 
 def unreadable(path: Path, error: OSError) -> NotFoundError:

@@ -12,17 +12,17 @@ from tilework.ir.table import definition
 from tilework.ir.values import TensorType
 
 # With eight bytes for an element, every offset still fits in 64 bits.
-_MOST_ELEMENTS = 1 << 59
-_MOST_DIMENSIONS = 64
+MOST_ELEMENTS = 1 << 59
+MOST_DIMENSIONS = 64
 # Bounds the work of multiplying sizes out.
 _MOST_TERMS = 4096
 
 
 def check_sizes(tensor: TensorType) -> None:
     terms = math.prod(len(size.terms) for size in tensor.shape if isinstance(size, Expr))
-    if len(tensor.shape) > _MOST_DIMENSIONS or terms > _MOST_TERMS:
+    if len(tensor.shape) > MOST_DIMENSIONS or terms > _MOST_TERMS:
         raise FormatError(f"A tensor's shape of {len(tensor.shape)} sizes is too intricate.")
-    if math.prod(map(_magnitude, tensor.shape)) > _MOST_ELEMENTS:
+    if math.prod(map(_magnitude, tensor.shape)) > MOST_ELEMENTS:
         raise FormatError(f"No memory could hold {tensor}.")
     for size in tensor.shape:
         # Sizes are compared in their canonical form, which arithmetic on the symbols gives.
@@ -63,6 +63,8 @@ def _conforms(value: Any, hint: Any) -> bool:
             return False
         parts = parts[:1] * len(value) if parts[-1] is ... else parts
         return len(value) == len(parts) and all(map(_conforms, value, parts))
-    if hint in (bool, int, float):
+    if hint is bool:
+        return isinstance(value, int) and value in (0, 1)
+    if hint in (int, float):
         return isinstance(value, int | Expr | hint)
     return not isinstance(hint, type) or hint is Any or isinstance(value, hint)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
-from tilework.ir import Graph, OperationIr, Scalar, replay
+from tilework.errors import CompileError, TileworkError
+from tilework.ir import Custom, Graph, OperationIr, Scalar, replay
 from tilework.runtime import Device, get_device
 from tilework.tensor.compiling.compiled import Compiled, Options, buffers_of
 from tilework.tensor.lazy import stream
@@ -62,6 +63,18 @@ class _Resident:
     def compiled(self) -> Compiled:
         fingerprint = self._fingerprint()
         if self._compiled is None or self._compiled[0] != fingerprint:
-            compiled = Compiled(self._graph, self.constants, self._device, Options())
-            self._compiled = fingerprint, compiled
+            self._compiled = fingerprint, self._compile()
         return self._compiled[1]
+
+    def _compile(self) -> Compiled:
+        try:
+            return Compiled(self._graph, self.constants, self._device, Options())
+        except Exception as error:
+            # A custom operation has no rule, so only its implementation can refuse its operands.
+            names = {op.name for op in self._graph.operations if isinstance(op, Custom)}
+            if isinstance(error, TileworkError) or not names:
+                raise
+            raise CompileError(
+                f"The graph's custom operations ({', '.join(sorted(names))}) do not fit those that "
+                f"are registered: {error!r}. Trace and save it again."
+            ) from error
