@@ -59,11 +59,27 @@ def test_only_the_needed_files_are_downloaded(hub):
 
 
 def test_an_adapter_on_the_hub_comes_with_its_base(hub, tmp_path):
-    base = hub.source.rename(tmp_path / "base")
-    tw.train.load(base, lora=True).save(hub.source)
+    trainer = tw.train.load("owner/model", lora=True)
+    shutil.rmtree(hub.source)
+    trainer.save(hub.source)
     for _ in range(2):
         assert "model.layers.0.mlp.up_proj.lora_A.weight" in open_checkpoint("owner/lora").tensors()
         shutil.rmtree(hub.source, ignore_errors=True)
+
+
+def test_an_adapter_on_the_hub_cannot_name_a_local_folder(hub, tmp_path):
+    base = hub.source.rename(tmp_path / "base")
+    tw.train.load(base, lora=True).save(hub.source)
+    with pytest.raises(NotFoundError, match="cannot name the path"):
+        open_checkpoint("owner/lora")
+
+
+def test_a_snapshot_that_lacks_a_listed_template_is_completed(hub):
+    folder = open_checkpoint("owner/model").folder
+    (folder / "chat_template.jinja").unlink()
+    (trees := folder.parents[1] / "trees").mkdir()
+    (trees / f"{COMMIT}.json").write_text('{"files": {"chat_template.jinja": {"size": 1}}}')
+    assert open_checkpoint("owner/model").text("chat_template.jinja")
 
 
 @pytest.mark.parametrize("revision", [None, "v2", COMMIT])

@@ -1,6 +1,8 @@
 """LoRA adapters, in the folders that PEFT reads and writes."""
 
+import functools
 import json
+import math
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,7 +16,7 @@ from tilework.formats.checkpoint import CONFIG, Checkpoint
 from tilework.formats.safetensors import read_header
 from tilework.formats.schemes import Scheme
 from tilework.formats.stored import StoredTensor
-from tilework.formats.text_files import checked, parse_json, read_text, refuse_settings
+from tilework.formats.text_files import checked, is_present, parse_json, read_text, refuse_settings
 
 ADAPTER_CONFIG = "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -45,10 +47,29 @@ class Scaling(msgspec.Struct):
     use_rslora: bool = False
     alpha_pattern: dict[str, float] | None = None
 
+    def __post_init__(self) -> None:
+        alphas = self.lora_alpha, *(self.alpha_pattern or {}).values()
+        if not all(map(math.isfinite, alphas)):
+            raise ValueError("An alpha is not a finite number")
+        for key in self.alpha_pattern or ():
+            # Past this, matching one layer's name could take years.
+            repeats = len(re.findall(r"[(*+?{]", key))
+            if len(key) > 1000 or repeats > 4 or re.search(r"\)[*+{]", key):
+                raise ValueError(f"The alpha_pattern {key!r:.60} is too intricate")
+            try:
+                _layer_pattern(key)
+            except (re.error, OverflowError) as error:
+                raise ValueError(f"The alpha_pattern {key!r} is no regular expression") from error
+
     def factor(self, layer: str, rank: int) -> float:
         patterns = (self.alpha_pattern or {}).items()
-        own = (alpha for key, alpha in patterns if re.fullmatch(rf"(.*\.)?({key})", layer))
+        own = (alpha for key, alpha in patterns if _layer_pattern(key).fullmatch(layer))
         return float(next(own, self.lora_alpha) / (rank**0.5 if self.use_rslora else rank))
+
+
+@functools.lru_cache(maxsize=4096)
+def _layer_pattern(key: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({key})")
 
 
 class Adaptation(msgspec.Struct):
@@ -87,6 +108,9 @@ class Adapted(Checkpoint):
     def weight_files(self) -> list[Path]:
         return [*self.base.weight_files(), *super().weight_files()]
 
+    def identity(self) -> list[object]:
+        return [self.base.identity(), self.weights_identity(), repr(self.config(Adaptation))]
+
     def tensors(self) -> dict[str, StoredTensor]:
         """Whole tensors in the adapter's file, such as a head or biases, replace the base's."""
         own = read_header(self.weight_files()[-1]).tensors
@@ -96,7 +120,7 @@ class Adapted(Checkpoint):
 
 
 def is_adapter(folder: Path) -> bool:
-    return (folder / ADAPTER_CONFIG).exists()
+    return is_present(folder / ADAPTER_CONFIG)
 
 
 def read_adapter_config(folder: Path) -> AdapterConfig:

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -14,7 +14,7 @@ from tilework.formats.safetensors import read_header
 from tilework.formats.scaled_weights import join_scales
 from tilework.formats.schemes import Scheme, take_scheme
 from tilework.formats.stored import StoredTensor
-from tilework.formats.text_files import checked, parse_json, read_text
+from tilework.formats.text_files import checked, is_present, parse_json, read_text
 
 T = TypeVar("T")
 
@@ -40,7 +40,7 @@ SMALL_FILES = (
 
 
 class _Index(msgspec.Struct):
-    weight_map: dict[str, str]
+    weight_map: Annotated[dict[str, str], msgspec.Meta(min_length=1)]
 
 
 class _EndTokens(msgspec.Struct):
@@ -70,7 +70,7 @@ class Checkpoint:
 
     def text(self, name: str) -> str | None:
         """One of the small files, if the checkpoint has it."""
-        return read_text(self.source(name)) if self.source(name).exists() else None
+        return read_text(self.source(name)) if is_present(self.source(name)) else None
 
     def json(self, name: str, schema: type[T]) -> T | None:
         text = self.text(name)
@@ -115,12 +115,12 @@ class Checkpoint:
         return names
 
     def has_weights(self) -> bool:
-        return all((self.folder / name).exists() for name in self.weight_names())
+        return all(is_present(self.folder / name) for name in self.weight_names())
 
     def weight_files(self) -> list[Path]:
         paths = [self.folder / name for name in self.weight_names()]
         for path in paths:
-            if not path.exists():
+            if not is_present(path):
                 raise NotFoundError(
                     f"{self.folder} has no {path.name}. Download the model again, or, if its "
                     "weights are in another format, save them as safetensors or GGUF."
@@ -130,6 +130,15 @@ class Checkpoint:
     def weights_identity(self) -> list[str]:
         """A value that changes when the weights do, and that a copy of them shares."""
         return [file_digest(path) for path in self.weight_files()]
+
+    def identity(self) -> list[object]:
+        """Like `weights_identity`, with all that says how the weights are read and run."""
+        return [self.weights_identity(), repr(self.json(CONFIG, dict)), self.text(WEIGHT_INDEX)]
+
+    def tokenizer_identity(self) -> list[str | None]:
+        """A value that changes with the tokens that a text or a conversation becomes."""
+        names = TOKENIZER, TOKENIZER_CONFIG, SPECIAL_TOKENS, CHAT_TEMPLATE
+        return [file_digest(x) if is_present(x) else None for x in map(self.source, names)]
 
     def tensors(self) -> dict[str, StoredTensor]:
         shards = [read_notes(read_header(path), path)[1] for path in self.weight_files()]

@@ -12,6 +12,9 @@ from tilework.runtime import DiskCache
 # Pieces are hashed apart, so that threads can share the work.
 _PIECE = 8 << 20
 _MOST_THREADS = 8
+# Small reads stay in the processor's cache, and leave the allocator nothing to keep.
+_STEP = 1 << 16
+_SAMPLES, _SAMPLE = 1024, 4096
 
 
 def file_digest(path: Path) -> str:
@@ -31,20 +34,30 @@ def check_unchanged(before: object, now: object) -> None:
 
 
 @functools.lru_cache(maxsize=1024)
-def _digest(path: str, size: int, *times: int) -> str:
-    def read() -> bytes:
+def _digest(path: str, size: int, written: int, changed: int) -> str:
+    cache = DiskCache.instance()
+
+    def find() -> bytes:
+        # Unpacking an image gives a file a new time of change, and may round the time of its last
+        # write. A cache that cannot learn those knows the file by the rest, and by a sample.
+        sample = _hash(path, range(0, size, max(size // _SAMPLES, _STEP)), _SAMPLE)
+        key = DiskCache.key("shipped digest", path, size, written // 10**9, sample)
+        if not cache.is_writable and (digest := cache.get(key)):
+            return digest
         with ThreadPoolExecutor(_MOST_THREADS) as threads:
-            pieces = threads.map(functools.partial(_piece, path), range(0, size, _PIECE))
-            return hashlib.sha256(b"".join(pieces)).digest()
+            pieces = (range(start, start + _PIECE, _STEP) for start in range(0, size, _PIECE))
+            digests = threads.map(lambda piece: _hash(path, piece, _STEP), pieces)
+            digest = hashlib.sha256(b"".join(digests)).digest()
+        cache.put(key, digest)
+        return digest
 
-    return DiskCache.instance().remember(DiskCache.key("digest", path, size, times), read).hex()
+    return cache.remember(DiskCache.key("digest", path, size, written, changed), find).hex()
 
 
-def _piece(path: str, start: int) -> bytes:
-    # In small reads, which stay in the processor's cache and leave the allocator nothing to keep.
-    total, step = hashlib.sha256(), _PIECE // 128
+def _hash(path: str, offsets: range, length: int) -> bytes:
+    total = hashlib.sha256()
     with open(path, "rb") as file:
-        file.seek(start)
-        for _ in range(_PIECE // step):
-            total.update(file.read(step))
+        for offset in offsets:
+            file.seek(offset)
+            total.update(file.read(length))
     return total.digest()

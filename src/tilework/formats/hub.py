@@ -8,6 +8,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path, PurePosixPath
 
+import msgspec
+
 from tilework.errors import ArgumentError, NotFoundError
 from tilework.formats import gguf
 from tilework.formats.adapters import (
@@ -17,8 +19,17 @@ from tilework.formats.adapters import (
     is_adapter,
     read_adapter_config,
 )
-from tilework.formats.checkpoint import CONFIG, SMALL_FILES, TOKENIZER, Checkpoint
+from tilework.formats.checkpoint import (
+    CHAT_TEMPLATE,
+    CONFIG,
+    GENERATION_CONFIG,
+    SMALL_FILES,
+    TOKENIZER,
+    TOKENIZER_CONFIG,
+    Checkpoint,
+)
 from tilework.runtime import DiskCache
+from tilework.writing import is_full, unwritable
 
 
 @dataclass(frozen=True)
@@ -69,13 +80,28 @@ def open_checkpoint(
     if not is_adapter(found.folder) or _is_whole(found):
         return found
     config = read_adapter_config(found.folder)
-    base = _seen_from(found.folder, config.base_model_name_or_path)
+    base = config.base_model_name_or_path
     try:
-        return Adapted(found.folder, _open(base, config.revision, vet))
+        if isinstance(found, Snapshot):
+            return Adapted(found.folder, _published_base(base, config.revision, vet))
+        return Adapted(found.folder, _open(_seen_from(found.folder, base), config.revision, vet))
     except NotFoundError as error:
         raise NotFoundError(
             f"Cannot find the base model that {found.folder / ADAPTER_CONFIG} names. {error}"
         ) from error
+
+
+def _published_base(
+    name: str, revision: str | None, vet: Callable[[Checkpoint], object]
+) -> Checkpoint:
+    """A stranger's adapter does not get to choose among this machine's files."""
+    place, tag = _split(name)
+    if _is_path(place):
+        raise NotFoundError(
+            f"An adapter on the hub cannot name the path {place}. Download it with `hf download "
+            "--local-dir`, check its base_model_name_or_path, and load that folder."
+        )
+    return _from_hub(place, tag, revision, vet)
 
 
 def portable_name(name: str | os.PathLike[str]) -> str:
@@ -127,11 +153,22 @@ def _open(
         if revision is not None:
             raise ArgumentError(f"{place} is local, and has no revisions. Leave revision out.")
         return _local(Path(path).absolute(), tag)
-    is_path = os.path.isabs(place) or place.startswith((".", "~")) or place.endswith(gguf.SUFFIX)
-    if is_path or not isinstance(name, str):
+    if _is_path(place) or not isinstance(name, str):
         raise NotFoundError(f"There is no folder or file {place}. Check the path.")
+    return _from_hub(place, tag, revision, vet)
 
+
+def _is_path(place: str) -> bool:
+    return os.path.isabs(place) or place.startswith((".", "~")) or place.endswith(gguf.SUFFIX)
+
+
+def _from_hub(
+    place: str, tag: str | None, revision: str | None, vet: Callable[[Checkpoint], object]
+) -> Checkpoint:
     revision = revision or "main"
+    # Both become paths in the hub's cache. Neither git nor the hub has such names.
+    if re.search(r"\.\.|[\\:\x00-\x1f]|^/", f"{revision} {place}"):
+        raise NotFoundError(f"The hub can have no {place!r} at {revision!r}. Check both names.")
     # Remembering where the hub's client keeps its cache saves importing the client.
     remembered = DiskCache.instance().remember(DiskCache.key("hub cache"), _hub_cache)
     return (
@@ -188,11 +225,13 @@ def _cached(hub_cache: bytes, name: str, tag: str | None, revision: str) -> Chec
     """The snapshot in the cache's documented layout, if it is complete."""
     repository = Path(os.fsdecode(hub_cache), "--".join(["models", *name.split("/")]))
     reference = repository / "refs" / revision
-    commit = reference.read_text().strip() if os.path.isfile(reference) else revision
+    commit = (
+        reference.read_text(errors="replace").strip() if os.path.isfile(reference) else revision
+    )
     folder = repository / "snapshots" / commit
     is_model = os.path.exists(folder / TOKENIZER) and _is_whole(Checkpoint(folder))
     if tag is None and (is_model or (is_adapter(folder) and (folder / ADAPTER_WEIGHTS).exists())):
-        return Snapshot(folder, name, folder)
+        return None if _lacks_settings(folder) else Snapshot(folder, name, folder)
     # Without a tag, a GGUF file is meant only if the repository was seen to hold nothing else.
     if (file := DiskCache.instance().get(_choice_key(name, tag, commit))) is not None:
         found = [file.decode()]
@@ -201,6 +240,20 @@ def _cached(hub_cache: bytes, name: str, tag: str | None, revision: str) -> Chec
     if len(found) == 1 and (checkpoint := _gguf(folder / found[0])).has_weights():
         return checkpoint
     return None
+
+
+class _Listing(msgspec.Struct):
+    files: dict[str, msgspec.Raw]
+
+
+def _lacks_settings(snapshot: Path) -> bool:
+    """Whether the hub's client has listed a file that changes the answers, and not fetched it."""
+    with suppress(OSError, msgspec.DecodeError):
+        listing = (snapshot.parents[1] / "trees" / f"{snapshot.name}.json").read_bytes()
+        files = msgspec.json.decode(listing, type=_Listing).files
+        wanted = GENERATION_CONFIG, TOKENIZER_CONFIG, CHAT_TEMPLATE
+        return any(name in files and not (snapshot / name).exists() for name in wanted)
+    return False
 
 
 def _choice_key(name: str, tag: str | None, commit: str) -> str:
@@ -267,6 +320,8 @@ def _explained(name: str, revision: str) -> Iterator[None]:
             "for a private model, run `hf auth login`."
         ) from error
     except Exception as error:  # The client lets its HTTP library's own errors through.
+        if isinstance(error, OSError) and is_full(error):
+            raise unwritable(Path(os.fsdecode(_hub_cache())), error) from error
         cause = str(error.__cause__ or error).strip().partition("\n")[0].rstrip(".")
         raise NotFoundError(
             f"{name!r} is not a folder, and downloading it from the hub failed: {cause}. "

@@ -117,8 +117,8 @@ class Pipeline:
         weighted = [folder for step, folder in self.steps if not isinstance(step, Normalize)]
         steps = [step for step, _ in self.steps]
         return [
-            repr((self.encoder.config(dict), self.pooling, steps, self.model.truncate_dim)),
-            *(folder.weights_identity() for folder in (self.encoder, *weighted)),
+            repr((self.pooling, steps, self.model.truncate_dim)),
+            *(folder.identity() for folder in (self.encoder, *weighted)),
         ]
 
 

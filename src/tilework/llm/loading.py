@@ -145,13 +145,13 @@ def _load_manifest(
     *,
     extended: bool,
 ) -> Manifest:
-    identity = checkpoint.weights_identity()
+    identity = checkpoint.identity()
 
     def build() -> bytes:
         from tilework.llm.tracing import trace_step
 
         step = trace_step(checkpoint, weights, kv_dtype, device=device, extended=extended)
-        check_unchanged(identity, checkpoint.weights_identity())
+        check_unchanged(identity, checkpoint.identity())
         progress("Compiling the model (once)", None)
         return step.compile(device, variant).to_bytes()
 
@@ -160,7 +160,6 @@ def _load_manifest(
         source_fingerprint(),
         registry_fingerprint(),
         device.identity,
-        repr(checkpoint.config(dict)),
         identity,
         weights,
         kv_dtype,

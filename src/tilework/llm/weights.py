@@ -5,6 +5,7 @@ from typing import BinaryIO
 
 import msgspec
 
+from tilework.dtypes import Quantized
 from tilework.formats.checkpoint import Checkpoint
 from tilework.formats.digests import check_unchanged
 from tilework.ir import encode_hook, evaluate
@@ -21,7 +22,7 @@ def load_weights(
 ) -> list[Buffer]:
     """A buffer for each of the manifest's weights, converted first if they are not yet cached."""
     places = _places(manifest)
-    total, identity = sum(map(len, places.values())), checkpoint.weights_identity()
+    total, identity = sum(map(len, places.values())), checkpoint.identity()
 
     # So that all devices get the same values.
     @default_device("cpu")
@@ -35,15 +36,16 @@ def load_weights(
             done += len(place)
             progress(_STAGE, done / total)
         device.device_memory.trim()
-        check_unchanged(identity, checkpoint.weights_identity())
+        check_unchanged(identity, checkpoint.identity())
         return b""
 
+    may_calibrate = any(isinstance(spec.dtype, Quantized) for spec in manifest.weight_specs)
     # The specs say all that the kernels ask of the weights, so other kernels can share the file.
     key = DiskCache.key(
         "packed weights",
         source_fingerprint(),
         identity,
-        repr(checkpoint.config(dict)),
+        checkpoint.tokenizer_identity() if may_calibrate else None,
         manifest.weights,
         msgspec.msgpack.encode(manifest.weight_specs, enc_hook=encode_hook),
         list(places),

@@ -15,8 +15,12 @@ from tilework.models.sources import Source
 from tilework.nn.kv_cache import Attender
 from tilework.tensor import Tensor
 
-Count = Annotated[int, msgspec.Meta(gt=0)]
-Positive = Annotated[float, msgspec.Meta(gt=0)]
+MOST_COUNT, MOST_FEW = (1 << 31) - 1, 4096
+Count = Annotated[int, msgspec.Meta(gt=0, le=MOST_COUNT)]
+# Of layers or experts, or a head's width: building a model takes time for each.
+Few = Annotated[int, msgspec.Meta(gt=0, le=MOST_FEW)]
+# Within the range of FP32.
+Positive = Annotated[float, msgspec.Meta(ge=1e-37, le=1e38)]
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": nn.silu,

@@ -9,6 +9,7 @@ from tilework import nn
 from tilework.errors import FormatError, UnsupportedError
 from tilework.models.base import (
     Count,
+    Few,
     Geometry,
     LanguageModel,
     Positive,
@@ -31,10 +32,10 @@ class Config(RopeConfig, kw_only=True):
     vocab_size: Count = 32000
     hidden_size: Count = 4096
     intermediate_size: Count = 11008
-    num_hidden_layers: Count = 32
+    num_hidden_layers: Few = 32
     num_attention_heads: Count = 32
     num_key_value_heads: Count | None = None
-    head_dim: Count | None = None
+    head_dim: Few | None = None
     hidden_act: str = "silu"
     rms_norm_eps: Positive = 1e-6
     tie_word_embeddings: bool = False

@@ -6,14 +6,14 @@ from msgspec import field
 
 from tilework import nn
 from tilework.models import encoder
-from tilework.models.base import Count, activation
+from tilework.models.base import Count, Few, activation
 from tilework.tensor import Tensor
 
 
 class Config(encoder.Config, kw_only=True):
     hidden_size: Count = field(default=768, name="dim")
     intermediate_size: Count = field(default=3072, name="hidden_dim")
-    num_hidden_layers: Count = field(default=6, name="n_layers")
+    num_hidden_layers: Few = field(default=6, name="n_layers")
     num_attention_heads: Count = field(default=12, name="n_heads")
     hidden_act: str = field(default="gelu", name="activation")
 

@@ -8,7 +8,7 @@ import msgspec
 
 import tilework.tensor as tw
 from tilework import nn
-from tilework.models.base import Architecture, Count, Positive, divide, wanted
+from tilework.models.base import Architecture, Count, Few, Positive, divide, wanted
 from tilework.tensor import Tensor
 
 
@@ -27,7 +27,7 @@ class Config(msgspec.Struct, kw_only=True):
     vocab_size: Count = 30522
     hidden_size: Count = 768
     intermediate_size: Count = 3072
-    num_hidden_layers: Count = 12
+    num_hidden_layers: Few = 12
     num_attention_heads: Count = 12
     max_position_embeddings: Count = 512
     hidden_act: str = "gelu"

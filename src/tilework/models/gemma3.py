@@ -8,7 +8,7 @@ import msgspec
 import tilework.tensor as tw
 from tilework import nn
 from tilework.models import decoder
-from tilework.models.base import Count, Positive, wanted
+from tilework.models.base import Count, Few, Positive, wanted
 from tilework.models.decoder import MLP, SLIDING, Angles, Attention, Decoder, WindowedConfig
 from tilework.nn.kv_cache import Attender
 from tilework.tensor import Tensor
@@ -18,10 +18,10 @@ class Config(WindowedConfig, kw_only=True):
     vocab_size: Count = 262208
     hidden_size: Count = 2304
     intermediate_size: Count = 9216
-    num_hidden_layers: Count = 26
+    num_hidden_layers: Few = 26
     num_attention_heads: Count = 8
     num_key_value_heads: Count | None = 4
-    head_dim: Count | None = 256
+    head_dim: Few | None = 256
     hidden_act: str = msgspec.field(default="gelu_pytorch_tanh", name="hidden_activation")
     max_position_embeddings: Count = 131072
     tie_word_embeddings: bool = True

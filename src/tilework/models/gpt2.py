@@ -8,6 +8,7 @@ import tilework.tensor as tw
 from tilework import nn
 from tilework.models.base import (
     Count,
+    Few,
     Geometry,
     LanguageModel,
     Positive,
@@ -24,7 +25,7 @@ class Config(msgspec.Struct):
     n_positions: Count = 1024
     n_embd: Count = 768
     n_inner: Count | None = None
-    n_layer: Count = 12
+    n_layer: Few = 12
     n_head: Count = 12
     activation_function: str = "gelu_new"
     layer_norm_epsilon: Positive = 1e-5

@@ -8,9 +8,10 @@ from collections.abc import Mapping
 
 from tilework import nn
 from tilework.dtypes import DType
-from tilework.errors import UnsupportedError
+from tilework.errors import FormatError, UnsupportedError
 from tilework.formats.adapters import Scaling
 from tilework.formats.stored import StoredTensor
+from tilework.formats.text_files import REPAIR
 from tilework.models.base import LanguageModel
 from tilework.tensor import Tensor
 
@@ -59,6 +60,8 @@ def stored_ranks(model: LanguageModel, tensors: Mapping[str, StoredTensor]) -> d
     for name, saved in projections(model).items():
         for spelling in (*model.spellings(name), *model.spellings(saved)):
             if down := tensors.get(spelling + DOWN):
+                if len(down.shape) != 2 or 0 in down.shape:
+                    raise FormatError(f"{down.key} in {down.path} is not a matrix. {REPAIR}")
                 ranks[name] = down.shape[0]
                 unused -= {spelling + DOWN, spelling + UP}
     if unused := {key for key in unused if not model.is_foreign(key)}:

@@ -5,13 +5,13 @@ from typing import Any
 
 from tilework import nn
 from tilework.models import qwen2
-from tilework.models.base import Count
+from tilework.models.base import Few
 from tilework.models.decoder import MLP, Attention, Decoder, Layer
 from tilework.tensor import Tensor
 
 
 class Config(qwen2.Config, kw_only=True):
-    head_dim: Count | None = 128
+    head_dim: Few | None = 128
     attention_bias: bool = False
 
 

@@ -1,27 +1,32 @@
 """Qwen 3 with a mixture of experts in place of each MLP."""
 
 from collections.abc import Callable, Iterator
+from typing import Annotated
+
+import msgspec
 
 import tilework.tensor as tw
 from tilework import nn
 from tilework.errors import FormatError
 from tilework.models import qwen3
-from tilework.models.base import Count, activation
+from tilework.models.base import MOST_FEW, Count, Few, activation
 from tilework.models.sources import Source
 from tilework.nn.experts import Experts, choose_experts
 from tilework.tensor import Tensor
+
+_Experts = Annotated[int, msgspec.Meta(ge=0, le=MOST_FEW)]
 
 
 class Config(qwen3.Config, kw_only=True):
     hidden_size: Count = 2048
     intermediate_size: Count = 6144
-    num_hidden_layers: Count = 24
+    num_hidden_layers: Few = 24
     num_key_value_heads: Count | None = 4
-    head_dim: Count | None = None
+    head_dim: Few | None = None
     moe_intermediate_size: Count = 768
-    num_experts: int = 128
+    num_experts: _Experts = 128
     # What newer versions of transformers call `num_experts`.
-    num_local_experts: int | None = None
+    num_local_experts: _Experts | None = None
     num_experts_per_tok: Count = 8
     norm_topk_prob: bool = False
     decoder_sparse_step: Count = 1

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import msgspec
 
 from tilework.errors import FormatError, UnsupportedError
-from tilework.models.base import Count, Positive
+from tilework.models.base import MOST_COUNT, MOST_FEW, Count, Positive
 from tilework.nn.rotary import Rotary
 
 _KINDS = "default, linear, dynamic, llama3, yarn or longrope"
@@ -89,9 +89,10 @@ def read_rope(config: RopeConfig, layer: int, head_width: int, *, extended: bool
             factor=float(factor), low_freq_factor=float(low), high_freq_factor=float(high)
         ) if low < high:
             return Rope(plain.stretched_by_band(factor, original, low, high), longest)
-        case "yarn", _Settings(factor=float() | None as stated):
+        case "yarn", _Settings(factor=float() | None as stated) if rope.rope_theta > 1:
             factor = stated or longest / original
-            return Rope(_yarn(plain, rope, factor, original), max(longest, int(factor * original)))
+            context = max(longest, min(int(factor * original), MOST_COUNT))
+            return Rope(_yarn(plain, rope, factor, original), context)
         case "longrope", _Settings(
             factor=float() | None as stated, short_factor=list(short), long_factor=list(long)
         ):
@@ -115,7 +116,7 @@ def _rotated_width(config: RopeConfig, rope: _Settings, head_width: int) -> int:
             "heads. Choose a checkpoint without it."
         )
     width = int(head_width * share)
-    if width % 2 or not 0 < width <= head_width:
+    if width % 2 or not 0 < width <= min(head_width, MOST_FEW):
         raise FormatError(
             f"RoPE cannot turn {width} of a head's {head_width} elements in pairs. "
             "Correct head_dim or partial_rotary_factor in config.json."

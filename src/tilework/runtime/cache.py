@@ -70,6 +70,17 @@ class DiskCache:
         build_once = functools.cache(build)
         return self.map_or_build(key, lambda _: build_once())[0]
 
+    def put(self, key: str, data: bytes) -> None:
+        """Add or replace an entry, if the cache can be written."""
+        if self.is_writable:
+            with suppress(OSError), self._lock(key):
+                self._build(key, lambda _: data)
+
+    @property
+    def is_writable(self) -> bool:
+        """Whether it exists, and can gain entries."""
+        return not self.is_sealed and os.access(self.folder, os.W_OK)
+
     def remember(self, key: str, find: Callable[[], bytes]) -> bytes:
         """As `get_or_build`, for a fact about this machine, which a sealed cache cannot know."""
         return (self.get(key) or find()) if self.is_sealed else self.get_or_build(key, find)

@@ -33,7 +33,7 @@ _NEUTRAL = {
     "expert_shared_feed_forward_length": 0,
 }
 _YARN_RAMP = ("beta_fast", "beta_slow")
-_LAYER = re.compile(r"(?<=^blk\.)\d+")
+_LAYER = re.compile(r"(?<=^blk\.)[0-9]{1,9}")
 
 
 def _decoder(keys: Metadata, entries: Mapping[str, Entry], factors: Factors) -> Config:
@@ -42,10 +42,13 @@ def _decoder(keys: Metadata, entries: Mapping[str, Entry], factors: Factors) -> 
     if keys.take("attention.value_length", _Count, width) != width:
         raise keys.refusal("keys and values of different lengths")
     context = keys.take("context_length", _Count)
+    # Each layer has tensors of its own, and some settings are spelled out for each.
+    if (layers := keys.take("block_count", _Count)) > len(entries):
+        raise damaged(keys.path, f"it has {layers:,} layers, and {len(entries):,} tensors")
     config = {
         "hidden_size": hidden,
         "intermediate_size": keys.take("feed_forward_length", _Count),
-        "num_hidden_layers": keys.take("block_count", _Count),
+        "num_hidden_layers": layers,
         "num_attention_heads": heads,
         "num_key_value_heads": keys.take("attention.head_count_kv", _Count, heads),
         "head_dim": width,

@@ -10,6 +10,8 @@ from tilework.formats.gguf.reader import Metadata, damaged
 Json = dict[str, Any]
 
 _SPACE = "\u2581"
+# Finding the merges of a piece takes the square of its length.
+_LONGEST_PIECE = 4096
 # A file names one end token, though a chat model may end its turn with another of these.
 _ENDS = (
     "</s>",
@@ -183,6 +185,8 @@ def _sentence_pieces(
         keys.take(unused, Any, None)
     scores = _for_each(keys, "scores", float, tokens, 0.0)
     pieces = [x for x, id in ids.items() if types[id] in (TokenType.NORMAL, TokenType.USER_DEFINED)]
+    if max(map(len, pieces), default=0) > _LONGEST_PIECE:
+        raise damaged(keys.path, f"a token has more than {_LONGEST_PIECE:,} characters")
     merges = [
         (piece[:cut], piece[cut:])
         for piece in pieces
