@@ -1,6 +1,7 @@
 """BERT, and the models that share its architecture: MiniLM, E5, BGE and GTE among them."""
 
 from collections.abc import Sequence
+from typing import ClassVar
 
 from tilework import nn
 from tilework.models import encoder
@@ -43,7 +44,7 @@ class Layer(nn.Module):
 
 
 class Bert(encoder.Encoder):
-    model_types = ("bert",)
+    model_types: ClassVar[tuple[str, ...]] = ("bert",)
     config_type = Config
     prefix = "bert"
 
