@@ -10,7 +10,16 @@ from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr
 from tilework.lower.frame import Point
 from tilework.tile import ir
-from tilework.tile.panels import STRETCH, is_unsigned, level_bias, part_types, read_quad
+from tilework.tile.panels import (
+    STRETCH,
+    is_unsigned,
+    level_bias,
+    level_gain,
+    level_unit,
+    part_types,
+    read_quad,
+)
+from tilework.tile.targets import HalfSums
 
 if TYPE_CHECKING:
     from tilework.lower.vector_dot import Block, RegisterBlocking
@@ -33,6 +42,9 @@ class Stretch:
         first = self._frame.element(rhs.index[-1], Point({driver.dot.axis: ex.lift(0)}))
         own = first // STRETCH + number
         self._bias = level_bias(driver.instruction.rhs)
+        self._gain = self._unit = 1
+        if driver.instruction.takes_half_range:
+            self._gain, self._unit = level_gain(self._format), level_unit(self._format)
         per_block = self._format.group // STRETCH
         self._block, self._place = own // per_block, own % per_block
         self._word = cache(self._load_word)
@@ -47,12 +59,7 @@ class Stretch:
                 (i, j): code.register(correction(i) if self._bias else zero, lanes)
                 for i, j in block
             }
-            for quad in range(run * 8 // runs, (run + 1) * 8 // runs):
-                weights = [self._levels(j, quad) for j in columns]
-                for i in rows:
-                    codes = self._of_row("codes", 4 * quad, DType.UINT32, i)
-                    for j in columns:
-                        self._driver.multiply(sums[i, j], codes, weights[j])
+            self._add_quads(sums, range(run * 8 // runs, (run + 1) * 8 // runs))
             affines = [self._scale_and_offset(j, self._place * runs + run) for j in columns]
             is_shifted = self._lhs.format is INT8_SHIFTED
             for i in rows:
@@ -69,6 +76,25 @@ class Stretch:
                     code.set(
                         block[i, j], total if offset is None else ex.fma(offset, row_sum, total)
                     )
+
+    def _add_quads(self, sums: "Block", quads: range) -> None:
+        """Levels over their unit are so small that as many quads as that can share a 16-bit sum."""
+        code, emit, unit = self._code, self._driver.instruction.emit, self._unit
+        halves: dict[tuple[int, int], Expr] = {}
+        for quad in quads:
+            weights = [self._levels(j, quad) for j in range(len(self._columns))]
+            for i in range(len(self._rows)):
+                codes = self._of_row("codes", 4 * quad, DType.UINT32, i)
+                for j, levels in enumerate(weights):
+                    factors, total = self._driver.factors(codes, levels), sums[i, j]
+                    if not isinstance(emit, HalfSums):
+                        code.set(total, emit(code.get(total), *factors))
+                        continue
+                    half = emit.multiply(halves.pop((i, j), None), *factors)
+                    if (quad + 1) % unit and quad != quads[-1]:
+                        halves[i, j] = code.get(code.register(half, half.lanes))
+                    else:
+                        code.set(total, emit.widen(code.get(total), half, unit))
 
     def _of_row(self, name: str, item: int, dtype: DType, i: int) -> Expr:
         address = self._frame.address(self._lhs.fields[name], [*self._row_block(i), item])
@@ -90,13 +116,12 @@ class Stretch:
         return self._of_columns("words", self._place * self._format.code_bits + number, j)
 
     def _levels(self, j: int, quad: int) -> Expr:
-        """The bytes that the instruction takes."""
+        """The bytes that the instruction takes, over their unit."""
         words, levels = read_quad(partial(self._word, j), quad, self._format), self._format.levels
         if levels is None:
-            return ex.lift(words)
-        table = tuple(
-            int(level + self._bias) % 256 for level in (*levels, *[0] * (16 - len(levels)))
-        )
+            return ex.lift(words) >> self._unit.bit_length() - 1
+        padded = *levels, *[0] * (16 - len(levels))
+        table = tuple(int(x * self._gain + self._bias) % 256 // self._unit for x in padded)
         codes = ex.bitcast(words, DType.UINT8)
         return ex.operation("lookup_nibbles", DType.UINT8, ex.constant(table, DType.UINT8), codes)
 
@@ -118,6 +143,8 @@ class Stretch:
             if middle := (1 << format.code_bits - 1) - format.zero:
                 offset = scale * middle if offset is None else ex.fma(scale, middle, offset)
             scale = scale * 2.0 ** (format.code_bits - 8)
+        if self._gain != 1:
+            scale = scale * (1 / self._gain)
         if self._lhs.format is INT8_SHIFTED:
             scale = _ready_to_shift(scale)
         return scale, None if offset is None else offset * (-1 / 128)

@@ -321,7 +321,8 @@ class RegisterBlocking:
         for i, row in enumerate(rows):
             own = self._words(0, row, word, 1)
             for j, weight in enumerate(weights):
-                self.multiply(block[i, j], own, weight)
+                total, factors = self.code.get(block[i, j]), self.factors(own, weight)
+                self.code.set(block[i, j], self.instruction.emit(total, *factors))
 
     def _locate(self, side: int, own: Expr, word: Expr) -> tuple[Memory, Expr]:
         """The memory that has a word of a factor, and its offset there."""
@@ -346,9 +347,10 @@ class RegisterBlocking:
         elements = self.code.load(*self._locate(side, own, word), dtype, lanes * depth)
         return ex.cast(elements, wanted)
 
-    def multiply(self, total: Register, word: Expr, weights: Expr) -> None:
-        factors = ex.broadcast(word, total.lanes), weights
-        if self.instruction.depth > 1:
-            lhs, rhs = self.instruction.lhs, self.instruction.rhs
-            factors = ex.bitcast(factors[0], lhs), ex.bitcast(factors[1], rhs)
-        self.code.set(total, self.instruction.emit(self.code.get(total), *factors))
+    def factors(self, word: Expr, weights: Expr) -> tuple[Expr, Expr]:
+        """A row's word and a vector of the columns' words, as the instruction takes them."""
+        instruction = self.instruction
+        word = ex.broadcast(word, instruction.lanes)
+        if instruction.depth == 1:
+            return word, weights
+        return ex.bitcast(word, instruction.lhs), ex.bitcast(weights, instruction.rhs)

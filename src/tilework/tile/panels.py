@@ -9,6 +9,7 @@ An instruction takes a quad: four neighbours, one in each byte of a 32-bit word.
   left over, word after word and highest first, hold the other quads.
 """
 
+import math
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import fields
@@ -87,6 +88,19 @@ def write_word(quad: Callable[[int], Any], word: int, format: BlockFormat) -> An
 def level_bias(levels: DType | None) -> int:
     """What is added to a level to give the byte that the instruction takes."""
     return 128 if levels is DType.UINT8 else 0
+
+
+def level_gain(format: BlockFormat) -> int:
+    """The greatest power of two that a table's levels can be multiplied by, and still be bytes."""
+    widest = max(max(int(level), ~int(level)) for level in format.levels or [127])
+    return 1 << 7 - widest.bit_length()
+
+
+def level_unit(format: BlockFormat) -> int:
+    """The greatest power of two that then divides them all. Other codes are in the top bits."""
+    if format.levels:
+        return math.gcd(128, *(int(level) * level_gain(format) for level in format.levels))
+    return 1 << 8 - format.code_bits
 
 
 def panel_format(format: BlockFormat, packing: Packing) -> BlockFormat:

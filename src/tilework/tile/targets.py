@@ -67,6 +67,19 @@ class AxisSchedule:
 
 
 @dataclass(frozen=True)
+class HalfSums:
+    """A dot of bytes in two steps. Small products can be added up in 16 bits between them."""
+
+    # Takes the 16-bit sums so far, if there are any, and the two factors.
+    multiply: Callable[[Any, Any, Any], Any]
+    # Takes the accumulators, such sums, and a number to multiply the sums by.
+    widen: Callable[[Any, Any, int], Any]
+
+    def __call__(self, total: Any, lhs: Any, rhs: Any) -> Any:
+        return self.widen(total, self.multiply(None, lhs, rhs), 1)
+
+
+@dataclass(frozen=True)
 class DotInstruction:
     """Adds to each of `lanes` accumulators the product of two words of `depth` elements."""
 
@@ -83,8 +96,11 @@ class DotInstruction:
     requires: frozenset[str] = frozenset()
     # If not, its sums can overflow unless the left factor avoids the lowest value of its type.
     takes_any_value: bool = True
-    # Whether the left factor must even keep to half of its type's range.
-    takes_half_range: bool = False
+
+    @property
+    def takes_half_range(self) -> bool:
+        """Whether the left factor must even keep to half of its type's range."""
+        return isinstance(self.emit, HalfSums)
 
     @property
     def panel(self) -> int:

@@ -300,6 +300,10 @@ class Emitter:
             case "intrinsic":
                 arguments = [*map(self._as_float, node.operands, operands)]
                 return self._call(type, node.attribute, arguments)
+            case "pinned":
+                return self.instruction(
+                    type, f'call {type} asm sideeffect "", "=v,0"({operands[0]})'
+                )
             case "shuffle" if node.lanes == 1:
                 return self.instruction(
                     type, f"extractelement {operands[0]}, i32 {node.attribute[0]}"

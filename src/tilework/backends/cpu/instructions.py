@@ -3,12 +3,13 @@
 from collections.abc import Callable
 
 from tilework.backends.cpu.llvm import VERSION
-from tilework.backends.cpu.natives import intrinsic
+from tilework.backends.cpu.natives import intrinsic, pinned
 from tilework.dtypes import DType
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr
 from tilework.lower.instructions import multiply_add
 from tilework.tile import DotInstruction
+from tilework.tile.targets import HalfSums
 
 FP32, BF16, INT8, UINT8 = DType.FP32, DType.BF16, DType.INT8, DType.UINT8
 INT16, INT32 = DType.INT16, DType.INT32
@@ -34,17 +35,20 @@ def _avx2_bytes(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
     # which is never -128, keeps it within 2 * 128 * 127.
     signed = intrinsic("x86.avx2.psign.b", INT8, 32, lhs, rhs)
     pairs = intrinsic("x86.avx2.pmadd.ub.sw", INT16, 16, abs(rhs), signed)
-    return total + intrinsic("x86.avx2.pmadd.wd", INT32, 8, pairs, ex.constant((1,) * 16, INT16))
+    return pinned(_halves("x86.avx2.pmadd.wd")(total, pairs, ex.constant((1,) * 16, INT16)))
 
 
-def _small_bytes(pairs: str, halves: str) -> Callable[[Expr, Expr, Expr], Expr]:
+def _small_bytes(pairs: str, halves: str) -> HalfSums:
     """Against 7-bit activations, no sum of two products saturates: 2 * 255 * 63 fits in 16 bits."""
 
-    def emit(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
-        sums = intrinsic(pairs, INT16, 2 * total.lanes, rhs, lhs)
-        return _halves(halves)(total, sums, ex.constant((1,) * sums.lanes, INT16))
+    def multiply(sums: Expr | None, lhs: Expr, rhs: Expr) -> Expr:
+        products = intrinsic(pairs, INT16, lhs.lanes // 2, rhs, lhs)
+        return pinned(products if sums is None else sums + products)
 
-    return emit
+    def widen(total: Expr, sums: Expr, unit: int) -> Expr:
+        return pinned(_halves(halves)(total, sums, ex.constant((unit,) * sums.lanes, INT16)))
+
+    return HalfSums(multiply, widen)
 
 
 def _neon_bytes(total: Expr, lhs: Expr, rhs: Expr) -> Expr:
@@ -88,7 +92,6 @@ DOT_INSTRUCTIONS = (
         _small_bytes("x86.avx512.pmaddubs.w.512", "x86.avx512.pmaddw.d.512"),
         _needs("avx512bw"),
         takes_any_value=False,
-        takes_half_range=True,
     ),
     DotInstruction(
         "vpmaddubsw.256, 7 bits",
@@ -96,7 +99,6 @@ DOT_INSTRUCTIONS = (
         _small_bytes("x86.avx2.pmadd.ub.sw", "x86.avx2.pmadd.wd"),
         _needs("avx2"),
         takes_any_value=False,
-        takes_half_range=True,
     ),
     DotInstruction(
         "vpmaddubsw.256", 8, 4, INT8, INT8, INT32, (4, 2), _avx2_bytes, _needs("avx2"), False

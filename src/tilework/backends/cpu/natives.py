@@ -24,6 +24,11 @@ def intrinsic(name: str, dtype: DType, lanes: int, *operands: Expr) -> Expr:
     return ex.Operation(dtype, lanes, operands, "intrinsic", f"llvm.{name}")
 
 
+def pinned(x: Expr) -> Expr:
+    """`x`, computed at this point. Free to reorder sums, LLVM spills most of 16 x86 registers."""
+    return ex.Operation(x.dtype, x.lanes, (x,), "pinned", None)
+
+
 def _byte_shuffle(name: str, width: int, index_bits: int) -> Callable[[Expr, Expr], Expr | None]:
     def emit(table: Expr, codes: Expr) -> Expr | None:
         if codes.lanes != width:
