@@ -143,6 +143,9 @@ def _extreme(a: Expr, b: Expr, is_minimum: bool) -> Expr:
     if a.dtype is DType.BOOL:
         return a & b if is_minimum else a | b
     if a.dtype.is_float and known(b) is not None and not math.isnan(known(b)):
+        # A strict comparison is one instruction, but would give the other one of two zeros.
+        if known(b) != 0:
+            return where(b < a if is_minimum else b > a, b, a)
         return where(a >= b if is_minimum else a <= b, b, a)
     chosen = where(a < b if is_minimum else a > b, a, b)
     return where(equal(a, a), chosen, a) if a.dtype.is_float else chosen

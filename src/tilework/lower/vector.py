@@ -19,6 +19,7 @@ from tilework.lower.vector_dot import RegisterBlocking
 from tilework.tile import Space, TileTarget, Tiling, ir
 from tilework.tile.access import Access, contiguous_axes, contiguous_axis, main_axes, plain_accesses
 from tilework.tile.dot_tiling import link_axis
+from tilework.tile.tiling import STREAMS
 
 # The same on every instruction set, which splits vectors as it must, so all reduce in one order.
 _LANES = 16
@@ -191,27 +192,42 @@ class VectorFrame(Frame):
             storage = self.target.storage(Space.REGISTER)
             lines = code.allocate(x.dtype, round_up(rows, _LANES) * _LANES, storage)
         pitch = x.dtype.alignment * _LANES
-        for outer in nest.visit(reduction.axes, Point()):
-            total = code.register(identity, nest.lanes)
-            for point in nest.visit((reduction.axis,), outer):
-                term = point.values[x]
-                if is_across_lanes and point.mask is not None:
-                    term = ex.where(point.mask, term, identity)
-                code.set(total, ex.apply(name, code.get(total), term))
-            if lines:
-                code.store(lines, outer.offsets[reduction.axes[0]] * pitch, code.get(total))
-                continue
-            result = reduce_lanes(name, code.get(total), nest.lanes if is_across_lanes else 1)
-            if reduction.axes:
-                self.keep(reduction, outer, result)
+        is_side_by_side = is_across_lanes and nest.is_streaming and nest.lanes == _LANES and not self.plans
+        for outers in self._rows(nest, reduction, is_side_by_side and rows >= STREAMS):
+            totals = [code.register(identity, nest.lanes) for _ in outers]
+            for step in nest.steps(reduction.axis):
+                for outer, total in zip(outers, totals, strict=True):
+                    (point,) = nest.visit((), outer.at(reduction.axis, *step))
+                    term = point.values[x]
+                    if is_across_lanes and point.mask is not None:
+                        term = ex.where(point.mask, term, identity)
+                    code.set(total, ex.apply(name, code.get(total), term))
+            for outer, total in zip(outers, totals, strict=True):
+                if lines:
+                    code.store(lines, outer.offsets[reduction.axes[0]] * pitch, code.get(total))
+                    continue
+                result = reduce_lanes(name, code.get(total), nest.lanes if is_across_lanes else 1)
+                if reduction.axes:
+                    self.keep(reduction, outer, result)
         if lines:
             with code.loop(0, self.spans[reduction.axes[0]].length, _LANES) as row:
-                totals = [
+                square = [
                     code.load(lines, (row + i) * pitch, x.dtype, _LANES) for i in range(_LANES)
                 ]
                 point = Point({reduction.axes[0]: ex.ramp(row, 1, _LANES)})
-                self.keep(reduction, point, _reduce_each(name, totals))
+                self.keep(reduction, point, _reduce_each(name, square))
         return reduction if reduction.axes else result
+
+    def _rows(self, nest: "_Nest", reduction: ir.Reduce, in_fours: bool) -> Iterator[list[Point]]:
+        """The rows that are reduced together, which hides the latency of sums and of memory."""
+        if not in_fours:
+            yield from ([point] for point in nest.visit(reduction.axes, Point()))
+            return
+        (axis,), (start,) = reduction.axes, nest.visit((), Point())
+        length = self.spans[axis].length
+        with self.code.loop(0, length, STREAMS) as first:
+            rows = [ex.minimum(first + i, length - 1) for i in range(STREAMS)]
+            yield [point for row in rows for point in nest.visit((), start.at(axis, row))]
 
     def scan(self, scan: ir.Scan) -> None:
         code, name, axes = self.code, scan.name, self.order(scan)
@@ -315,8 +331,8 @@ class _Nest:
             yield point
             return
         outermost, *others = sorted(axes, key=lambda axis: axis is self.vector_axis)
-        for inner in self._step(outermost, point):
-            yield from self.visit(tuple(others), inner)
+        for step in self.steps(outermost):
+            yield from self.visit(tuple(others), point.at(outermost, *step))
 
     def _compute_here(self, value: ir.Apply, point: Point) -> None:
         """Arithmetic is otherwise emitted where a statement needs it, after all the loads."""
@@ -337,20 +353,21 @@ class _Nest:
                             "prefetch", address.memory, x.dtype.nbytes(address.first) + line
                         )
 
-    def _step(self, axis: ir.Axis, point: Point) -> Iterator[Point]:
+    def steps(self, axis: ir.Axis) -> Iterator[tuple[Expr, Expr | None]]:
+        """The offsets of each turn of a loop over `axis`, and their mask."""
         code, length, lanes = self._frame.code, self._frame.spans[axis].length, self.lanes
         if axis is not self.vector_axis:
             with code.loop(0, length) as offset:
-                yield point.at(axis, offset)
+                yield offset, None
             return
         if self._frame.plans and axis.whole and ex.known(length % (_UNROLLED * lanes)) == 0:
             # Between dots, a row is a few vectors with little to do, less than its loop would cost.
             with code.loop(0, length, _UNROLLED * lanes) as offset:
                 for i in range(_UNROLLED):
-                    yield point.at(axis, ex.ramp(offset + i * lanes, 1, lanes))
+                    yield ex.ramp(offset + i * lanes, 1, lanes), None
             return
         for offset, mask in self._frame.vectors(axis, lanes):
-            yield point.at(axis, ex.ramp(offset, 1, lanes), mask)
+            yield ex.ramp(offset, 1, lanes), mask
 
 
 def _reduce_each(name: str, vectors: list[Expr]) -> Expr:

@@ -20,6 +20,8 @@ _STREAMS, _STREAM_LENGTH = 8, 2048
 _SHORT = 128
 # Linked dots stage their right factors for each tile of rows, and rescale for each of columns.
 _LINKED_ROWS, _LINKED_COLUMNS = 264, 256
+# With rows enough for this many tasks, each takes panels up to this many weights.
+_MANY_TASKS, _SHALLOW_WEIGHTS = 8, 8192
 # What a length that is not yet known is taken for.
 _UNKNOWN_LENGTH = 1024
 
@@ -32,10 +34,7 @@ def dot_sizes(kernel: ir.Kernel, bounds: Bounds, blocking: Blocking) -> dict[ir.
         sizes = blocking.rows, blocking.columns, blocking.depth
         packed = packed_view(dot.operands[1].operands[0])
         if packed and packed.packing and blocking.group is None:
-            # Packed weights need no staging, so a task can be one panel at its whole depth.
-            rows = bounds.length(dot.axes[0]) or blocking.rows
-            rows = _share(rows, ceil_div(rows, blocking.rows), 6)
-            sizes = rows, packed.packing.panel, bounds.length(dot.axis) or blocking.depth
+            sizes = _packed_sizes(dot, packed.packing.panel, bounds, blocking)
         elif blocking.product and dot.axes == kernel.grid[-2:]:
             batches = math.prod(bounds.length(axis) or 1 for axis in kernel.grid[:-2])
             sizes = _product_sizes(dot, batches, bounds, blocking.product)
@@ -44,6 +43,18 @@ def dot_sizes(kernel: ir.Kernel, bounds: Bounds, blocking: Blocking) -> dict[ir.
         wanted |= zip(dot.axes, sizes, strict=False)
         wanted.setdefault(dot.axis, sizes[2])
     return wanted
+
+
+def _packed_sizes(
+    dot: ir.Dot, panel: int, bounds: Bounds, blocking: Blocking
+) -> tuple[int, int, int]:
+    """Packed weights need no staging, so a task can be one panel at its whole depth."""
+    rows, depth = bounds.length(dot.axes[0]) or blocking.rows, bounds.length(dot.axis)
+    down, columns = ceil_div(rows, blocking.rows), panel
+    if depth and down >= _MANY_TASKS:
+        # A shallow product is bound by writing its results, which goes faster in longer runs.
+        columns *= max(_SHALLOW_WEIGHTS // (depth * panel), 1)
+    return _share(rows, down, 6), columns, depth or blocking.depth
 
 
 def link_axis(kernel: ir.Kernel) -> ir.Axis | None:

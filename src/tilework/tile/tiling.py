@@ -15,6 +15,8 @@ from tilework.tile.targets import Blocking, Schedule
 # Tiles of a last axis come in multiples of this, so that they hold whole vectors and blocks.
 _ALIGNMENT = 64
 _MOST_RUNS = 8
+# One thread sums this many long rows side by side, if there are enough for many tasks.
+STREAMS, _MANY_ROWS = 4, 64
 # Up to this many rows, a product is bound by reading its weights. A group then takes a few columns
 # of one row, at their whole depth.
 _FEW_ROWS, _THIN_COLUMNS, _ANY_DEPTH = 4, 4, 1 << 30
@@ -79,6 +81,9 @@ def _sizes(
         if axis not in kernel.grid
     ]
     budget = int(blocking.elements // max(inner, default=1))
+    is_streamed = blocking.group is None and any(
+        not (axis.whole or axis in kernel.grid) for axis in runs[:1]
+    )
     for axis in dict.fromkeys([*runs, *reversed(axes)]):
         length = bounds.length(axis)
         if axis.whole:
@@ -97,6 +102,8 @@ def _sizes(
             elif length is None and runs == [axis] and len(kernel.grid) > 1 and not inner:
                 # The rows may turn out to be short, so a tile takes several.
                 share = budget // 8
+            elif is_streamed and axis not in runs and (length or 0) >= _MANY_ROWS:
+                share = round_up(max(share, 1), STREAMS)
             is_aligned = axis is axes[-1] or axis in runs or _holds_blocks(kernel, axis)
             size = round_up(max(share, 1), alignment if is_aligned else 1)
             budget //= max(min(size, length or size), 1)

@@ -101,7 +101,8 @@ def _run(
 ) -> list[Tensor]:
     """One direction. Past a sequence's length its states stay as they are, and its output is 0."""
     length = projected.shape[0]
-    stride = length if isinstance(length, int) and 0 < length < _STRIDE else _STRIDE
+    is_known = isinstance(length, int) and length > 0
+    stride: Any = ceil_div(length, ceil_div(length, _STRIDE)) if is_known else _STRIDE
     turns = ceil_div(length, stride)
 
     def ordered(x: Tensor) -> Tensor:

@@ -169,7 +169,8 @@ def _convolve(
     is_grey = x.shape[-1] == 1 and math.prod(window) <= FEW_TERMS and not is_constant
     if is_grey or (groups > 1 and outputs == groups):
         # A large window would test each element's place many times over.
-        x = surrounded(x, (*padding, (0, 0)), is_view=max(window) <= 3 and not is_grey)
+        is_small = max(window) <= 5 and math.prod(window) <= 3**3
+        x = surrounded(x, (*padding, (0, 0)), is_view=is_small and not is_grey)
         weight = _channels_last(weight, 0).reshape(*window, outputs)
         weight = weight if is_constant else arranged(weight)
         return x.builder.custom("depthwise", [x, weight], [result], settings)[0]
