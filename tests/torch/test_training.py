@@ -10,6 +10,7 @@ import transformers
 from torch import nn
 from torch.testing import assert_close
 
+import tilework as tw
 from tilework.torch import stage, weights
 
 pytestmark = pytest.mark.filterwarnings("error::tilework.torch.FallbackWarning")
@@ -170,6 +171,13 @@ def test_upsampling_has_pytorchs_gradients():
     assert_close(*(torch.autograd.grad(loss, inputs) for loss in losses), rtol=1e-4, atol=1e-4)
 
 
+def test_bilinear_upsampling_runs_as_its_own_kernels():
+    image = torch.randn(1, 2, 4, 4, requires_grad=True)
+    with tw.profile() as profile:
+        compiled(nn.Upsample(scale_factor=2, mode="bilinear"))(image).sum().backward()
+    assert {"resample", "resample_backward"} <= {kernel.name for kernel in profile.kernels}
+
+
 def test_a_buffer_that_the_forward_pass_overwrites_is_not_read_again():
     def step(weight, count):
         loss = (weight * (count[1:] * 2)).sin().sum()
@@ -179,3 +187,8 @@ def test_a_buffer_that_the_forward_pass_overwrites_is_not_read_again():
     weight = torch.randn(7, requires_grad=True)
     losses = (function(weight, torch.arange(8.0)) for function in (compiled(step), step))
     assert_close(*(torch.autograd.grad(loss, weight) for loss in losses))
+
+
+def test_bilinear_upsampling_takes_symbolic_sizes():
+    image, resize = torch.randn(1, 2, 4, 5), nn.Upsample(scale_factor=2, mode="bilinear")
+    assert_close(torch.compile(resize, backend="tilework", dynamic=True)(image), resize(image))

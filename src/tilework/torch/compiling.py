@@ -3,14 +3,17 @@
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 from torch import fx
+from torch._dispatch.python import no_python_dispatcher
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import CompileContext, TracingContext
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import interpolate, scaled_dot_product_attention
+from torch.utils._pytree import tree_leaves
 
 from tilework.errors import ArgumentError, UnsupportedError
 from tilework.runtime import get_device
@@ -46,8 +49,9 @@ def backend(
     """What `torch.compile(..., backend="tilework")` calls. `mode` changes nothing."""
     if torch.__version__ < _OLDEST_TORCH:
         raise UnsupportedError(f"PyTorch is {torch.__version__}. Install {_OLDEST_TORCH} or later.")
-    for node in module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention):
-        node.target = _attention
+    for function, whole in _KEPT_WHOLE.items():
+        for node in module.graph.find_nodes(op="call_function", target=function):
+            node.target = whole
     module.recompile()
     chosen = _read_options(options or {})
     # Quantized products would spoil gradients.
@@ -96,6 +100,25 @@ def _attention(
     lifted: list[Any] = [x if x is None else x[(None,) * (4 - x.ndim)] for x in operands]
     y = scaled_dot_product_attention(*lifted, *rest, **named)
     return y[(0,) * (4 - max(ranks))].contiguous()
+
+
+def _interpolate(
+    input: torch.Tensor,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    *rest: Any,
+    **named: Any,
+) -> Any:
+    """PyTorch's Python rules would spell it out as gathers. Its own take only fixed sizes."""
+    numbers = tree_leaves([*input.shape, size, scale_factor])
+    is_fixed = not any(isinstance(n, torch.SymInt | torch.SymFloat) for n in numbers)
+    is_whole = is_fixed and mode.endswith(("linear", "cubic")) and input.is_floating_point()
+    with no_python_dispatcher() if is_whole else nullcontext():
+        return interpolate(input, size, scale_factor, mode, *rest, **named)
+
+
+_KEPT_WHOLE = {scaled_dot_product_attention: _attention, interpolate: _interpolate}
 
 
 def _compile_graph(
