@@ -192,7 +192,9 @@ class VectorFrame(Frame):
             storage = self.target.storage(Space.REGISTER)
             lines = code.allocate(x.dtype, round_up(rows, _LANES) * _LANES, storage)
         pitch = x.dtype.alignment * _LANES
-        is_side_by_side = is_across_lanes and nest.is_streaming and nest.lanes == _LANES and not self.plans
+        is_side_by_side = (
+            is_across_lanes and nest.is_streaming and nest.lanes == _LANES and not self.plans
+        )
         for outers in self._rows(nest, reduction, is_side_by_side and rows >= STREAMS):
             totals = [code.register(identity, nest.lanes) for _ in outers]
             for step in nest.steps(reduction.axis):

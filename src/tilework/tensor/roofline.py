@@ -3,7 +3,7 @@
 import struct
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import cache
+from functools import cache, partial
 
 from tilework.dtypes import DType
 from tilework.errors import UnsupportedError
@@ -61,7 +61,7 @@ def _arithmetic(device: Device, dtype: DType) -> float:
     for size in (256, 512, 1024, 2048, 4096):
         x, weight = _ones(device, dtype, size, size), _ones(device, dtype, size, size)
         try:
-            run = _fastest(lambda x, weight=weight: _product(x, weight), x)
+            run = _fastest(partial(_product, weight=weight), x)
         except UnsupportedError:
             break
         best = max(best, 2 * size**3 / run.seconds)
