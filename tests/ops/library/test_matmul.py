@@ -19,8 +19,10 @@ from tilework.dtypes import (
     INT6_BLOCKS,
     INT8_ACTIVATIONS,
     INT8_BLOCKS,
+    BlockFormat,
     DType,
     cast,
+    dequantize,
 )
 from tilework.lower import activation_formats
 from tilework.ops import Precision
@@ -113,6 +115,21 @@ def test_byte_products_do_not_saturate_at_16_bits(device):
 
     a, b = np.full((1, 2), 255, np.uint8), np.full((2, 2), 127, np.int8)
     assert run(device, partial(tw.matmul, dtype=tw.int32), a, b).tolist() == [[64_770] * 2]
+
+
+@pytest.mark.parametrize("name", ["ggml_q4_0", "ggml_q4_1", "ggml_mxfp4", "int4"])
+def test_the_largest_four_bit_products_do_not_overflow_16_bits(device, name):
+    """Row i of the weight has code i throughout."""
+    format, x = BlockFormat.named(name), np.repeat(np.float32([[63], [-63]]), 32, axis=1)
+    blocks = np.zeros((16, format.block_bytes), np.uint8)
+    one = [127] if name == "ggml_mxfp4" else np.float16([1]).view(np.uint8)
+    blocks[:, format.offset("scale") :][:, : len(one)] = one
+    blocks[:, format.offset("codes" if name == "int4" else "nibbles") :][:, :16] = (
+        17 * np.arange(16)[:, None]
+    )
+    weight = tw.Tensor.from_storage(blocks.reshape(-1), (16, 32), tw.Quantized(format), device)
+    y = run(device, lambda x: tw.nn.linear(x, weight), x, precision=SPEED)
+    assert_close(y, x @ dequantize(blocks.reshape(-1), format, (16, 32)).T)
 
 
 @pytest.mark.parametrize("magnitude", [1e-25, 1e-3, 1e25])
