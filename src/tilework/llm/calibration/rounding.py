@@ -1,7 +1,7 @@
 """Rounding a matrix to a block format with error feedback. `statistics` gives the reasoning."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from tilework.llm.calibration.statistics import GROUP, Feedback
 from tilework.tensor import Tensor, TensorSpec
 from tilework.tensor.exchange import stored_bytes
 from tilework.tensor.tensor import apply
-from tilework.tile import Ref, Tile
+from tilework.tile import Position, Ref, Tile
 
 GRIDS = {INT4_BLOCKS: INT4_GRID, INT6_BLOCKS: INT6_GRID, MXFP4: MXFP4_GRID}
 
@@ -83,44 +83,55 @@ def _round_kernel(out: Ref, weights: Ref, factors: Ref, ratios: Ref, *, format: 
     panels, windows, blocks = weights.shape[:3]
     for g, p, n in tile.grid(windows, panels, _LANES, scalars=2):
         for b in tile.loop(blocks, size=1):
-            own = [weights[p, g, b, k, n] for k in range(GROUP)]
-            sums = [tile.var((n,), weight) for weight in own]
+            sums = [tile.var((n,), weights[p, g, b, k, n]) for k in range(GROUP)]
             for earlier in tile.loop(b, size=1):
                 for i in tile.loop(GROUP, size=1):
                     error = out[p, g, earlier, i, n]
                     for k, total in enumerate(sums):
                         total += error * factors[g, b, earlier, i, k]
+            # An element's place holds its target, until that is rounded.
             targets = [total.value for total in sums]
-            costs = [factors[g, b, b, k, k] for k in range(GROUP)]
-            scale = _search_scale(grid, targets, costs, ratios, n)
+            for k, target in enumerate(targets):
+                out[p, g, b, k, n] = target
+            highest = functools.reduce(tile.maximum, targets)
+            lowest = functools.reduce(tile.minimum, targets)
+            peak = tile.where(highest > -lowest, highest, lowest)
+            terms = functools.partial(_terms, out, factors, (p, g, b), n)
+            scale = _search_scale(grid, peak, terms, ratios, n)
             inverse = divide(_TILES, 1.0, scale)
-            for k, weight in enumerate(own):
-                error = weight - grid.nearest(_TILES, targets[k] * inverse) * scale
-                out[p, g, b, k, n] = error
-                for later in range(k + 1, GROUP):
-                    targets[later] += error * factors[g, b, b, k, later]
+            for i in tile.loop(GROUP, size=1):
+                level = grid.nearest(_TILES, out[p, g, b, i, n] * inverse)
+                error = weights[p, g, b, i, n] - level * scale
+                out[p, g, b, i, n] = error
+                for later in tile.loop(GROUP, start=i + 1, size=1):
+                    out[p, g, b, later, n] += error * factors[g, b, b, i, later]
             out[p, g, b, GROUP, n] = scale
 
 
 _round = tw.custom_op(_round_kernel, result=_errors_and_scale, name="calibration_round")
 
 
+def _terms(targets: Ref, factors: Ref, block: Position, n: Tile) -> Iterator[tuple[Tile, Tile]]:
+    """Each element's target and the cost of missing it. Written out, they compile for seconds."""
+    p, g, b = block
+    for k in tile.loop(GROUP, size=1):
+        yield targets[p, g, b, k, n], factors[g, b, b, k, k]
+
+
 def _search_scale(
-    grid: Grid, targets: Sequence[Tile], costs: Sequence[Tile], ratios: Ref, n: Tile
+    grid: Grid, peak: Tile, terms: Callable[[], Iterator[tuple[Tile, Tile]]], ratios: Ref, n: Tile
 ) -> Tile:
     """Each attempt takes the nearest levels, and then the scale that fits them best."""
-    highest = functools.reduce(tile.maximum, targets)
-    lowest = functools.reduce(tile.minimum, targets)
-    peak = tile.where(highest > -lowest, highest, lowest)
     best, most = tile.var((n,), peak), tile.var((n,), -1.0)
     for turn in tile.loop(ratios.shape[0], size=1):
         inverse = divide(_TILES, 1.0, grid.round_scale(_TILES, peak * ratios[turn]))
-        overlap: Any = 0.0
-        norm: Any = 0.0
-        for target, cost in zip(targets, costs, strict=True):
+        overlaps, norms = tile.var((n,), 0.0), tile.var((n,), 0.0)
+        for target, cost in terms():
             level = grid.nearest(_TILES, target * inverse)
             weighted = level * cost
-            overlap, norm = overlap + weighted * target, norm + weighted * level
+            overlaps += weighted * target
+            norms += weighted * level
+        overlap, norm = overlaps.value, norms.value
         scale = grid.round_scale(_TILES, divide(_TILES, overlap, norm))
         gain = scale * (2.0 * overlap - scale * norm)
         best.value = tile.where(gain > most.value, scale, best.value)
