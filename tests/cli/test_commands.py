@@ -114,6 +114,7 @@ def test_the_first_run_shows_its_progress_on_stderr(run, tmp_path, monkeypatch):
         (["--logprobs", "1"], "--json"),
         (["--threads", "0"], "threads"),
         (["--context", "8"], "context"),
+        (["--kv-dtype", "q8"], "one of FP32, FP16, BF16, INT16, INT8."),
     ],
 )
 def test_a_mistake_gives_one_message(run, folder, options, cause):

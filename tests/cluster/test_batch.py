@@ -95,6 +95,7 @@ def test_each_bad_line_gives_an_error_line_and_harms_no_other(run, out, expected
         (b'{"id": 2}', 2, "needs a prompt or messages"),
         (b'{"id": 3, "prompt": 3}', 3, "Expected"),
         (b'{"id": 4, "messages": [{"content": 3}]}', 4, "essage"),
+        (b'{"id": 4, "messages": [{"role": "User ", "content": "a"}]}', 4, "as 'user'"),
         (b'{"id": 5, "prompt": "%s"}' % (b"a" * 2000), 5, "context"),
         (b'{"id": 6, "prompt": "a", "top_p": "high"}', 6, "top_p"),
         (b'{"id": "\\ud83d", "prompt": "\\ud83d"}', "\ud83d", "Unicode"),

@@ -193,7 +193,7 @@ def test_a_wrong_option_is_named(folder, name, value):
 def test_an_unusable_device_or_kv_dtype_is_an_error(folder):
     with pytest.raises(DeviceError, match="npu"):
         tw.llm.load(folder, device="npu")
-    with pytest.raises(ArgumentError, match="INT32"):
+    with pytest.raises(ArgumentError, match="cannot hold int32"):
         tw.llm.load(folder, kv_dtype="int32")
 
 

@@ -1,6 +1,9 @@
 """Whole runs, on a tiny model. Most have the same shapes, and so share their Programs."""
 
+import errno
+import itertools
 import json
+import os
 import re
 import shutil
 import signal
@@ -168,6 +171,30 @@ def test_one_ctrl_c_loses_no_step(llama, data, tmp_path, finished, request, step
     assert contents(tmp_path)["model.safetensors"] == contents(finished[0])["model.safetensors"]
 
 
+def test_a_disk_that_fills_at_any_file_leaves_a_run_that_resumes(
+    llama, data, tmp_path, finished, monkeypatch
+):
+    """Each attempt gets one file further, in the folder that the last one left."""
+    sync = os.fsync
+    for allowed in itertools.count():
+        counter = itertools.count(-allowed)
+
+        def fill(descriptor, counter=counter):
+            if next(counter) >= 0:
+                raise OSError(errno.ENOSPC, "No space left on device")
+            sync(descriptor)
+
+        monkeypatch.setattr(os, "fsync", fill)
+        try:
+            report = tw.train.finetune(llama, data, tmp_path, checkpoint_every=39, **RUN)
+            break
+        except tw.FileError as error:
+            assert "Free some space" in str(error)
+    own, whole = contents(tmp_path), contents(finished[0])
+    assert (allowed > 5, report, own.keys()) == (True, finished[1], whole.keys())
+    assert own["model.safetensors"] == whole["model.safetensors"]
+
+
 def test_another_run_is_refused_and_the_stopped_one_goes_on(llama, data, stopped, finished):
     before = contents(stopped)
     with pytest.raises(tw.FileError, match="started with other data"):
@@ -278,6 +305,8 @@ def test_a_missing_plotting_library_costs_only_the_plot(llama, data, tmp_path, m
     [
         ("--steps 0", "steps is 0"),
         ("--steps 1 --epochs 1", "Leave one out"),
+        ("--epochs 1e9", "below 10,000"),
+        ("--steps 99999999999999999999", "steps is 9"),
         ("--weights int4", "only for LoRA"),
         ("--lora --targets query", "no layer 'query'.*q_proj"),
         ("--learning-rate nan", "learning_rate is nan"),

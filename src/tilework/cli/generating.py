@@ -94,7 +94,7 @@ def _parse_variable(text: str) -> tuple[str, Any]:
         )
     try:
         return name, json.loads(value.lower() if value in ("True", "False") else value)
-    except ValueError:
+    except (ValueError, RecursionError):
         return name, value
 
 

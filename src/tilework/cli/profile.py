@@ -1,5 +1,6 @@
 """`tilework profile`: the time that each kernel of a script, a saved graph or a model takes."""
 
+import os
 import runpy
 import sys
 from collections.abc import Sequence
@@ -36,13 +37,13 @@ def profile(
     from tilework.tensor.profiling import Profile
 
     path, rest, recorded = Path(target), arguments or [], Profile()
-    if trace and (trace.is_dir() or not trace.parent.is_dir()):
+    if trace and (os.path.isdir(trace) or not os.path.isdir(trace.parent)):
         raise ArgumentError(f"Cannot write {trace}. Name a file in a folder that exists.")
     status = None
     with default_device(get_device(device)):
         if path.suffix == ".py":
             status = _run_script(recorded, path, rest)
-        elif path.is_file():
+        elif os.path.isfile(path):
             _run_graph(recorded, path, rest, repeat)
         else:
             _run_model(recorded, target, rest, repeat, weights=weights, revision=revision)
@@ -55,7 +56,7 @@ def profile(
 
 def _run_script(recorded: "Profile", path: Path, arguments: Sequence[str]) -> str | int | None:
     """Gives what the script passed to `sys.exit`."""
-    if not path.is_file():
+    if not os.path.isfile(path):
         raise NotFoundError(f"There is no script {path}. Check its path.")
     saved = sys.argv, sys.path
     sys.argv, sys.path = [str(path), *arguments], [str(path.resolve().parent), *sys.path]

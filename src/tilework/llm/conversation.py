@@ -25,6 +25,7 @@ from tilework.llm.tools import (
     read_call,
 )
 
+_ROLES = "system", "user", "assistant", "tool"
 _INSTRUCTIONS = """\
 You can call these functions:
 <tools>
@@ -137,7 +138,10 @@ def _wrapped(call: ToolCall) -> Mapping[str, Any]:
 
 def _checked(message: Message, index: int) -> Message:
     """With text for a content, and `tool_calls` only if it has some, as templates test the key."""
-    turn = dict(message)
+    turn, role = dict(message), str(message.get("role"))
+    # Some templates have roles of their own, but most would drop or garble a misspelled turn.
+    if (plain := role.strip(" .").lower()) != role and plain in _ROLES:
+        raise ArgumentError(f"Message {index} has the role {role!r}. Write it as {plain!r}.")
     if calls := turn.pop("tool_calls", None):
         if not isinstance(calls, list | tuple) or turn.get("role") != "assistant":
             raise ArgumentError(

@@ -6,13 +6,14 @@ import os
 import reprlib
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias, TypedDict, cast
 
 import msgspec
 
 from tilework.dtypes import DType
-from tilework.errors import ArgumentError, FormatError, UnsupportedError
+from tilework.errors import ArgumentError, FormatError, TileworkError, UnsupportedError
 from tilework.formats.checkpoint import GENERATION_CONFIG, Checkpoint
 from tilework.formats.text_files import checked
 from tilework.llm.request import Sampling
@@ -41,10 +42,11 @@ def check_variant(variant: str) -> None:
 def parse_kv_dtype(kv_dtype: DType | str | None) -> DType | None:
     if kv_dtype is None:
         return None
-    if (dtype := DType.parse(str(kv_dtype))) not in KV_DTYPES:
-        names = ", ".join(map(str, KV_DTYPES))
-        raise ArgumentError(f"The KV cache cannot hold {dtype}. Use one of {names}.")
-    return dtype
+    with suppress(TileworkError):
+        if (dtype := DType.parse(str(kv_dtype))) in KV_DTYPES:
+            return dtype
+    names = ", ".join(map(str, KV_DTYPES))
+    raise ArgumentError(f"The KV cache cannot hold {kv_dtype}. Use one of {names}.")
 
 
 def check_integer(name: str, value: Any, least: float, most: float = math.inf) -> int:

@@ -108,7 +108,7 @@ def _paths(calibration: object) -> list[Path]:
         raise ArgumentError(
             f"calibration is {calibration!r}. Give a file's path, or a list of them."
         )
-    return [] if calibration is None else [Path(path).expanduser() for path in given]
+    return [] if calibration is None else [Path(os.path.expanduser(path)) for path in given]
 
 
 def _first_tokens(sequences: list[list[int]], count: int) -> list[list[int]]:

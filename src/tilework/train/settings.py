@@ -88,7 +88,8 @@ _NOT_NEGATIVE = 0, math.inf, "a positive number, or 0 for none"
 # The least value, the bound above, and how to say so.
 _NUMBERS = {
     "alpha": _POSITIVE,
-    "epochs": _POSITIVE,
+    # Each is laid out before the run, to count its steps.
+    "epochs": (math.ulp(0), 10_000, "a positive number below 10,000, or give steps"),
     "learning_rate": _POSITIVE,
     "weight_decay": _NOT_NEGATIVE,
     "clip": _NOT_NEGATIVE,
@@ -115,9 +116,7 @@ def parse_settings(arguments: Arguments) -> Settings:
 
 def _parse(name: str, value: Any) -> Any:
     if name in _INTEGERS:
-        return check_integer(
-            name, value, _INTEGERS[name], 2**63 - 1 if name == "seed" else math.inf
-        )
+        return check_integer(name, value, _INTEGERS[name], 2**63 - 1)
     if name in _NUMBERS:
         least, bound, remedy = _NUMBERS[name]
         if not (isinstance(value, numbers.Real) and least <= float(value) < bound):

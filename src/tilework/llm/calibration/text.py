@@ -13,8 +13,7 @@ from typing import TypeAlias
 
 import msgspec
 
-from tilework.errors import ArgumentError, FormatError, TileworkError
-from tilework.formats.text_files import unreadable
+from tilework.errors import ArgumentError, FormatError, NotFoundError, TileworkError
 from tilework.llm.chat import ChatTemplate
 from tilework.llm.tokenizer import Tokenizer
 
@@ -65,7 +64,7 @@ def _decode(path: Path) -> str:
     try:
         data = path.read_bytes()
     except OSError as error:
-        raise unreadable(path, error) from error
+        raise NotFoundError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     try:
         data = gzip.decompress(data) if data.startswith(_GZIP_MARK) else data
         text = data.decode(json.detect_encoding(data))
