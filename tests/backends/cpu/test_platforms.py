@@ -41,9 +41,14 @@ def test_code_is_in_the_loaders_format_and_calls_no_library(triple, isa, magic):
     kernels = explain(layer(), registry.get_device(id), **options).kernels
     walker = emit_walker(processor)
     listings = [compile_assembly(walker, processor), *(x.listings()["assembly"] for x in kernels)]
-    # Every Windows process has the function that probes a large stack frame.
-    assert set(re.findall(r"\s(?:callq|bl)\s+(\w+)", "".join(listings))) <= {"__chkstk"}
+    assert not re.findall(r"\s(?:callq|bl)\s+\w+", "".join(listings))
     assert compile_object(walker, processor).startswith(magic)
+
+
+def test_windows_probes_a_large_frame_without_a_table_of_imports():
+    processor = named_processor("avx2", describe_host("x86_64-pc-windows-msvc", "", set()).triple)
+    text = "define void @f(ptr %use) { %x = alloca [9000 x i8] call void %use(ptr %x) ret void }"
+    assert re.search(r"movabsq\s+\$__chkstk", compile_assembly(text, processor))
 
 
 @pytest.mark.parametrize(

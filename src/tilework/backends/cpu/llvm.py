@@ -64,8 +64,11 @@ def _feature_flags(processor: Processor) -> str:
 
 def _machine(processor: Processor) -> llvm.TargetMachine:
     _initialize()
+    # On Windows a large stack frame calls the system's `__chkstk`. It must do so by its address,
+    # since the memory manager reserves no room for a table of imports.
+    reloc, model = ("static", "large") if "windows" in processor.triple else ("pic", "small")
     return llvm.Target.from_triple(processor.triple).create_target_machine(
-        processor.name, _feature_flags(processor), opt=2, reloc="pic", codemodel="small", jit=True
+        processor.name, _feature_flags(processor), opt=2, reloc=reloc, codemodel=model, jit=True
     )
 
 
