@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import tilework as tw
 from tilework import nn
-from tilework.compiler import compilation_count
+from tilework.compiler import compilation_count, setup
 from tilework.errors import ArgumentError, ShapeError
 from tilework.tensor.compiling.frozen import Frozen
 
@@ -171,6 +171,20 @@ def test_what_depends_on_weights_alone_is_computed_once():
     # A result that is a constant is still the caller's own.
     frozen(tw.ones((5, 40)))[1].buffer.array[:] = 0
     network.check(frozen)
+
+
+def test_constants_that_follow_from_one_another_share_a_program(monkeypatch):
+    def series(F, x, weight):
+        term = weight(8)
+        for _ in range(30):
+            term = term * 0.9
+            x = x + term
+        return [x]
+
+    monkeypatch.setattr(setup, "_MOST_REPEATED", 2)
+    network, before = Network(series, 8), compilation_count()
+    network.check(network.freeze())
+    assert compilation_count() - before <= 6
 
 
 def test_numbers_are_part_of_the_program():

@@ -1,10 +1,11 @@
-"""Computes a network's constants from its weights, one at a time, with few compilations."""
+"""Computes a network's constants from its weights, mostly one at a time, with few compilations."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from weakref import WeakValueDictionary
 
 import numpy as np
+from msgspec.structs import replace
 
 from tilework.compiler.entry import compile_graph, pack
 from tilework.compiler.groups import estimated_bytes
@@ -12,11 +13,13 @@ from tilework.dtypes import Quantized
 from tilework.errors import ArgumentError
 from tilework.ir import Dim, Graph, OperationIr, TensorIr, evaluate
 from tilework.ir.generalization import generalize, outline_of, sizes_of
-from tilework.runtime import Buffer, BufferSpec, Device
+from tilework.runtime import Buffer, BufferSpec, Device, Executable
 from tilework.runtime.scales import has_finite_scales
 
 # Networks that make the same constant from the same weights hold one copy between them.
 _shared = WeakValueDictionary[Hashable, Buffer]()
+# Beyond this many operations in common with other constants, one is not computed alone.
+_MOST_REPEATED = 64
 
 
 def run_setup(
@@ -38,14 +41,15 @@ def run_setup(
             part.scalars,
             spec,
             device,
-            *(names[x.id] for x in part.inputs),
+            *(names.get(x.id, object()) for x in part.inputs),
         )
         for part, spec in zip(parts, specs, strict=False)
     ]
     constants = {key: buffer for key in keys if (buffer := _shared.get(key)) is not None}
     missing = {i: part for i, part in enumerate(parts) if keys[i] not in constants}
-    for i, buffer in _compute(missing, sources, device):
-        _check_quantized(parts[i], buffer)
+    for i, buffer in _compute(setup, missing, sources, device):
+        if setup.outputs[i].id not in sources:
+            _check_quantized(setup.outputs[i], buffer)
         packed = buffer if specs[i].packing is None else pack(buffer, specs[i], device)
         constants[keys[i]] = packed
         if specs[i].packing or parts[i].operations:
@@ -58,15 +62,12 @@ def are_finite(graph: Graph, weights: Sequence[Buffer], device: Device) -> bool:
     sources = {x.id: buffer for x, buffer in zip(graph.inputs, weights, strict=True)}
     return all(
         np.isfinite(buffer.read(estimated_bytes(graph.outputs[i])).view(np.float32)).all()
-        for i, buffer in _compute(dict(enumerate(_parts(graph))), sources, device)
+        for i, buffer in _compute(graph, dict(enumerate(_parts(graph))), sources, device)
     )
 
 
-def _check_quantized(part: Graph, buffer: Buffer) -> None:
-    x = part.outputs[0]
-    if not (part.operations and isinstance(x.dtype, Quantized)):
-        return
-    if not has_finite_scales(buffer, x.dtype, x.shape):
+def _check_quantized(x: TensorIr, buffer: Buffer) -> None:
+    if isinstance(x.dtype, Quantized) and not has_finite_scales(buffer, x.dtype, x.shape):
         raise ArgumentError(
             f"Cannot quantize a weight to {x.type}: it holds NaN, infinity, or a value too large "
             'for the scales. Replace those values, or use precision="bf16".'
@@ -74,31 +75,45 @@ def _check_quantized(part: Graph, buffer: Buffer) -> None:
 
 
 def _parts(graph: Graph) -> Iterator[Graph]:
-    """For each output, the graph that gives it alone."""
+    """For each output, the graph that gives it alone, or else one that takes it as an input."""
     places = {x.id: place for place, op in enumerate(graph.operations) for x in op.results}
+    met: set[int] = set()
     for output in graph.outputs:
         inputs: dict[int, TensorIr] = {}
         found: dict[int, OperationIr] = {}
-        pending = [output]
+        pending, repeats = [output], 0
         for x in pending:
             if x.id not in places:
                 inputs[x.id] = x
             elif (place := places[x.id]) not in found:
                 found[place] = graph.operations[place]
                 pending += found[place].inputs()
+                repeats += place in met
+                met.add(place)
+            if repeats > _MOST_REPEATED:
+                inputs, found = {output.id: output}, {}
+                break
         yield Graph((*inputs.values(),), (output,), tuple(found[i] for i in sorted(found)))
 
 
 def _compute(
-    parts: Mapping[int, Graph], sources: Mapping[int, Buffer], device: Device
+    whole: Graph, parts: Mapping[int, Graph], sources: Mapping[int, Buffer], device: Device
 ) -> Iterator[tuple[int, Buffer]]:
     # Parts that differ only in their sizes share a Program.
     families = defaultdict[Hashable, dict[int, Graph]](dict)
+    entangled: dict[int, TensorIr] = {}
     for i, part in parts.items():
         if part.operations:
             families[_outline(part)][i] = part
+        elif (x := part.outputs[0]).id in sources:
+            yield i, sources[x.id]
         else:
-            yield i, sources[part.outputs[0].id]
+            entangled[i] = x
+
+    if entangled:
+        graph = replace(whole, outputs=(*entangled.values(),))
+        results = _run(device.load(compile_graph(graph, device)), graph, sources, {}, device)
+        yield from zip(entangled, results, strict=True)
 
     for family in families.values():
         samples = [[evaluate(size, {}) for size in _sizes(part)] for part in family.values()]
@@ -110,10 +125,20 @@ def _compute(
             }
             fits = [evaluate(size, sizes) for size in symbolic] == sample
             executable = general if fits else device.load(compile_graph(part, device))
-            spec = executable.program.buffers[-1]
-            result = device.device_memory.allocate(evaluate(spec.nbytes, sizes), spec.dtype)
-            executable.call([*(sources[x.id] for x in part.inputs), result], part.scalars, sizes)
-            yield i, result
+            yield i, _run(executable, part, sources, sizes, device)[0]
+
+
+def _run(
+    executable: Executable,
+    graph: Graph,
+    sources: Mapping[int, Buffer],
+    sizes: Mapping[str, int],
+    device: Device,
+) -> list[Buffer]:
+    specs = executable.program.buffers[len(graph.inputs) :]
+    results = [device.device_memory.allocate(evaluate(x.nbytes, sizes), x.dtype) for x in specs]
+    executable.call([*(sources[x.id] for x in graph.inputs), *results], graph.scalars, sizes)
+    return results
 
 
 def _sizes(graph: Graph) -> list[Dim]:
