@@ -118,7 +118,7 @@ def _interpolate(
         return interpolate(input, size, scale_factor, mode, *rest, **named)
 
 
-_KEPT_WHOLE = {scaled_dot_product_attention: _attention, interpolate: _interpolate}
+_KEPT_WHOLE: dict[Any, Any] = {scaled_dot_product_attention: _attention, interpolate: _interpolate}
 
 
 def _compile_graph(

@@ -1,5 +1,6 @@
 """RNN, GRU and LSTM. The inputs of all steps are projected at once, ahead of the loop."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -101,8 +102,9 @@ def _run(
 ) -> list[Tensor]:
     """One direction. Past a sequence's length its states stay as they are, and its output is 0."""
     length = projected.shape[0]
-    is_known = isinstance(length, int) and length > 0
-    stride: Any = ceil_div(length, ceil_div(length, _STRIDE)) if is_known else _STRIDE
+    stride = _STRIDE
+    if isinstance(length, int) and length > 0:
+        stride = math.ceil(length / math.ceil(length / _STRIDE))
     turns = ceil_div(length, stride)
 
     def ordered(x: Tensor) -> Tensor:
