@@ -408,6 +408,16 @@ def test_a_setting_that_no_model_could_have_is_refused_at_once(tmp_path, kind, c
     assert campaign(lambda _: build_model(Checkpoint(tmp_path)), [0], seconds=2).refused
 
 
+@pytest.mark.parametrize(
+    ("name", "key", "value"),
+    [("tokenizer_config.json", "model_max_length", np.nan), ("config.json", "pad_token_id", 500)],
+)
+def test_an_embedder_with_no_room_for_a_text_is_refused(tmp_path, name, key, value):
+    edit(save_embedder(tmp_path) / name, **{key: value})
+    with pytest.raises(FormatError, match=key):
+        read_embedder(tmp_path)
+
+
 @pytest.mark.parametrize("text", ["[" * 10**5, "9" * 10**5], ids=["deep", "digits"])
 def test_json_that_python_cannot_hold_is_refused(tmp_path, text):
     (tmp_path / "config.json").write_text(text)

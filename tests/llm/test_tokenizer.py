@@ -125,3 +125,10 @@ def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"version": ')
     with pytest.raises(FormatError, match=r"tokenizer\.json"):
         Tokenizer(Checkpoint(tmp_path))
+
+
+def test_a_tokenizer_of_whole_words_has_bytes_for_its_tokens(tmp_path):
+    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "é": 1}, "a"))
+    backend.add_special_tokens(["<s>"])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert Tokenizer(Checkpoint(tmp_path)).token_bytes == [b"a", "é".encode(), b"<s>"]

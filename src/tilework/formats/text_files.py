@@ -33,7 +33,9 @@ def parse_json(text: str, schema: type[T], path: Path) -> T:
         settings = json.loads(text)
     # Also a number of too many digits, or lists that are nested too deeply.
     except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path} is not valid JSON: {error}. {REPAIR}") from error
+        raise FormatError(
+            f"{path} is not valid JSON: {error}. Correct it, or copy it again."
+        ) from error
     return checked(settings, schema, path)
 
 

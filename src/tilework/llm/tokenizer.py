@@ -1,6 +1,7 @@
 """Text to token ids, and back."""
 
 import functools
+import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -77,8 +78,13 @@ class Tokenizer:
         """By id, with special tokens as their text. A token may hold part of a character."""
         from llguidance import LLTokenizer
 
-        vocabulary = LLTokenizer(self.description, eos_token=0, slices=[])
         added = {token.id: token.content.encode() for token in self.added_tokens}
+        try:
+            vocabulary = LLTokenizer(self.description, eos_token=0, slices=[])
+        except ValueError:
+            # It knows the tokenizers that split characters into bytes. Others' tokens are whole.
+            count = len(json.loads(self.description)["model"]["vocab"]) + len(added)
+            return [added.get(token) or self.decode([token]).encode() for token in range(count)]
         ids = range(vocabulary.vocab_size)
         return [added.get(token) or vocabulary.decode_bytes([token]) for token in ids]
 

@@ -1,12 +1,12 @@
 """A checkpoint's tokenizer, set up as transformers and sentence-transformers set it up."""
 
 import json
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
 from tilework.errors import FormatError, NotFoundError
-from tilework.formats.checkpoint import TOKENIZER, TOKENIZER_CONFIG, Checkpoint
+from tilework.formats.checkpoint import CONFIG, TOKENIZER, TOKENIZER_CONFIG, Checkpoint
 from tilework.formats.pipeline import Pipeline
 from tilework.formats.text_files import REPAIR, checked, refuse_settings
 from tilework.llm.tokenizer import load_backend, token_ids
@@ -16,7 +16,7 @@ _WORD_PIECE_FAMILIES = ("bert", "distilbert", "mpnet")
 
 class _Settings(msgspec.Struct):
     tokenizer_class: str | None = None
-    model_max_length: float = float("inf")
+    model_max_length: Annotated[float, msgspec.Meta(ge=1)] = float("inf")
     truncation_side: Literal["left", "right"] | None = None
     do_lower_case: bool = True
     strip_accents: bool | None = None
@@ -33,6 +33,11 @@ class TextTokenizer:
             raise NotFoundError(
                 f"The model in {checkpoint.folder} has no {TOKENIZER}. "
                 "Load and save it with sentence-transformers, which writes one."
+            )
+        if context < 1:
+            raise FormatError(
+                f"{checkpoint.source(CONFIG)} leaves no position for a token. "
+                "Correct its max_position_embeddings or its pad_token_id."
             )
         settings = _read_settings(checkpoint)
         wanted = pipeline.text.max_seq_length or settings.model_max_length
