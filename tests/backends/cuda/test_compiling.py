@@ -48,13 +48,19 @@ def test_a_gpu_from_before_ampere_gets_none_of_its_instructions():
         compile_for(T4, function)
 
 
+def test_fp8_avoids_a_matrix_unit_that_sums_in_fewer_bits():
+    shapes = (128, 256), (128, 256)
+    ptx = ptx_of(RTX_4090, tw.nn.linear, *shapes, dtype=DType.FP8_E4M3, variant="matrix")
+    assert "e4m3.e4m3" not in ptx
+
+
 @pytest.mark.parametrize(
     ("gpu", "dtype", "instruction"),
     [
         (A100, DType.FP16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"),
         (A100, DType.BF16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"),
         (A100, DType.INT8, "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32"),
-        (RTX_4090, DType.FP8_E4M3, "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"),
+        (H100, DType.FP8_E4M3, "mma.sync.aligned.m16n8k32.row.col.f32.e4m3.e4m3.f32"),
         (H100, DType.FP8_E5M2, "mma.sync.aligned.m16n8k32.row.col.f32.e5m2.e5m2.f32"),
         (H100, DType.FP16, "wgmma.mma_async.sync.aligned.m64n64k16.f32.f16.f16"),
         (H100, DType.BF16, "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16"),

@@ -2,10 +2,12 @@
 
 import ctypes
 import gc
+import os
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_void_p
 from dataclasses import replace
 from functools import partial
@@ -217,6 +219,28 @@ def test_bytes_survive_the_way_to_the_device_and_back(gpu, nbytes):
     first.write(data, 64)
     second.view(32, nbytes).copy_from(first.view(64, nbytes))
     assert_same(second.view(32, nbytes).read(), data)
+
+
+def test_an_interrupted_download_cannot_land_in_a_later_upload(gpu, monkeypatch):
+    first, second = (gpu.device_memory.wrap(np.full(64, x, np.uint8)) for x in (1, 2))
+
+    def interrupt(*arguments, queue=gpu.context.queue):
+        queue(*arguments)
+        if arguments[0] == "download":
+            raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+        patch.setattr(gpu.context, "queue", interrupt)
+        first.read()
+    second.write(np.full(64, 3, np.uint8))
+    assert set(second.read()) == {3}
+
+
+def test_a_child_cannot_open_a_gpu_that_its_parent_listed(driver, registry, monkeypatch):
+    assert "cuda" not in registry.list_absent_backends()
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    with pytest.raises(tw.DeviceError, match="before `fork`"):
+        registry.get_device("cuda")
 
 
 def test_pinned_memory_lasts_as_long_as_any_view_of_it(driver, gpu):

@@ -1,6 +1,7 @@
 """NVIDIA's driver library."""
 
 import ctypes
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,6 +10,7 @@ from typing import Any
 
 from tilework.backends.cuda.target import Architecture
 from tilework.backends.gpu.driver import Driver, Resource
+from tilework.backends.gpu.memory import expect_process
 from tilework.errors import DeviceError, MissingPackageError
 
 # A name without its suffix is that of an older function, with 32-bit sizes or other parameters.
@@ -51,6 +53,7 @@ class Library:
                 f"NVIDIA's driver ({_DRIVER}) was not found. Install it. "
                 + MissingPackageError.remedy("cuda")
             ) from error
+        self._process = os.getpid()
         self.call("cuInit", 0)
 
     def describe(self, status: int) -> str:
@@ -59,6 +62,7 @@ class Library:
         return f"{(text.value or b'unknown').decode()} (error {status})"
 
     def call(self, function: str, *arguments: Any) -> None:
+        expect_process(self._process)
         if status := getattr(self.functions, function)(*arguments):
             raise DeviceError(f"The driver's `{function}` failed: {self.describe(status)}.")
 

@@ -8,7 +8,7 @@ from tilework.dtypes import DType
 from tilework.lower.expressions import Expr, operation
 from tilework.tile import GpuTarget, MatrixInstruction
 
-_AMPERE, _ADA, _HOPPER = 80, 89, 90
+_AMPERE, _HOPPER = 80, 90
 
 
 def _natives(**results: DType) -> dict[str, Callable[[Expr], Expr]]:
@@ -44,7 +44,8 @@ class Architecture:
         return (
             *(WGMMA if self.capability == _HOPPER else ()),
             *(MMA if self.capability >= _AMPERE else ()),
-            *(MMA_FP8 if self.capability >= _ADA else ()),
+            # sm_89 has them too, but drops the last 10 bits of each sum.
+            *(MMA_FP8 if self.capability >= _HOPPER else ()),
         )
 
     def target(self, value: str = "CUDA") -> GpuTarget:

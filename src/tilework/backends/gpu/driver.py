@@ -1,7 +1,6 @@
 """A device over a C driver with streams, modules and graphs. CUDA and HIP name the same calls."""
 
 import ctypes
-import os
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -66,7 +65,7 @@ class Driver(ABC):
     """One device's view of a library. `names` gives its function for each of `SIGNATURES`."""
 
     def __init__(self, library: Any, names: Mapping[str, str]) -> None:
-        self._names, self._process = names, os.getpid()
+        self._names = names
         self._functions = {call: getattr(library, names[call]) for call in SIGNATURES}
         for call, function in self._functions.items():
             function.argtypes = SIGNATURES[call]
@@ -105,9 +104,9 @@ class Driver(ABC):
 
     def _release(self, undo: str, handle: c_void_p) -> None:
         # After a kernel's fault every call fails, and the call that met it has said so.
+        # After `fork`, `current` refuses.
         with suppress(DeviceError):
-            if os.getpid() == self._process:
-                self.call(undo, handle)
+            self.call(undo, handle)
 
     def new_stream(self) -> Resource:
         return self.create("create_stream", _NON_BLOCKING_STREAM, undo="destroy_stream")
@@ -167,8 +166,11 @@ class DriverMemory(DeviceMemory[Resource]):
         staged = self._pinned.allocate(min(data.nbytes, TRANSFER_BYTES))
         for start in range(0, data.nbytes, TRANSFER_BYTES):
             part, source = data[start : start + TRANSFER_BYTES], block.value + offset + start
-            self._stream.queue("download", staged.address, source, part.nbytes)
-            self._stream.synchronize()
+            try:
+                self._stream.queue("download", staged.address, source, part.nbytes)
+            finally:
+                # Even on Ctrl-C, or the copy could land in pages that an upload has taken since.
+                self._stream.synchronize()
             part[:] = staged.array[: part.nbytes]
 
     def copy(self, target: Resource, to: int, source: Resource, offset: int, nbytes: int) -> None:

@@ -22,6 +22,15 @@ TRANSFER_BYTES = 4 << 20
 _addresses = itertools.count(1 << 40, 1 << 40)
 
 
+def expect_process(starter: int) -> None:
+    """A child has none of the driver's threads, and would wait for them for ever."""
+    if os.getpid() != starter:
+        raise DeviceError(
+            "The GPU was listed or opened before `fork`, and its driver does not survive that. "
+            "Start processes with `spawn`, or use the device only in the child."
+        )
+
+
 class DeviceBuffer(Buffer, Generic[Block]):
     def __init__(
         self,
@@ -72,12 +81,7 @@ class DeviceMemory(PooledMemory[Block]):
         self._process = os.getpid()
 
     def check_process(self) -> None:
-        """A child has none of the driver's threads, and would wait for them for ever."""
-        if os.getpid() != self._process:
-            raise DeviceError(
-                "The GPU was opened before `fork`, and its driver does not survive that. "
-                "Start processes with `spawn`, or use the device only in the child."
-            )
+        expect_process(self._process)
 
     @abstractmethod
     def upload(self, block: Block, offset: int, data: Bytes) -> None:

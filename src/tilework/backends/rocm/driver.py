@@ -1,12 +1,14 @@
 """The HIP runtime."""
 
 import ctypes
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from ctypes import byref, c_char, c_char_p, c_int, c_size_t
 from typing import Any
 
 from tilework.backends.gpu.driver import Driver
+from tilework.backends.gpu.memory import expect_process
 from tilework.backends.rocm.libraries import load_library
 from tilework.backends.rocm.target import Architecture
 from tilework.errors import DeviceError
@@ -64,7 +66,7 @@ class Library:
     """The calls that belong to no device."""
 
     def __init__(self) -> None:
-        self.functions = load_library("amdhip64")
+        self.functions, self._process = load_library("amdhip64"), os.getpid()
         self.functions.hipGetErrorString.restype = c_char_p
         if not hasattr(self.functions, _GET_PROPERTIES):
             raise DeviceError("The HIP runtime is older than ROCm 6. Install a later release.")
@@ -73,6 +75,7 @@ class Library:
         return f"{self.functions.hipGetErrorString(status).decode()} (error {status})"
 
     def call(self, function: str, *arguments: Any) -> None:
+        expect_process(self._process)
         status = getattr(self.functions, function)(*arguments)
         if status == _NO_DEVICE:
             raise DeviceError(
