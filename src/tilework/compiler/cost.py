@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from tilework.dtypes import DType, storage_bytes
-from tilework.ir import Dim, element_count, symbol, symbols
+from tilework.ir import Dim, element_count, is_tame, symbol, symbols
 from tilework.lower.expressions import postorder
 from tilework.runtime.program import Cost
 from tilework.tile import ir
@@ -99,7 +99,7 @@ class _Counter:
                     case "subtract", [first, second]:
                         return [a - b for a in first for b in second]
                     case "multiply", [first, second]:
-                        return [a * b for a in first for b in second]
+                        return [*filter(is_tame, (a * b for a in first for b in second))]
                     case "floor_divide", [first, [int(divisor)]] if divisor > 0:
                         return [a // divisor for a in first]
                     case _, bounds if all(bounds):

@@ -15,6 +15,8 @@ from tilework.errors import ArgumentError, ShapeError
 
 T = TypeVar("T")
 
+_HIGHEST_DEGREE = 16
+
 
 class Quotient(msgspec.Struct, frozen=True, array_like=True):
     """`numerator // divisor`. The numerator's coefficients are positive, so it is not negative."""
@@ -107,6 +109,11 @@ def symbols(dim: Dim) -> frozenset[str]:
         for factor in term.factors:
             names |= {factor} if isinstance(factor, str) else symbols(factor.numerator)
     return frozenset(names)
+
+
+def is_tame(dim: Dim) -> bool:
+    """Whether it is worth multiplying out. No tensor's size has as many factors as this allows."""
+    return isinstance(dim, int) or len(dim.terms[0].factors) <= _HIGHEST_DEGREE
 
 
 def evaluate(dim: Dim, values: Mapping[str, T]) -> T | int:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from tilework.ir import Dim, Expr, is_nonnegative, symbol
+from tilework.ir import Dim, Expr, is_nonnegative, is_tame, symbol
 from tilework.tile import ir
 
 
@@ -109,7 +109,7 @@ def _unless_it_wraps(*ends: Dim | None) -> Interval:
 def _fits(end: Dim | None) -> bool:
     if isinstance(end, Expr):
         # Sizes count things in memory, so modest multiples of them are far from overflowing.
-        return all(abs(term.coefficient) < 1 << 32 for term in end.terms)
+        return is_tame(end) and all(abs(term.coefficient) < 1 << 32 for term in end.terms)
     return end is not None and ir.INDEX.min <= end <= ir.INDEX.max
 
 
