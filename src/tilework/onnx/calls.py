@@ -24,6 +24,8 @@ from tilework.tensor import Tensor
 
 # A scan of up to so many steps is unrolled.
 _MOST_UNROLLED = 8
+# In characters. A size that is squared again and again is left to a kernel.
+_LONGEST_FORMULA = 2000
 # The folds that take a size after it has been cast to a float.
 _KEEP_WHOLE = ("Cast", "Range")
 # What a row raises if it is given a symbol where it needs a number, or sizes that do not fit.
@@ -105,11 +107,16 @@ def _fold(instruction: Instruction, values: Values) -> list[Any] | None:
     # NumPy takes no symbol as a size. If the inputs are wrong, the other row will say how.
     with suppress(TypeError, ValueError, LookupError, ArithmeticError), np.errstate(all="ignore"):
         results = _Call(instruction, values, {}, None, on_host=True).run(row)
-        if not any(x is None or (type(x) is np.ndarray and x.size > MOST_KNOWN) for x in results):
+        if not any(x is None or (type(x) is np.ndarray and _is_unwieldy(x)) for x in results):
             return [
                 x if isinstance(x, Tensor | Host) else Host.of(x, *integers[:1]) for x in results
             ]
     return None
+
+
+def _is_unwieldy(x: Array) -> bool:
+    sizes = x.flat if x.dtype == object else ()
+    return x.size > MOST_KNOWN or any(len(str(size)) > _LONGEST_FORMULA for size in sizes)
 
 
 @dataclass

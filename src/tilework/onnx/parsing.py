@@ -1,5 +1,6 @@
 """From a `ModelProto` to instructions. Whatever Tilework cannot run is reported all at once."""
 
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -11,11 +12,13 @@ from google.protobuf.message import DecodeError
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto, defs
 
 from tilework.dtypes import Array, DType
-from tilework.errors import FormatError, TileworkError, UnsupportedError
+from tilework.errors import FormatError, UnsupportedError
 from tilework.ir import TensorType, plain_dtype
 from tilework.onnx import control
 from tilework.onnx.control import Subgraph
+from tilework.onnx.faults import blaming
 from tilework.onnx.instructions import Instruction, Model, free_names, schedule
+from tilework.onnx.nesting import check_nesting
 from tilework.onnx.operators.table import FOLDS, find_row, parameters_of
 from tilework.onnx.signature import ModelMetadata, NodeArg, Signature
 from tilework.onnx.source import Source
@@ -28,7 +31,8 @@ _CONTROL: dict[str, Callable[..., Instruction]] = {
     "Loop": control.loop,
     "Scan": control.scan,
 }
-_DEEPEST_CALL = 100
+# Before this version of the format every initializer had to be an input too, and was a constant.
+_OVERRIDABLE_FROM = 4
 
 
 def parse(source: Source) -> tuple[Model, Signature]:
@@ -41,6 +45,11 @@ def parse(source: Source) -> tuple[Model, Signature]:
         raise FormatError(
             f"{source.name} is damaged, or is no ONNX model. Fetch or export it again."
         )
+    with blaming(source.name):
+        return _read(proto, source)
+
+
+def _read(proto: onnx.ModelProto, source: Source) -> tuple[Model, Signature]:
     parser, graph = _Parser(proto, source), proto.graph
     top = parser.subgraph(graph, _Scope("", _opsets(proto)))
     arguments = [parser.argument(x) for x in graph.input]
@@ -50,13 +59,14 @@ def parse(source: Source) -> tuple[Model, Signature]:
     if missing := sorted(needed - {*top.inputs, *parser.constants}):
         raise FormatError(f"{source.name} never computes {missing}. Export the model again.")
 
-    properties = {entry.key: entry.value for entry in proto.metadata_props}
+    properties = {_text(entry.key): _text(entry.value) for entry in proto.metadata_props}
     texts = proto.producer_name, graph.name, proto.domain, proto.doc_string, graph.doc_string
+    overridable = arguments if proto.ir_version >= _OVERRIDABLE_FROM else []
     signature = Signature(
         inputs=tuple(x for x in arguments if x.name not in parser.constants),
-        overridable=tuple(x for x in arguments if x.name in parser.constants),
+        overridable=tuple(x for x in overridable if x.name in parser.constants),
         outputs=results,
-        metadata=ModelMetadata(*texts, proto.model_version, properties),
+        metadata=ModelMetadata(*map(_text, texts), proto.model_version, properties),
         locations=source.locations,
     )
     return Model(top.instructions, tuple(top.outputs), parser.constants), signature
@@ -67,14 +77,13 @@ class _Scope:
     # Makes the names that are defined here unique.
     prefix: str
     opsets: Mapping[str, int]
-    names: Mapping[str, str] = field(default_factory=dict)
+    names: ChainMap[str, str] = field(default_factory=ChainMap)
     # The attributes of the function call that is being inlined.
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
-    depth: int = 0
 
     def defining(self, names: Sequence[str]) -> "_Scope":
         own = {name: self.prefix + name for name in names if name}
-        return replace(self, names={**self.names, **own})
+        return replace(self, names=self.names.new_child(own))
 
     def resolve(self, names: Sequence[str]) -> list[str]:
         return [self.names.get(name, name) for name in names]
@@ -85,6 +94,7 @@ class _Parser:
         self.constants: dict[str, Array] = {}
         self._source = source
         self._functions = {(x.domain, x.name, x.overload): x for x in proto.functions}
+        check_nesting(proto.graph.node, self._functions)
         self._problems: set[str] = set()
         self._inputs = {x.name for x in proto.graph.input}
         if (opset := _opsets(proto).get("", 0)) > defs.onnx_opset_version():
@@ -105,7 +115,9 @@ class _Parser:
         elif tensor.elem_type:
             self._has_type(tensor.elem_type)
         sizes = [
-            x.dim_value if x.HasField("dim_value") and x.dim_value >= 0 else x.dim_param or None
+            x.dim_value
+            if x.HasField("dim_value") and x.dim_value >= 0
+            else _text(x.dim_param) or None
             for x in tensor.shape.dim
         ]
         return NodeArg(value.name, tensor.elem_type, sizes if tensor.HasField("shape") else None)
@@ -114,7 +126,12 @@ class _Parser:
         stored: dict[str, Any] = {x.name: x for x in graph.initializer}
         stored |= {x.values.name: x for x in graph.sparse_initializer}
         inputs, outputs = [x.name for x in graph.input], [x.name for x in graph.output]
-        scope = outer.defining([*inputs, *stored, *_results(graph.node)])
+        names = [*inputs, *stored.keys() - inputs, *_results(graph.node)]
+        if not all(outputs):
+            raise FormatError(f"An output of {graph.name!r} has no name. Export the model again.")
+        if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+            raise FormatError(f"{repeated[0]!r} is defined twice. Export the model again.")
+        scope = outer.defining(names)
         for name, tensor in stored.items():
             self.constants[scope.names[name]] = self._tensor(tensor)
         instructions = self._nodes(graph.node, scope.resolve(outputs), scope)
@@ -137,12 +154,8 @@ class _Parser:
         given, inner = _attributes(node, scope), replace(scope, prefix=f"{key}/")
         if function := self._functions.get((node.domain, name, node.overload)):
             return control.with_body(bare, self._call(bare, function, given, inner))
-        try:
+        with blaming(label):
             return self._translate(bare, domain, given, inner)
-        except TileworkError:
-            raise
-        except (ValueError, TypeError, IndexError, AttributeError) as error:
-            raise FormatError(f"{label} is malformed: {error}. Export it again.") from error
 
     def _translate(
         self, bare: Instruction, domain: str, given: Mapping[str, AttributeProto], scope: _Scope
@@ -150,6 +163,9 @@ class _Parser:
         """None for a node that only names a constant."""
         name, opset, inputs = bare.operator, bare.opset, bare.inputs
         operator = _qualified(domain, name)
+        for each, declared in _attribute_types(domain, name, opset).items():
+            if each in given and given[each].type != declared:
+                raise TypeError(f"{each} must be {AttributeProto.AttributeType.Name(declared)}")
         if operator == "Constant":
             (output,), (attribute,) = bare.outputs, given.values()
             self.constants[output] = self._constant(attribute, scope)
@@ -183,15 +199,12 @@ class _Parser:
         given: Mapping[str, AttributeProto],
         outer: _Scope,
     ) -> list[Instruction]:
-        if outer.depth > _DEEPEST_CALL:
-            raise FormatError(f"{call.label} calls itself. Export the model again.")
         arguments = zip(function.input, [*call.inputs, *[""] * len(function.input)], strict=False)
         scope = _Scope(
             outer.prefix,
             {**outer.opsets, **_opsets(function)},
-            {**outer.names, **dict(arguments)},
+            outer.names.new_child(dict(arguments)),
             {**{x.name: x for x in function.attribute_proto}, **given},
-            outer.depth + 1,
         ).defining(_results(function.node))
         results = scope.resolve(function.output)
         wanted = [result for result, name in zip(results, call.outputs, strict=False) if name]
@@ -218,7 +231,10 @@ class _Parser:
             build = schema.get_context_dependent_function_with_opset_version
             context = [resolved.SerializeToString(), [_type_proto(x) for x in frame.types]]
         version = max((x for x in versions if x <= call.opset), default=min(versions))
-        function = FunctionProto.FromString(build(version, *context))
+        try:
+            function = FunctionProto.FromString(build(version, *context))
+        except (onnx.shape_inference.InferenceError, RuntimeError) as error:
+            raise ValueError(error) from None
         if not function.output:
             raise UnsupportedError(f"Tilework cannot run {call.label} on these inputs.")
         defaults = {name: x.default_value for name, x in schema.attributes.items()}
@@ -231,9 +247,9 @@ class _Parser:
         value = onnx.helper.get_attribute_value(attribute)
         match attribute.type:
             case AttributeProto.STRING:
-                return value.decode(errors="replace")
+                return _text(value)
             case AttributeProto.STRINGS:
-                return [each.decode(errors="replace") for each in value]
+                return list(map(_text, value))
             case AttributeProto.TENSOR | AttributeProto.SPARSE_TENSOR:
                 return self._tensor(value)
             case AttributeProto.GRAPH:
@@ -271,6 +287,11 @@ class _Parser:
         return True
 
 
+def _text(field: str | bytes) -> str:
+    """Protobuf gives bytes for a string that is not UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="replace")
+
+
 def _domain(name: str) -> str:
     return "" if name == "ai.onnx" else name
 
@@ -294,6 +315,12 @@ def _attributes(node: NodeProto, scope: _Scope) -> dict[str, AttributeProto]:
         for x in node.attribute
     )
     return {name: x for name, x in pairs if x is not None}
+
+
+@cache
+def _attribute_types(domain: str, name: str, opset: int) -> dict[str, Any]:
+    known = defs.get_schema(name, opset, domain).attributes if defs.has(name, opset, domain) else {}
+    return {each: int(attribute.type) for each, attribute in known.items()}
 
 
 @cache

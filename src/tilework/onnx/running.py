@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from tilework.dtypes import Array, from_storage, to_numpy_dtype
-from tilework.errors import DTypeError, ShapeError, TileworkError, UnsupportedError
+from tilework.errors import ArgumentError, DTypeError, ShapeError, TileworkError, UnsupportedError
 from tilework.ir import Dim, TensorType, decode_hook, encode_hook, evaluate, plain_dtype, symbol
 from tilework.onnx.sizes import name_symbol
 from tilework.onnx.stages import Collect, Finish, Known, Read, Stage, State, carrier_type, wrap
@@ -87,9 +87,13 @@ class Runner:
         if is_compiled and not entry.variants:
             self._open(entry, lambda: self._trace(entry.state, guesses[0]))
 
-    def run(self, entry: Entry, tensors: dict[str, Tensor], sizes: dict[str, int]) -> list[Array]:
+    def run(
+        self, entry: Entry, tensors: dict[str, Tensor], sizes: dict[str, int], options: object
+    ) -> list[Array]:
         stacks = defaultdict[str, list[tuple[TensorType, Array]]](list)
         while True:
+            if getattr(options, "terminate", False):
+                raise ArgumentError("The run was ended by `run_options.terminate`. Unset that.")
             variant = self._select(entry, sizes)
             stage = variant.stage
             answer: TensorType | Known | None = None

@@ -93,7 +93,10 @@ class Session:
         input_feed: Mapping[str, Any],
         run_options: object = None,
     ) -> list[Array]:
-        """The outputs with these names, or all of them, as arrays that are the caller's own."""
+        """The outputs with these names, or all of them, as arrays that are the caller's own.
+
+        Setting `run_options.terminate` from another thread ends the run before its next Program.
+        """
         places = self._find(output_names) if output_names else None
         if (start := self._starts.get(_outline(input_feed))) is None:
             input_feed = self._signature.check(input_feed)
@@ -104,7 +107,7 @@ class Session:
         entry, sizes = start
         tensors = {name: wrap(x, self._device) for name, x in input_feed.items()}
         try:
-            outputs = self._runner.run(entry, tensors, dict(sizes))
+            outputs = self._runner.run(entry, tensors, dict(sizes), run_options)
         except ShapeError as error:
             shapes = {name: list(x.shape) for name, x in input_feed.items()}
             raise ShapeError(f"The model cannot take inputs of shapes {shapes}. {error}") from None

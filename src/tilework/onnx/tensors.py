@@ -9,6 +9,7 @@ from tilework.dtypes import Array, from_storage
 from tilework.errors import FormatError
 from tilework.onnx.source import Source
 from tilework.onnx.types import element_type
+from tilework.runtime.host import usable_memory
 
 
 def read_tensor(tensor: onnx.TensorProto, source: Source) -> Array:
@@ -32,6 +33,8 @@ def read_tensor(tensor: onnx.TensorProto, source: Source) -> Array:
 
 def read_sparse(tensor: onnx.SparseTensorProto, source: Source) -> Array:
     values, indices = read_tensor(tensor.values, source), read_tensor(tensor.indices, source)
+    if math.prod(tensor.dims) * values.itemsize > usable_memory():
+        raise _damaged(tensor.values, f"{list(tensor.dims)} is more than the memory holds")
     try:
         dense = np.zeros(tuple(tensor.dims), values.dtype)
         flat = np.ravel_multi_index(tuple(indices.T), dense.shape) if indices.ndim > 1 else indices

@@ -1,15 +1,17 @@
 """Tracing one stage: walking the instructions from a state until the host is needed."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from tilework.errors import FormatError, TileworkError, UnsupportedError
-from tilework.ir import Dim, TensorType, symbol
+from tilework.errors import ShapeError, TileworkError, UnsupportedError
+from tilework.ir import Dim, Shape, TensorType, symbol
 from tilework.onnx.calls import call, scan_body
 from tilework.onnx.control import Enter, Pause
+from tilework.onnx.faults import blaming
 from tilework.onnx.instructions import Instruction, Model, Turn
 from tilework.onnx.sizes import Sizes, name_symbol
 from tilework.onnx.stages import Collect, Finish, Frame, Known, Read, Stage, State
@@ -17,6 +19,11 @@ from tilework.onnx.values import MOST_KNOWN, Host, Network, Values
 from tilework.runtime import Device, default_device
 from tilework.tensor import Tensor
 from tilework.tensor.lazy import stream
+
+# Fusion stores few tensors, so only this keeps the others' indices from overflowing.
+_MOST_ELEMENTS = 1 << 40
+# As in NumPy.
+_MOST_AXES = 64
 
 
 def trace_stage(
@@ -50,25 +57,23 @@ class _Tracer:
         for frame in state.frames:
             self._enter(frame)
         self._index = state.index
+        for x in state.values.values():
+            self._check_shape(x.shape)
 
     def walk(self) -> _Ending:
         while self._index < len(self._bodies[-1]):
             instruction = self._bodies[-1][self._index]
             try:
-                if isinstance(instruction, Turn):
-                    return self._turn(instruction)
-                self._run(instruction)
+                with blaming("it"):
+                    if isinstance(instruction, Turn):
+                        return self._turn(instruction)
+                    self._run(instruction)
             except Pause as pause:
                 if pause.tensor is not None:
                     self._values[pause.request.name] = pause.tensor
                 return _Ending(pause.request)
             except TileworkError as error:
-                raise type(error)(f"{instruction.label}: {error}") from None
-            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError) as error:
-                raise FormatError(
-                    f"{instruction.label} does not fit its inputs or its attributes: {error}. "
-                    "Check it with `onnx.checker`."
-                ) from error
+                raise type(error)(f"{instruction.label}: {error}") from error.__cause__
         for name in self._model.outputs:
             self._values[name] = self._values[name]
         return _Ending(Finish(self._model.outputs))
@@ -89,6 +94,10 @@ class _Tracer:
             else:
                 outputs[name] = x
         network = values.network(list(outputs.values()), device)
+        # A size of any magnitude becomes a number as the last element of a range.
+        operations = [op for op in network.graph.operations if op.name != "arange"]
+        for shape in {x.shape for op in operations for x in op.results}:
+            self._check_shape(shape)
         stage = Stage(
             assumptions=tuple(values.sizes.assumptions),
             inputs=network.inputs,
@@ -123,7 +132,16 @@ class _Tracer:
                 raise UnsupportedError(f"Tilework cannot give its output {place}. Leave that out.")
             if name:
                 values[name] = result if isinstance(result, Tensor | Host) else Host.of(result)
+                self._check_shape(values[name].shape)
         return self._advance()
+
+    def _check_shape(self, shape: Shape) -> None:
+        sizes = list(map(self._values.sizes.example, shape))
+        if len(sizes) > _MOST_AXES or math.prod(filter(None, sizes)) > _MOST_ELEMENTS:
+            raise ShapeError(
+                f"A tensor of shape {sizes} has more than {_MOST_AXES} axes or "
+                f"{_MOST_ELEMENTS:,} elements. Check the model and its inputs."
+            )
 
     def _enter_definition(self, instruction: Instruction) -> None:
         inputs = [self._values[name] if name else None for name in instruction.inputs]

@@ -107,7 +107,8 @@ class Values(dict[str, Value]):
     def network(self, outputs: Sequence[Tensor], device: Device) -> Network:
         results = [x.value for x in outputs]
         recording = stream.gather(results, device=None)
-        inputs = [x for x in self.arguments if x in recording.leaves]
+        leaves = set(recording.leaves)
+        inputs = [x for x in self.arguments if x in leaves]
         names = tuple(self.arguments[x] for x in inputs)
         operations = [step.form.operation for step in recording.steps]
         used = _symbols_in(
@@ -117,9 +118,10 @@ class Values(dict[str, Value]):
         unbound = tuple(sorted({name for name in used if symbol(name) not in bound}))
         if unbound:
             inputs.append(_placeholder(carrier_type(tuple(map(symbol, unbound)))).value)
-        if is_random := self._seed.value in recording.leaves:
+        if is_random := self._seed.value in leaves:
             inputs.append(self._seed.value)
-        stored = [x for x in recording.leaves if x not in inputs]
+        leaves -= set(inputs)
+        stored = [x for x in recording.leaves if x in leaves]
         weights = [Tensor(x) if x.device else wrap(self._arrays[x], device) for x in stored]
         graph = recording.to_graph([*inputs, *stored], results)
         return Network(graph, names, unbound, is_random, weights)

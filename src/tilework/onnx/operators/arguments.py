@@ -14,6 +14,13 @@ def expect_supported(node: Node, name: str, value: object, supported: Container[
         node.refuse(f"{name}={value!r}")
 
 
+def expect_at_most(node: Node, most: int, **counts: int) -> None:
+    """For the counts that decide how much the host must do to trace a row."""
+    for name, count in counts.items():
+        if count > most:
+            node.refuse(f"{count:,} {name}, which is more than {most:,}")
+
+
 def expect_absent(node: Node, **inputs: Tensor | None) -> None:
     for name, x in inputs.items():
         if x is not None:

@@ -3,8 +3,8 @@
 from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.ir import Dim, ceil_div, plain_dtype
-from tilework.onnx.operators.arguments import widened
-from tilework.onnx.operators.table import operator
+from tilework.onnx.operators.arguments import expect_at_most, widened
+from tilework.onnx.operators.table import Node, operator
 from tilework.onnx.types import element_type
 from tilework.tensor import Tensor, TensorSpec
 from tilework.tensor.namespace.arguments import dtype_of
@@ -59,14 +59,16 @@ def _join_digits(digits: Tensor, radix: int, count: int) -> Tensor:
     return tw.sum(filled.reshape(*outer, numbers, count).astype(DType.INT64) * places, axis=-1)
 
 
-def _grouping(bits: int | None, radix: int, group_size: int) -> tuple[int, int, int]:
+def _grouping(node: Node, bits: int | None, radix: int, group_size: int) -> tuple[int, int, int]:
     """The codes' radix, how many make a group, and the bits that a group takes."""
+    expect_at_most(node, DType.INT64.bits, bits=bits or 0, codes=group_size)
     radix = radix if bits is None else 2**bits
     return radix, group_size, (radix**group_size - 1).bit_length()
 
 
 @operator("Pack")
 def pack(
+    node: Node,
     x: Tensor,
     *,
     axis: int = -1,
@@ -75,13 +77,15 @@ def pack(
     group_size: int = 1,
     output_type: int = 2,
 ) -> Tensor:
-    (radix, group, width), dtype = _grouping(bits, radix, group_size), element_type(output_type)
+    radix, group, width = _grouping(node, bits, radix, group_size)
+    dtype = element_type(output_type)
     stream = _split_digits(_join_digits(tw.moveaxis(x, axis, -1), radix, group), 2, width)
     return tw.moveaxis(_join_digits(stream, 2, dtype.bits).astype(dtype), -1, axis)
 
 
 @operator("Unpack")
 def unpack(
+    node: Node,
     x: Tensor,
     count: Dim,
     *,
@@ -90,7 +94,7 @@ def unpack(
     radix: int = 2,
     group_size: int = 1,
 ) -> Tensor:
-    radix, group, width = _grouping(bits, radix, group_size)
+    radix, group, width = _grouping(node, bits, radix, group_size)
     stream = _split_digits(tw.moveaxis(x, axis, -1), 2, dtype_of(x).bits)
     codes = _split_digits(_join_digits(stream, 2, width), radix, group)
     return tw.moveaxis(codes[..., :count].astype(DType.UINT8), -1, axis)

@@ -14,7 +14,7 @@ from tilework.ir import Dim, plain_dtype
 from tilework.onnx.operators.table import Node, fold
 from tilework.onnx.sizes import Sizes
 from tilework.onnx.types import element_type
-from tilework.onnx.values import Host
+from tilework.onnx.values import MOST_KNOWN, Host
 from tilework.tensor import TensorSpec
 
 
@@ -53,13 +53,15 @@ _ELEMENTWISE: dict[str, tuple[Any, Callable[..., Any] | None]] = {
 }
 # These types hold every size below this bound.
 _WHOLE_BELOW = {DType.INT32: 1 << 31, DType.FP32: 1 << 24, DType.FP64: 1 << 53}
+# Multiplied out, a product of sums has terms without number.
+_MOST_FACTORS = 8
 _COMPARISONS = ("Equal", "Less", "Greater", "LessOrEqual", "GreaterOrEqual")
 
 
 @fold(*_ELEMENTWISE)
 def elementwise(node: Node, *operands: Any) -> Any:
     on_numbers, on_sizes = _ELEMENTWISE[node.operator]
-    if len(operands) != on_numbers.nin or not node.dtype.is_host_compatible:
+    if len(operands) != on_numbers.nin or not node.dtype.is_host_compatible or _is_large(*operands):
         return None
     is_symbolic = any(x.dtype == object for x in operands)
     if not (is_symbolic or (node.operator == "Div" and node.dtype.is_integer)):
@@ -74,12 +76,17 @@ def elementwise(node: Node, *operands: Any) -> Any:
 def mod(node: Node, x: Any, y: Any, *, fmod: int = 0) -> Array | None:
     divide = _truncating_divide if fmod else Sizes.floor_divide
     remainder = lambda a, b: a - divide(node.sizes, a, b) * b  # noqa: E731
-    return _each(remainder, x, y) if node.dtype.is_integer else None
+    return _each(remainder, x, y) if node.dtype.is_integer and not _is_large(x, y) else None
+
+
+@fold("Where")
+def where(condition: Any, x: Any, y: Any) -> Array | None:
+    return None if _is_large(condition, x, y) else np.where(condition, x, y)
 
 
 @fold("ReduceProd", "ReduceSum")
 def reduce(node: Node, x: Any, axes: list[int] | None = None, *, keepdims: int = 1) -> Any:
-    if not node.dtype.is_integer:
+    if not node.dtype.is_integer or (x.dtype == object and x.size > _MOST_FACTORS):
         return None
     combine: Any = np.multiply if node.operator == "ReduceProd" else np.add
     chosen = tuple(axes) if axes else None
@@ -107,6 +114,10 @@ def _cast(node: Node, x: Array, dtype: DType) -> Array | Host | None:
         dtype in _WHOLE_BELOW and all(node.sizes.less(size, _WHOLE_BELOW[dtype]) for size in x.flat)
     )
     return Host(x, dtype) if is_exact else None
+
+
+def _is_large(*operands: Array) -> bool:
+    return np.broadcast(*operands).size > MOST_KNOWN
 
 
 def _each(function: Callable[..., Any], *operands: Array) -> Array:

@@ -17,10 +17,9 @@ from tilework.tensor.namespace.manipulation import along
 _REDUCTIONS = {"none": False, "add": True, "mul": "multiply", "max": "maximum", "min": "minimum"}
 
 
-@fold("Where")
 @operator("Where")
-def where(condition: Tensor, x: Tensor, y: Tensor) -> Any:
-    return x.__array_namespace__().where(condition, x, y)
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    return tw.where(condition, x, y)
 
 
 @operator("Trilu")
@@ -56,12 +55,12 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
 
 
 @operator("GatherND")
-def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+def gather_nd(node: Node, x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     batches = [
         tw.arange(size).reshape(replace_axis((1,) * (indices.ndim - 1), axis, size))
         for axis, size in enumerate(x.shape[:batch_dims])
     ]
-    return x[(*batches, *tw.unstack(indices, axis=-1))]
+    return x[(*batches, *_coordinates(node, x, indices))]
 
 
 @operator("ScatterElements", "Scatter")
@@ -86,7 +85,7 @@ def scatter_elements(
 def scatter_nd(
     node: Node, x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none"
 ) -> Tensor:
-    coordinates = tw.unstack(indices, axis=-1)
+    coordinates = _coordinates(node, x, indices)
     outer, inner = x.shape[: len(coordinates)], x.shape[len(coordinates) :]
     count = element_count(outer)
     places = tw.broadcast_to(tw.arange(count).reshape(outer)[coordinates], indices.shape[:-1])
@@ -153,6 +152,12 @@ def unique(node: Node, x: Tensor, *, axis: int | None = None, sorted: int = 1) -
         first, runs = first[by_occurrence], tw.argsort(by_occurrence)[runs]
     counts = tw.put(tw.zeros_like(first), runs, 1, accumulate=True)
     return [tw.take(x, first, axis=axis), first, tw.put(places, order, runs), counts]
+
+
+def _coordinates(node: Node, x: Tensor, indices: Tensor) -> tuple[Tensor, ...]:
+    if (count := node.sizes.example(indices.shape[-1])) > x.ndim:
+        raise ShapeError(f"an index has {count} parts. Give it at most the data's {x.ndim}.")
+    return tw.unstack(indices, axis=-1)
 
 
 def _true_places(node: Node, x: Tensor) -> Tensor:

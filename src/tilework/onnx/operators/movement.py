@@ -51,7 +51,8 @@ def split_(
         is_even = node.sizes.equal(part * count, length)
         split = [part] * (count - 1) + [part if is_even else length - part * (count - 1)]
     *starts, total = itertools.accumulate(split, initial=0)
-    if len(split) != count or not node.sizes.equal(total, length):
+    is_negative = any(node.sizes.less(size, 0) for size in split)
+    if len(split) != count or is_negative or not node.sizes.equal(total, length):
         raise ShapeError(f"{length} elements do not make {count} parts of {split}. Check them.")
     return [_cut(x, axis, start, 1, size) for start, size in zip(starts, split, strict=True)]
 

@@ -9,6 +9,7 @@ from tilework.dtypes import DType
 from tilework.ir import element_count, normalize_axis
 from tilework.onnx.operators.arguments import (
     MICROSOFT,
+    expect_at_most,
     expect_supported,
     is_wanted,
     on_axis,
@@ -21,6 +22,9 @@ from tilework.tensor import Tensor
 from tilework.tensor.namespace.arguments import dtype_of
 
 Outputs = tuple[Tensor | None, ...]
+
+# `LRN` writes out a term for each channel of its window.
+_WIDEST_RESPONSE = 1024
 
 
 def _normalize(
@@ -164,8 +168,9 @@ def lp_normalization(node: Node, x: Tensor, *, axis: int = -1, p: int = 2) -> Te
 
 @operator("LRN")
 def local_response_normalization(
-    x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    node: Node, x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Tensor:
+    expect_at_most(node, _WIDEST_RESPONSE, channels=size)
     widths = [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.ndim - 2)]
     squares = tw.pad(widened(x) ** 2, widths)
     total = sum(squares[:, first : first + x.shape[1]] for first in range(size))

@@ -4,10 +4,13 @@ from tilework import nn
 from tilework import tensor as tw
 from tilework.errors import ShapeError
 from tilework.onnx.operators.activations import named_activation
-from tilework.onnx.operators.arguments import MICROSOFT, plus, widened
+from tilework.onnx.operators.arguments import MICROSOFT, expect_at_most, plus, widened
 from tilework.onnx.operators.table import Node, operator
 from tilework.tensor import Tensor
 from tilework.tensor.namespace.arguments import dtype_of
+
+# A determinant takes launches of its own for each.
+_MOST_ROWS = 256
 
 
 def _times(x: Tensor, factor: float) -> Tensor:
@@ -92,6 +95,7 @@ def determinant(node: Node, x: Tensor) -> Tensor:
     """Gaussian elimination with partial pivoting. Each step leaves a matrix one smaller."""
     if x.ndim < 2 or not node.sizes.equal(*x.shape[-2:]):
         raise ShapeError(f"{x.type} has no determinant. Give square matrices.")
+    expect_at_most(node, _MOST_ROWS, rows=node.sizes.example(x.shape[-1]))
     rest = widened(x)
     product = tw.ones((*x.shape[:-2], 1, 1), dtype=dtype_of(rest))
     for size in range(node.sizes.fixed(x.shape[-1]), 0, -1):

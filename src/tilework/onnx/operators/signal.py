@@ -7,7 +7,7 @@ import numpy as np
 from tilework import tensor as tw
 from tilework.dtypes import Array, DType, cast
 from tilework.ir import normalize_axis
-from tilework.onnx.operators.arguments import widened
+from tilework.onnx.operators.arguments import expect_at_most, widened
 from tilework.onnx.operators.table import Node, operator
 from tilework.onnx.types import element_type
 from tilework.tensor import Tensor
@@ -18,6 +18,8 @@ from tilework.tensor.namespace.creation import float_for
 _LONGEST_DIRECT = 512
 # The matrix for a prime factor this large takes 1 GB.
 _LARGEST_FACTOR = 8192
+# Of a table that the host computes.
+_MOST_POINTS = 1 << 24
 
 
 def _roots(node: Node, rows: int, columns: int, length: int, dtype: DType) -> list[Tensor]:
@@ -74,6 +76,7 @@ def dft(
     wide = float_for(DType.INT64, x.device)
     size, signal = node.sizes.fixed(x.shape[axis]), tw.moveaxis(x.astype(wide), axis, -1)
     length = length or (2 * size - 2 if inverse and onesided else size)
+    expect_at_most(node, _MOST_POINTS, points=length)
     half = length // 2 + 1
     if inverse and onesided:
         # Each frequency stands for its mirror image too, unless it is its own.
@@ -116,29 +119,35 @@ def stft(
     return dft(node, frames.mT, onesided=onesided).astype(dtype_of(x))
 
 
-def _cosine_window(size: int, periodic: int, output_datatype: int, *weights: float) -> Array:
+def _cosine_window(
+    node: Node, size: int, periodic: int, output_datatype: int, *weights: float
+) -> Array:
+    expect_at_most(node, _MOST_POINTS, points=size)
     angles = np.arange(size) * math.tau / max(size if periodic else size - 1, 1)
     terms = [(-1) ** n * weight * np.cos(n * angles) for n, weight in enumerate(weights)]
     return cast(np.sum(terms, axis=0), element_type(output_datatype))
 
 
 @operator("HannWindow")
-def hann_window(size: int, *, periodic: int = 1, output_datatype: int = 1) -> Array:
-    return _cosine_window(size, periodic, output_datatype, 0.5, 0.5)
+def hann_window(node: Node, size: int, *, periodic: int = 1, output_datatype: int = 1) -> Array:
+    return _cosine_window(node, size, periodic, output_datatype, 0.5, 0.5)
 
 
 @operator("BlackmanWindow")
-def blackman_window(size: int, *, periodic: int = 1, output_datatype: int = 1) -> Array:
-    return _cosine_window(size, periodic, output_datatype, 0.42, 0.5, 0.08)
+def blackman_window(node: Node, size: int, *, periodic: int = 1, output_datatype: int = 1) -> Array:
+    return _cosine_window(node, size, periodic, output_datatype, 0.42, 0.5, 0.08)
 
 
 @operator("HammingWindow")
-def equiripple_hamming_window(size: int, *, periodic: int = 1, output_datatype: int = 1) -> Array:
-    return _cosine_window(size, periodic, output_datatype, 25 / 46, 21 / 46)
+def equiripple_hamming_window(
+    node: Node, size: int, *, periodic: int = 1, output_datatype: int = 1
+) -> Array:
+    return _cosine_window(node, size, periodic, output_datatype, 25 / 46, 21 / 46)
 
 
 @operator("HammingWindow", since=29)
 def hamming_window(
+    node: Node,
     size: int,
     *,
     periodic: int = 1,
@@ -146,14 +155,22 @@ def hamming_window(
     alpha: float = 0.54,
     beta: float = 0.46,
 ) -> Array:
-    return _cosine_window(size, periodic, output_datatype, alpha, beta)
+    return _cosine_window(node, size, periodic, output_datatype, alpha, beta)
 
 
 @operator("MelWeightMatrix")
 def mel_weight_matrix(
-    count: int, length: int, rate: int, lowest: float, highest: float, *, output_datatype: int = 1
+    node: Node,
+    count: int,
+    length: int,
+    rate: int,
+    lowest: float,
+    highest: float,
+    *,
+    output_datatype: int = 1,
 ) -> Array:
     """A triangle for each band. Their corners are evenly spaced in mels, and rounded to bins."""
+    expect_at_most(node, _MOST_POINTS, bands=count, weights=max(count, 1) * (length // 2 + 1))
     low, high = math.log1p(lowest / 700), math.log1p(highest / 700)
     corners = np.linspace(low, high, count + 2, endpoint=False)
     edges = (length + 1) * 700 * np.expm1(corners) // rate

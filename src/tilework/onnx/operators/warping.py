@@ -8,11 +8,20 @@ from tilework import nn
 from tilework import tensor as tw
 from tilework.dtypes import DType
 from tilework.ir import Dim, element_count
-from tilework.onnx.operators.arguments import MICROSOFT, expect_supported, on_axis, widened
+from tilework.onnx.operators.arguments import (
+    MICROSOFT,
+    expect_at_most,
+    expect_supported,
+    on_axis,
+    widened,
+)
 from tilework.onnx.operators.table import Node, operator
 from tilework.tensor import Tensor
 from tilework.tensor.namespace.arguments import dtype_of
 from tilework.tensor.namespace.creation import as_operand
+
+# Each doubles the neighbours of a point.
+_MOST_DIMENSIONS = 6
 
 
 @operator("GridSample")
@@ -36,6 +45,7 @@ def grid_sample(
         return y.astype(dtype_of(x))
 
     batch, channels, *space = x.shape
+    expect_at_most(node, _MOST_DIMENSIONS, dimensions=len(space))
     points = widened(grid).reshape(batch, 1, element_count(grid.shape[1:-1]), len(space))
     neighbours = [
         _neighbours(points[..., -1 - axis], as_operand(size), mode, padding_mode, align_corners)
