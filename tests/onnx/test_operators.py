@@ -10,6 +10,7 @@ from onnx_operator_cases import MICROSOFT, SIZES, Case, Fed, constant, floats, i
 
 import tilework as tw
 from tilework import compiler
+from tilework.compiler import entry
 
 Contrib = partial(Case, domain=MICROSOFT)
 f32, u8, i8, i32, i64 = np.float32, np.uint8, np.int8, np.int32, np.int64
@@ -269,6 +270,20 @@ def test_a_long_transform_agrees_with_numpy(length):
     (pairs,) = tw.onnx.load(case.model()).run(None, feed)
     expected = np.fft.rfft(feed["x0"].astype(np.float64), axis=1)
     np.testing.assert_allclose(pairs.view(np.complex64), expected, rtol=1e-6)
+
+
+def test_filters_that_change_between_runs_get_their_channels_last(monkeypatch):
+    names, specialize = set(), entry.specialize
+
+    def record(*arguments):
+        *_, main = graphs = specialize(*arguments)
+        names.update(op.name for op in main.operations)
+        return graphs
+
+    monkeypatch.setattr(entry, "specialize", record)
+    case = Case("Conv", floats("b", 16, "n", 9), floats(32, 16, 3, 3, scale=0.1), pads=[1] * 4)
+    case.check(tw.onnx.load(case.model()), SIZES[0])
+    assert "window_linear" in names
 
 
 def test_four_bit_weights_stay_in_four_bits(monkeypatch):

@@ -1,4 +1,4 @@
-"""The passes for a graph that holds the gradient of a convolution."""
+"""The passes for a graph that trains convolutions."""
 
 from collections.abc import Sequence
 from itertools import chain
@@ -18,9 +18,9 @@ _POOLS = [f"max_pool{rank}d_backward" for rank in (1, 2, 3)]
 _OPENED = {*_BACKWARD, "moments", "batch_norm", "batch_norm_backward"}
 
 
-def arrange_images(graph: Graph, context: Context) -> Graph:
-    """Its images get their channels last. Any other graph stays as it is."""
-    if _BACKWARD.isdisjoint(op.name for op in graph.operations):
+def arrange_images(graph: Graph, context: Context, is_trained: bool = False) -> Graph:
+    """Images get their channels last, if it `is_trained` or holds a convolution's gradient."""
+    if not is_trained and _BACKWARD.isdisjoint(op.name for op in graph.operations):
         return graph
     graph = carry_channels_last(decompose(graph, context, _OPENED), set(), is_training=True)
     for names in (["conv_transpose_last"], ["conv_last", "filter_gradient_last", *_POOLS]):

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from tilework.compiler.context import Context
 from tilework.compiler.folding import (
+    CONVOLUTIONS,
     constant_ids,
     fix_products,
     fold_into_convolutions,
@@ -27,7 +28,8 @@ def specialize(
 ) -> tuple[Graph, Graph, Graph]:
     """Graphs from the weights to constants and to gains, and the one that runs on each call."""
     count = len(graph.outputs)
-    graph = decompose(arrange_images(graph, context), context, _OPENED)
+    graph = arrange_images(graph, context, _is_trained(graph, argument_count))
+    graph = decompose(graph, context, _OPENED)
     graph = fold_into_convolutions(graph, argument_count) if folds else graph
     graph = carry_channels_last(graph, constant_ids(graph, argument_count))
     graph = _merge_permutations(simplify(fix_products(graph, argument_count), context))
@@ -37,6 +39,13 @@ def specialize(
         replace(graph, outputs=graph.outputs[:count]), argument_count, context
     )
     return setup, replace(setup, outputs=graph.outputs[count:]), main
+
+
+def _is_trained(graph: Graph, argument_count: int) -> bool:
+    """Whether most filters change between calls, as in a forward pass whose gradient is apart."""
+    filters = [op.inputs()[1].id for op in graph.operations if op.name in CONVOLUTIONS]
+    constants = constant_ids(graph, argument_count) if filters else set()
+    return 2 * sum(id in constants for id in filters) < len(filters)
 
 
 def _merge_permutations(graph: Graph) -> Graph:
