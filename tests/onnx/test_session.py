@@ -178,3 +178,11 @@ def test_a_missing_package_says_what_to_install():
     code = "import sys, tilework as tw; sys.modules['onnx'] = None; tw.onnx.load(b'model')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert 'pip install ".[onnx]"' in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_initializers_can_be_overridden_in_the_same_versions_as_in_onnx_runtime(version):
+    model = parse("(float[2] x, float[2] w) => (y) { y = Add(x, w) }", 8, w=floats(2))
+    model.ir_version = version
+    ours, theirs = (f(model).get_overridable_initializers() for f in (tw.onnx.load, reference))
+    assert [x.name for x in ours] == [x.name for x in theirs]

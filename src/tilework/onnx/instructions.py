@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from tilework.dtypes import Array
@@ -58,6 +59,12 @@ class Model:
     instructions: Sequence[Instruction]
     outputs: tuple[str, ...]
     constants: dict[str, Array]
+
+    @cached_property
+    def last_reads(self) -> dict[str, int]:
+        """By name, the place of the last instruction that reads it. Outputs are read at the end."""
+        reads = [*(x.reads for x in self.instructions), self.outputs]
+        return {name: place for place, names in enumerate(reads) for name in names}
 
 
 def free_names(instructions: Iterable[Instruction]) -> frozenset[str]:

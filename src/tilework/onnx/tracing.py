@@ -189,9 +189,12 @@ class _Tracer:
 
     def _live_names(self) -> list[str]:
         """Those that an instruction has yet to read, or that one under way has asked for."""
-        needed, keys = set(self._model.outputs), []
         places = [*((x.index, x.repeats) for x in self._frames), (self._index, True)]
-        for body, (index, runs_again) in zip(self._bodies, places, strict=True):
-            needed.update(name for x in body[index + (not runs_again) :] for name in x.reads)
-            keys += [f"{x.key}#" for x in body[index : index + runs_again]]
-        return sorted(x for x in self._values if x in needed or x.startswith(tuple(keys)))
+        first, *starts = (index + (not runs_again) for index, runs_again in places)
+        # The model's own instructions are too many to go through for each stage.
+        needed = {x for x in self._values if self._model.last_reads.get(x, -1) >= first}
+        for body, start in zip(self._bodies[1:], starts, strict=True):
+            needed.update(name for x in body[start:] for name in x.reads)
+        under_way = zip(self._bodies, places, strict=True)
+        keys = tuple(f"{x.key}#" for body, (at, again) in under_way for x in body[at : at + again])
+        return sorted(x for x in self._values if x in needed or x.startswith(keys))
