@@ -60,13 +60,14 @@ def _read(proto: onnx.ModelProto, source: Source) -> tuple[Model, Signature]:
         raise FormatError(f"{source.name} never computes {missing}. Export the model again.")
 
     properties = {_text(entry.key): _text(entry.value) for entry in proto.metadata_props}
-    texts = proto.producer_name, graph.name, proto.domain, proto.doc_string, graph.doc_string
+    origin = _text(proto.producer_name), _text(graph.name), _text(proto.domain)
+    descriptions = _text(proto.doc_string), _text(graph.doc_string)
     overridable = arguments if proto.ir_version >= _OVERRIDABLE_FROM else []
     signature = Signature(
         inputs=tuple(x for x in arguments if x.name not in parser.constants),
         overridable=tuple(x for x in overridable if x.name in parser.constants),
         outputs=results,
-        metadata=ModelMetadata(*map(_text, texts), proto.model_version, properties),
+        metadata=ModelMetadata(*origin, *descriptions, proto.model_version, properties),
         locations=source.locations,
     )
     return Model(top.instructions, tuple(top.outputs), parser.constants), signature
@@ -319,8 +320,10 @@ def _attributes(node: NodeProto, scope: _Scope) -> dict[str, AttributeProto]:
 
 @cache
 def _attribute_types(domain: str, name: str, opset: int) -> dict[str, Any]:
-    known = defs.get_schema(name, opset, domain).attributes if defs.has(name, opset, domain) else {}
-    return {each: int(attribute.type) for each, attribute in known.items()}
+    if not defs.has(name, opset, domain):
+        return {}
+    schema: Any = defs.get_schema(name, opset, domain)
+    return {each: int(attribute.type) for each, attribute in schema.attributes.items()}
 
 
 @cache
