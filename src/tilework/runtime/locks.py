@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 
 def register_at_fork(**hooks: Callable[[], object]) -> None:
+    """`os.register_at_fork`, on the platforms that can fork."""
     if sys.platform != "win32":
         os.register_at_fork(**hooks)
 
