@@ -18,11 +18,11 @@ from tilework.runtime import ForkSafeLock
 _CONNECT_SECONDS = 10
 # Its input ends when this process does.
 _GUARD = """
-import contextlib, signal, sys
+import contextlib, os, signal, sys
 sys.stdin.read()
 for descriptor in sys.argv[1:]:
-    with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(int(descriptor), signal.SIGKILL)
+    with contextlib.suppress(OSError):
+        os.kill(int(os.read(int(descriptor), 64).split()[0]), signal.SIGKILL)
 """
 _guards: list["subprocess.Popen[bytes]"] = []
 _lock = ForkSafeLock()
@@ -105,8 +105,9 @@ def _guard_agents() -> None:
     import psutil
 
     raylets = (child for child in psutil.Process().children() if child.name() == "raylet")
-    # Unlike its id, a descriptor can never come to mean another process.
-    agents = [os.pidfd_open(agent.pid) for raylet in raylets for agent in raylet.children()]
+    # This file starts with the process's id, and cannot be read once another might have that id.
+    files = (f"/proc/{agent.pid}/stat" for raylet in raylets for agent in raylet.children())
+    agents = [os.open(file, os.O_RDONLY) for file in files]
     command = [sys.executable, "-I", "-S", "-c", _GUARD, *map(str, agents)]
     quiet = subprocess.DEVNULL
     _guards.append(
