@@ -31,6 +31,13 @@ def test_casts_to_and_from_fp64_keep_subnormals(gpu):
     assert_same(run(gpu, lambda x: x.astype(tw.float32), x), x.astype(np.float32))
 
 
+def test_fp64_rounds_ties_to_even(gpu):
+    if "shader-f64" not in gpu.properties.features:
+        pytest.skip("The adapter has no FP64.")
+    x = np.array([0, 0.4, 0.5, 0.6, 1.5, 2.5, 2**52 - 0.5, 2**52 + 1, 1e300, np.inf, np.nan])
+    assert_same(run(gpu, tw.round, x := np.concatenate([x, -x])), np.round(x))
+
+
 def test_arithmetic_is_not_simplified_as_if_it_were_exact(gpu):
     def formulas(x):
         return [x - x, x * 0.0, x + 0.0, x / x, x * 1.0, (x + 1e8) - 1e8, x - (x + 1e8), 0.0 - x]

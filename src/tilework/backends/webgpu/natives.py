@@ -100,6 +100,15 @@ def _whole(name: str, x: Expr) -> Expr:
     return operation("intrinsic", x.dtype, stand_in, attribute=name)
 
 
+def _round(x: Expr) -> Expr | None:
+    """Some releases of lavapipe round FP64's ties towards zero."""
+    if x.dtype is not DType.FP64:
+        return None
+    below = apply("floor", abs(x))
+    rest, is_odd = abs(x) - below, apply("floor", below * 0.5) * 2.0 < below
+    return with_sign(where((rest > 0.5) | (rest >= 0.5) & is_odd, below + 1.0, below), x)
+
+
 def _ldexp(x: Expr, exponent: Expr) -> Expr:
     units = ldexp(x, exponent - _unit_exponent(x))
     is_tiny = (exponent < 0.0) & (abs(units) < 2.0**x.dtype.float_format.mantissa_bits)
@@ -111,11 +120,11 @@ def _erf(x: Expr) -> Expr:
     return where(_is_subnormal(x), linear, maths.FUNCTIONS["erf"](x))
 
 
-def _for_floats(native: Callable[..., Expr], *operands: Expr) -> Expr | None:
+def _for_floats(native: Callable[..., Expr | None], *operands: Expr) -> Expr | None:
     return native(*operands) if operands[0].dtype.is_float else None
 
 
-_ON_BITS: dict[str, Callable[..., Expr]] = {
+_ON_BITS: dict[str, Callable[..., Expr | None]] = {
     "less": partial(_compare, operator.lt),
     "less_equal": partial(_compare, operator.le),
     "equal": _equal,
@@ -125,6 +134,7 @@ _ON_BITS: dict[str, Callable[..., Expr]] = {
     "sqrt": _sqrt,
     "floor": partial(_whole, "floor"),
     "ceil": partial(_whole, "ceil"),
+    "round": _round,
     "ldexp": _ldexp,
     "erf": _erf,
 }
