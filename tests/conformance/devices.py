@@ -56,7 +56,13 @@ def _runnable_cpu(name):
         require_emulator()
     elif missing := processor_of(name).features - host_processor().features:
         pytest.skip(f"The host lacks {', '.join(sorted(missing))}.")
+    elif name in _X86 and _instructions(name) == _instructions("host"):
+        pytest.skip("The host uses these very instructions.")
     return build_cpu(name)
+
+
+def _instructions(name):
+    return build_cpu(name).target.dot_instructions
 
 
 def undefined_symbols(code):

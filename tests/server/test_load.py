@@ -23,9 +23,10 @@ from servers import (
 )
 
 import tilework as tw
+from tilework.llm.pieces import Detokenizer
 from tilework.llm.request import Request
 from tilework.llm.runner import Runner
-from tilework.llm.tokenizer import Detokenizer, Tokenizer
+from tilework.llm.tokenizer import Tokenizer
 
 
 def test_many_streams_share_steps_and_probes_answer_meanwhile(model, gate):

@@ -4,6 +4,7 @@ The search follows closures, defaults and containers, and those globals and attr
 some code on the way mentions. It does not enter the standard library or Tilework's lower layers.
 """
 
+import builtins
 import dis
 import enum
 import sys
@@ -238,7 +239,7 @@ class Captures:
         self._mentioned |= names.mentioned
         self._reads.update(names.reads)
         for name in names.globals:
-            if name in scope or name not in function.__builtins__:  # type: ignore[attr-defined]
+            if name in scope or name not in vars(builtins):
                 self._watch(partial(scope.get, name, _MISSING), name)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._watch(partial(getattr, cell, "cell_contents"), name)
