@@ -45,6 +45,13 @@ def test_code_is_in_the_loaders_format_and_calls_no_library(triple, isa, magic):
     assert compile_object(walker, processor).startswith(magic)
 
 
+@pytest.mark.parametrize("triple", ["arm64-apple-darwin24.0.0", "aarch64-unknown-linux-gnu"])
+def test_an_arm_team_asks_how_fast_its_timer_counts(triple):
+    processor = named_processor("neon", triple)
+    read = re.findall(r"mrs\s+x\d+, (\w+)", compile_assembly(emit_walker(processor), processor))
+    assert set(read) == {"CNTFRQ_EL0", "CNTVCT_EL0"}
+
+
 def test_windows_probes_a_large_frame_without_a_table_of_imports():
     processor = named_processor("avx2", describe_host("x86_64-pc-windows-msvc", "", set()).triple)
     text = "define void @f(ptr %use) { %x = alloca [9000 x i8] call void %use(ptr %x) ret void }"

@@ -240,6 +240,11 @@ class Emitter:
             return self._call("void", f"llvm.{name}", arguments)
         if effect.name == "ticks":
             return self._call("i64", "llvm.readcyclecounter", [])
+        if effect.name == "tick_rate":
+            # An x86 counts near its clock rate. Arm's timers range from 24 MHz to 1 GHz.
+            if self._processor.architecture != "aarch64":
+                return f"i64 {1 << 31}"
+            return self._call("i64", "llvm.read_register.i64", ['metadata !{!"cntfrq_el0"}'])
         assert effect.memory is not None
         at = self.pointer(effect.memory, effect.operands[0])
         operands = [self.value(x) for x in effect.operands[1:]]

@@ -28,8 +28,8 @@ _EAGER_SPINS = 1 << 11
 _SPINS_BETWEEN_SEARCHES = 256
 # Bounds the time between two looks at the clock.
 _MOST_TICKETS = 256
-# About half a second, after which the caller's thread lets Python handle signals.
-_SLICE_TICKS = {"x86_64": 1 << 30, "aarch64": 1 << 24}
+# After each slice the caller's thread lets Python handle signals.
+_SLICES_PER_SECOND = 2
 # The others rest after this part of a slice without work, which is some milliseconds. Waking one
 # takes longer than a kernel on a million elements does.
 _SLICES_PER_REST = 64
@@ -70,7 +70,7 @@ def emit_walker(processor: Processor) -> str:
     Thread 0 is the caller's. It passes a nonzero `start` to begin the job that the state names.
     """
     walker, start = _Walker(), ex.Variable(INDEX, 1, ())
-    walker.walk(start, _SLICE_TICKS.get(processor.architecture, 1 << 30))
+    walker.walk(start)
     emitter = Emitter(processor, {})
     emitter.pointers[walker.state] = "ptr %state"
     emitter.values.update({walker.thread: "i64 %thread", start: "i64 %start"})
@@ -98,8 +98,9 @@ class _Walker:
         self.code, self.state, self.thread = Builder(), Memory("state"), ex.Variable(INDEX, 1, ())
         self._threads = self.code.load(self.state, State.THREADS)
 
-    def walk(self, start: Expr, slice_ticks: int) -> None:
+    def walk(self, start: Expr) -> None:
         code, state, is_caller = self.code, self.state, ex.equal(self.thread, 0)
+        slice_ticks = code.call("tick_rate") // _SLICES_PER_SECOND
         deadline = code.call("ticks") + slice_ticks
         must_open, spins = code.register(start), code.register(0)
         last_worked, patience = code.register(code.call("ticks")), slice_ticks // _SLICES_PER_REST
