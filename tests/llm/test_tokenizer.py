@@ -1,3 +1,4 @@
+import json
 import random
 from types import SimpleNamespace
 
@@ -125,6 +126,28 @@ def test_a_missing_or_damaged_tokenizer_is_named(tmp_path):
     (tmp_path / "tokenizer.json").write_text('{"version": ')
     with pytest.raises(FormatError, match=r"tokenizer\.json"):
         Tokenizer(Checkpoint(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("part", "key", "step"),
+    [
+        ("normalizer", "normalizers", {"pattern": {"String": "a"}, "content": "aa"}),
+        ("normalizer", "normalizers", {"pattern": {"Regex": "(?<=a)"}, "content": "a"}),
+        ("normalizer", "normalizers", {"type": "ByteLevel"}),
+        ("decoder", "decoders", {"pattern": {"String": "a"}, "content": "aa"}),
+    ],
+)
+def test_steps_that_double_a_text_again_and_again_are_refused(tmp_path, part, key, step):
+    def load(count):
+        steps = {"type": "Sequence", key: [{"type": "Replace"} | step] * count}
+        (tmp_path / "tokenizer.json").write_text(json.dumps(saved | {part: steps}))
+        return Tokenizer(Checkpoint(tmp_path))
+
+    save_tokenizer(tmp_path)
+    saved = json.loads((tmp_path / "tokenizer.json").read_text())
+    assert load(3).encode("a")
+    with pytest.raises(FormatError, match=r"tokenizer\.json.*65,536 times as long"):
+        load(40)
 
 
 def test_a_tokenizer_of_whole_words_has_bytes_for_its_tokens(tmp_path):

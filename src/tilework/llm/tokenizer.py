@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -23,6 +24,8 @@ _LONG_TEXT = 16_000
 _BREAK = "\ufdd0"
 # Unlike the words and the runs of white space that some tokenizers add.
 _MARKUP = re.compile(r"[^\w\s].")
+# How many times as long the steps of a tokenizer's file may make a text.
+_MOST_GROWTH = 1 << 16
 
 
 class AddedToken(msgspec.Struct):
@@ -33,6 +36,12 @@ class AddedToken(msgspec.Struct):
 
 class _Description(msgspec.Struct):
     added_tokens: list[AddedToken] = []
+
+
+class _Steps(msgspec.Struct):
+    normalizer: Any = None
+    pre_tokenizer: Any = None
+    decoder: Any = None
 
 
 class Tokenizer:
@@ -222,9 +231,31 @@ def check_unicode(name: str, text: str) -> None:
         ) from error
 
 
+def _growth(part: Any) -> float:
+    """Steps that each double a text soon ask for all memory, and the library then aborts."""
+    if isinstance(part, dict):
+        return _own_growth(part) * _growth(list(part.values()))
+    return math.prod(map(_growth, part)) if isinstance(part, list) else 1.0
+
+
+def _own_growth(step: dict[str, Any]) -> float:
+    match step:
+        case {"pattern": {"String": str(old)}, "content": str(new)} if old:
+            return max(len(new) / len(old), 1.0)
+        case {"pattern": _, "content": str(new)}:
+            # It may match between each two characters.
+            return len(new) + 1.0
+        case {"type": "ByteLevel" | "Precompiled" | "BPEDecoder" | "CTC"}:
+            return 2.0
+    return 1.0
+
+
 def load_backend(text: str, path: Path, *, truncates: bool = False) -> Any:
     """What encodes and decodes, in tokenizers 1 and in 0.x, which transformers still requires."""
     with _blamed(path):
+        steps = msgspec.json.decode(text, type=_Steps)
+        if _growth([steps.normalizer, steps.pre_tokenizer, steps.decoder]) > _MOST_GROWTH:
+            raise ValueError(f"its steps could make a text over {_MOST_GROWTH:,} times as long")
         backend: Any = tokenizers.Tokenizer.from_str(text)
         # A file saved during training may still ask for truncation or padding, which would alter
         # prompts silently.
