@@ -1,4 +1,5 @@
 import errno
+import hashlib
 import itertools
 import json
 import os
@@ -131,6 +132,23 @@ def test_a_run_resumes_after_its_last_whole_line(run, out, expected, whole, torn
     summary = run(TEXT[:9], threads=1, speculate=False)
     assert (summary.resumed, summary.answered) == (whole, 9 - whole)
     assert (run(TEXT[:9]).answered, out.read_bytes()) == (0, b"".join(expected[:9]))
+
+
+def test_the_journal_keeps_its_layout(run, out):
+    """A change here would strand the batches that are stopped when Tilework is upgraded."""
+    run(TEXT[:2])
+    header, *entries = out.with_name("out.jsonl.journal").read_text().splitlines()
+    settings = json.loads(header)
+    assert len(bytes.fromhex(settings.pop("model"))) == 32
+    assert settings == {
+        "weights": "auto", "device": "cpu", "variant": "default", "context": None,
+        "kv_dtype": None, "seed": 0, **SAMPLING,
+    }  # fmt: skip
+    pairs = zip(TEXT, out.read_bytes().splitlines(keepends=True), strict=False)
+    assert entries == [
+        hashlib.blake2b(line.strip().encode() + answer, digest_size=8).hexdigest()
+        for line, answer in pairs
+    ]
 
 
 def test_other_input_or_settings_are_refused_and_lose_nothing(run, out, tmp_path):

@@ -1,6 +1,7 @@
 """Whole runs, on a tiny model. Most have the same shapes, and so share their Programs."""
 
 import errno
+import hashlib
 import itertools
 import json
 import os
@@ -209,6 +210,34 @@ def test_another_run_is_refused_and_the_stopped_one_goes_on(llama, data, stopped
     tw.train.finetune(llama, LINES, stopped, on_step=lambda x: steps.append(len(x.losses)), **RUN)
     assert steps == list(range(6, 41))
     assert contents(stopped)["model.safetensors"] == contents(finished[0])["model.safetensors"]
+
+
+def test_a_stopped_run_has_the_layout_of_version_1(llama, stopped):
+    """Later releases must resume it. A change here needs a new version, and a reader of this."""
+    record = json.loads((stopped / "training.json").read_text())
+    assert record.keys() == {"version", "started", "settings", "model", "data", "report"}
+    assert (record["version"], record["report"]) == (1, None)
+    assert record["settings"] == {
+        "lora": False, "rank": 16, "alpha": None, "targets": None, "weights": "auto",
+        "precision": "fp32", "epochs": 3.0, "accumulate": 1, "warmup": None, "schedule": "cosine",
+        "clip": 1.0, "max_length": None, "held_out": None, "seed": 0, **RUN,
+    }  # fmt: skip
+    config = repr(json.loads((llama / "config.json").read_text())).encode()
+    weights = (llama / "model.safetensors").read_bytes()
+    assert record["model"] == hashlib.sha256(config + weights).hexdigest()
+    assert record["data"] == "78b8556cb7d7926078d72fe62afaecf547421ad179e6783ebbd3508348d7d547"
+
+    checkpoint = stopped / "checkpoint.safetensors"
+    metadata = tw.load_metadata(checkpoint)
+    assert metadata["version"] == "1"
+    assert json.loads(metadata["report"]).keys() == {
+        "steps", "trainable_parameters", "training_lines", "held_out_lines", "long_lines",
+        "losses", "held_out_losses",
+    }  # fmt: skip
+    names = {f"model.{name}" for name in tw.load(llama / "model.safetensors")}
+    moments = [f"{slot}.{name}" for slot in ("exp_avg", "exp_avg_sq") for name in names]
+    state = {f"optimizer.{name}" for name in ("step", "lr", "groups.0.lr", *moments)}
+    assert tw.load(checkpoint).keys() == names | state
 
 
 def test_a_finished_run_is_not_repeated(llama, data, finished):
