@@ -1,4 +1,4 @@
-"""Model architectures. To add one, write its file and list it in `catalog`."""
+"""Model architectures. To add one, write a file whose class names its `model_types`."""
 
 from tilework.models.base import LanguageModel
 from tilework.models.catalog import build_model, read_model
