@@ -87,11 +87,11 @@ def from_storage(data: Array, dtype: DType, shape: Sequence[int]) -> Array:
     nbytes = dtype.nbytes(count)
     if data.size < nbytes:
         raise ShapeError(f"{dtype}{list(shape)} takes {nbytes} bytes, but there are {data.size}.")
-    data = np.ascontiguousarray(data).reshape(-1)[:nbytes]
-    if dtype.is_packed:
-        codes = np.stack([data & 0xF, data >> 4], axis=-1).reshape(-1)[:count]
-    else:
-        codes = data.view(_code_type(dtype))
+    data = np.ascontiguousarray(data)
+    if not dtype.is_packed:
+        return np.ndarray(shape, to_numpy_dtype(dtype), data)
+    data = data.reshape(-1)[:nbytes]
+    codes = np.stack([data & 0xF, data >> 4], axis=-1).reshape(-1)[:count]
     return from_bits(codes.reshape(shape), dtype)
 
 

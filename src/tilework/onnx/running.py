@@ -239,10 +239,10 @@ def _results(
             results.append(known.to_array(sizes))
             continue
         x = tensors[name]
-        if name in stage.kept or not isinstance(x.buffer, HostBuffer) or x.buffer in taken:
+        if name in stage.kept or not isinstance(buffer := x.buffer, HostBuffer) or buffer in taken:
             results.append(x.numpy())
         else:
-            taken.add(x.buffer)
+            taken.add(buffer)
             shape: Any = x.shape
-            results.append(from_storage(x.buffer.array, plain_dtype(x.dtype), shape))
+            results.append(from_storage(buffer.array, plain_dtype(x.dtype), shape))
     return results

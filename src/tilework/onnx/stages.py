@@ -14,6 +14,7 @@ from tilework.ir import Dim, Expr, Shape, TensorType, encode_hook, evaluate
 from tilework.onnx.sizes import Derived, Guard
 from tilework.runtime import Device
 from tilework.tensor import Tensor
+from tilework.tensor.lazy.stream import leaf
 
 SEED_TYPE = TensorType((), DType.INT64)
 
@@ -118,5 +119,6 @@ def carrier_type(sizes: Shape) -> TensorType:
 def wrap(array: Array, device: Device) -> Tensor:
     """A tensor that shares the array's memory if it can, for use before the array next changes."""
     dtype = from_numpy_dtype(array.dtype)
-    data = to_storage(array, dtype) if dtype.is_packed else np.require(array, None, ["C", "A"])
-    return Tensor.from_buffer(device.device_memory.wrap(data), array.shape, dtype, device)
+    data = to_storage(array, dtype) if dtype.is_packed else array
+    buffer = device.device_memory.wrap(data if data.flags.aligned else data.copy())
+    return Tensor(leaf(TensorType(array.shape, dtype), device, buffer))

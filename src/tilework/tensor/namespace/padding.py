@@ -82,6 +82,8 @@ def _extend(x: Tensor, widths: Widths, mode: str) -> Tensor:
 
 
 def _pairs(given: Any, rank: int, name: str) -> Any:
+    if isinstance(given, int):
+        return [(given, given)] * rank
     try:
         return np.broadcast_to(np.asarray(given, object), (rank, 2)).tolist()
     except ValueError:
