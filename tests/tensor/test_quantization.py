@@ -180,13 +180,13 @@ def test_blocks_run_along_any_axis(device):
 
 
 @pytest.mark.parametrize("group", [128, 256])
-def test_a_format_with_long_blocks_needs_only_its_definition(group, device):
+def test_a_format_with_long_blocks_needs_only_its_definition(group, device, request):
     def encode(xp, x):
         scale = xp.block_max(xp.abs(x)) * 2.0**-6
         return {"codes": xp.astype(xp.round(x / scale), tw.int8), "scale": scale}
 
     format = dtypes.BlockFormat(
-        f"blocks of {group} on {device}",
+        request.node.name,
         group,
         (dtypes.Field("codes", tw.int8, group), dtypes.Field("scale", tw.float32)),
         decode=lambda xp, block, i: dtypes.Affine(block("codes", i), block("scale")),
