@@ -113,10 +113,12 @@ def small_network(batch, side=8):
     )
 
 
+@pytest.mark.slow
 def test_a_network_has_the_gradients_that_torch_gives(device):
     check(device, [small_network(6)])
 
 
+@pytest.mark.slow
 @sweep
 def test_convolutions_have_the_gradients_that_torch_gives(device):
     cases = [
@@ -263,6 +265,7 @@ def test_the_second_order_of_sampling_is_the_slope_of_the_first():
     assert float((tw.jit(tw.grad(loss, 1))(x, grid) * step).sum()) == pytest.approx(float(slope))
 
 
+@pytest.mark.slow
 def test_one_program_trains_on_any_batch_and_image_size():
     def layers(F, x, first, second):
         x = F.max_pool2d(F.relu(F.conv2d(x, first * 0.2, None, 1, 1)), 3, 2, 1)

@@ -79,6 +79,7 @@ def faults(group, order, device=None):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("order", [1, 2])
 @pytest.mark.parametrize("group", GROUPS)
 def test_gradients_are_pytorchs(group, order):

@@ -80,6 +80,7 @@ def test_a_chat_with_its_input_closed_gives_one_message(run, folder, monkeypatch
     assert "Standard input is closed" in run("chat", folder)[0]
 
 
+@pytest.mark.slow
 def test_json_holds_the_completion_and_its_timings(run, folder):
     options = {"max_tokens": 9, "temperature": 1.5, "top_k": 40, "top_p": 0.9, "seed": 3}
     options |= {"min_p": 0.1, "repetition_penalty": 1.2, "presence_penalty": 1, "logprobs": 2}
@@ -273,6 +274,7 @@ def test_explain_shows_the_kernels_and_converts_no_weights(run, folder, monkeypa
     assert {"linear", "attend_pages", "Variant", "Fusion", "--stage"} <= set(output.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "stage", ["graph", "optimized", "memory", "tile", "loop", "llvm", "assembly"]
 )

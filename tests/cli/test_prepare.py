@@ -141,6 +141,7 @@ def files(folder):
     return {path: path.stat().st_ctime_ns for path in folder.rglob("*")}
 
 
+@pytest.mark.slow
 def test_four_servers_share_one_copy_of_the_weights_and_build_nothing(image):
     before = files(image)
     with ExitStack() as cleanup:
@@ -185,6 +186,7 @@ def test_a_set_must_be_named_that_this_machine_can_run(tmp_path, arguments, mess
     assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 def test_a_cache_that_keeps_nothing_is_an_error(tmp_path):
     save_llama(tmp_path / "model")
     done = prepare(tmp_path, "model", TILEWORK_ISA=SETS[0], TILEWORK_CACHE_SIZE="100KB")

@@ -258,6 +258,7 @@ def test_the_command_resumes_after_a_signal(run, llama, out, expected, number, s
     assert out.read_bytes() == b"".join(expected)
 
 
+@pytest.mark.slow
 def test_two_workers_give_the_same_bytes_though_one_is_killed(cluster, llama, out, expected):
     process = cluster.start(COMMAND, "batch", llama, "/dev/stdin", out, "--workers", 2, *FLAGS)
     feed(process, TEXT[:20])

@@ -56,6 +56,7 @@ def test_every_worker_asks_for_what_some_machine_has(workers, name, cores, gpus)
     assert Share.among(nodes, workers, None, name) == (cores, gpus, None)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [None, signal.SIGKILL])
 def test_a_local_ray_listens_only_on_loopback_and_ends_with_its_process(number):
     script = """

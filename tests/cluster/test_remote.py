@@ -2,6 +2,7 @@
 
 import textwrap
 
+import pytest
 from clusters import COMMAND, finish
 
 OPENING = """
@@ -16,10 +17,12 @@ def check(cluster, script):
     return cluster.python(OPENING + textwrap.dedent(script))
 
 
+@pytest.mark.slow
 def test_the_clusters_devices_are_listed_once_its_address_is_given(cluster):
     assert "(cpu:0 of 127.0.0.1)" in finish(cluster.start(COMMAND, "devices"))[0].split("ray:0")[1]
 
 
+@pytest.mark.slow
 def test_each_graph_is_sent_once_and_dropped_tensors_free_their_memory(cluster):
     check(
         cluster,
@@ -80,6 +83,7 @@ def test_errors_come_back_as_themselves_and_a_lost_actor_is_one(cluster):
     )
 
 
+@pytest.mark.slow
 def test_a_language_model_and_a_scripts_own_operation_run_there(cluster, llama):
     check(
         cluster,

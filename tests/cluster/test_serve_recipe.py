@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import openai
+import pytest
 from clusters import finish, wait_until
 
 import tilework as tw
@@ -13,6 +14,7 @@ RECIPE = Path(__file__).parents[2] / "examples" / "ray_serve.py"
 MESSAGES = [{"role": "user", "content": "Why?"}]
 
 
+@pytest.mark.slow
 def test_replicas_on_ray_serve_answer_as_the_model_does_and_one_is_replaced(cluster, llama):
     expected = tw.llm.load(llama).generate(MESSAGES, max_tokens=12).text
     with socket.socket() as free:

@@ -24,6 +24,7 @@ def test_the_shares_of_a_step_hold_each_example_once_and_are_even(batches, repli
     assert len(loads) == replicas and max(loads) - min(loads) <= 12
 
 
+@pytest.mark.slow
 def test_two_workers_follow_one_processs_losses_though_one_is_killed(cluster, llama, tmp_path):
     data, one, two = tmp_path / "data.jsonl", tmp_path / "one", tmp_path / "two"
     data.write_text("\n".join(map(json.dumps, LINES)))
@@ -46,6 +47,7 @@ def test_two_workers_follow_one_processs_losses_though_one_is_killed(cluster, ll
         np.testing.assert_allclose(trained[name], weight, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_stopped_lora_run_goes_on_with_more_workers_than_cores(cluster, llama, tmp_path):
     run = RUN | {"steps": 6, "lora": True, "accumulate": 2, "checkpoint_every": 2}
     expected = tw.train.finetune(llama, LINES, tmp_path / "whole", **run)

@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from numpy.testing import assert_array_equal
 
 import tilework as tw
@@ -46,6 +47,7 @@ def test_a_new_length_compiles_nothing():
     assert compilation_count() == before
 
 
+@pytest.mark.slow
 def test_one_of_eight_processes_compiles_and_a_cut_entry_is_rebuilt(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path))
     assert compilations_in(8) == 1

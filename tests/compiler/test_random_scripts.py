@@ -207,6 +207,7 @@ def eager_to_donate_and_drain(monkeypatch):
     monkeypatch.setattr(stream, "MOST_PENDING", 24)
 
 
+@pytest.mark.slow
 @search(EXAMPLES)
 @given(
     st.lists(STATEMENTS, min_size=4, max_size=10),

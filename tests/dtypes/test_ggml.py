@@ -34,6 +34,7 @@ def test_packed_weights_multiply_and_embed(device, name):
     check_packed(device, name, Precision.SPEED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("precision", Precision, ids=lambda precision: precision.value)
 @pytest.mark.parametrize("name", ggml.FORMATS)
 def test_every_format_can_be_packed(name, precision):

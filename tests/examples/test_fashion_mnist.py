@@ -14,6 +14,7 @@ def run(monkeypatch, *arguments):
     runpy.run_path(EXAMPLE, run_name="__main__")
 
 
+@pytest.mark.slow
 def test_a_brief_run_learns_to_classify(monkeypatch, capsys):
     if not runpy.run_path(EXAMPLE)["DATA"].is_dir():
         missing("Debian's dataset-fashion-mnist is not installed.")

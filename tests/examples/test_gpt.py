@@ -3,9 +3,12 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
+
 SCRIPT = Path(__file__).parents[2] / "examples" / "gpt.py"
 
 
+@pytest.mark.slow
 def test_the_small_gpt_learns_a_text_and_continues_it(tmp_path, monkeypatch, capsys):
     line = "the quick brown fox jumps over the lazy dog\n"
     (tmp_path / "text").write_text(line * 40)

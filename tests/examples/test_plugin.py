@@ -72,6 +72,7 @@ def test_its_target_variant_and_pattern_compute_on_its_device(run):
     assert found["owns"]
 
 
+@pytest.mark.slow
 def test_a_model_generates_on_its_device(run, folder):
     assert "toy:0" in run(TILEWORK, "devices")
     options = ["--raw", "--json", "--max-tokens=8", "--device=toy"]
@@ -79,6 +80,7 @@ def test_a_model_generates_on_its_device(run, folder):
     assert done["token_ids"] == tw.llm.load(folder).generate("Hello", max_tokens=8).token_ids
 
 
+@pytest.mark.slow
 def test_its_target_and_variant_shape_a_models_kernels(run, folder):
     def tiles(*options):
         return run(TILEWORK, "explain", folder, "--stage=tile", *options)

@@ -33,6 +33,7 @@ def assert_same_logits(path, reference, **options):
     np.testing.assert_allclose(logits, reference_logits(reference, TOKENS), atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [
@@ -49,6 +50,7 @@ def test_a_converted_model_gives_the_logits_of_transformers(tmp_path, model_type
     assert_same_logits(write(tmp_path / "a.gguf", *convert(reference, [Type.Q8_0])), reference)
 
 
+@pytest.mark.slow
 def test_gemma_gets_its_norms_its_windows_and_its_two_ropes(tmp_path):
     ropes = {
         "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
@@ -130,6 +132,7 @@ def test_every_type_is_read_with_its_values_unchanged(mixed):
         np.testing.assert_array_equal(values.astype(np.float32), expected[key], key)
 
 
+@pytest.mark.slow
 def test_a_file_runs_in_its_own_types_with_its_own_tokenizer(mixed):
     path, reference = mixed
     model = tw.llm.load(path)

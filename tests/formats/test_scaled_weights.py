@@ -178,6 +178,7 @@ def assert_runs_as_its_values(folder, makers, scheme):
     assert mean_kl(expected, kept.logits(tokens)) < 2e-3
 
 
+@pytest.mark.slow
 def test_a_model_of_mixed_schemes_runs_as_its_values(tmp_path):
     makers = {
         "q_proj": lambda shape: integers(shape, (1, 128), 4),
@@ -193,6 +194,7 @@ def test_a_model_of_mixed_schemes_runs_as_its_values(tmp_path):
     assert_runs_as_its_values(tmp_path, makers, scheme)
 
 
+@pytest.mark.slow
 def test_experts_keep_their_own_scales(tmp_path):
     makers = {
         "gate_proj": lambda shape: fp8(shape, (32, 32)),

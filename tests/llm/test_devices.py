@@ -45,6 +45,7 @@ def test_the_exact_mode_gives_transformers_logits_and_tokens(folder, device):
     assert (first.token_ids, again.token_ids, again.cached_tokens) == (expected, expected, 69)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["bf16", "int8", "int4"])
 def test_narrow_weights_give_the_cpus_distribution(folder, gpu, weights):
     on_cpu, on_gpu = (tw.llm.load(folder, weights=weights, device=d) for d in ("cpu", gpu))
@@ -118,6 +119,7 @@ def test_a_named_device_overrides_the_environment(tmp_path, monkeypatch):
         tw.llm.load(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_variant_has_a_program_of_its_own(folder, monkeypatch):
     # A registry of this test's own, so that the change leaves with it.
     monkeypatch.setattr(registry, "_instance", None)

@@ -18,6 +18,7 @@ from tilework.compiler import compilation_count
 from tilework.llm.runner import Runner
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["fp32", "bf16", "int8", "int4"])
 @pytest.mark.parametrize("architecture", ["llama", "gpt2"])
 def test_bits_do_not_depend_on_chunks_or_threads(folder, tmp_path, architecture, weights):

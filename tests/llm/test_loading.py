@@ -53,6 +53,7 @@ def edit_weights(folder, edit):
     path.write_bytes(safetensors.torch.save(tensors))
 
 
+@pytest.mark.slow
 def test_a_warm_start_needs_no_network_tracer_or_compiler():
     open_checkpoint(SMOLLM2_135M)
     command = [sys.executable, "-c", START, SMOLLM2_135M]
@@ -71,12 +72,14 @@ def test_only_the_first_load_compiles_and_converts(tmp_path, monkeypatch):
     assert compilation_count() == before
 
 
+@pytest.mark.slow
 def test_another_program_shares_the_packed_weights(tmp_path, monkeypatch):
     monkeypatch.setenv("TILEWORK_CACHE", str(tmp_path / "cache"))
     tw.llm.load(save_llama(tmp_path), weights="int8")
     assert stages(tmp_path, weights="int8", kv_dtype="fp32") == ["Compiling"]
 
 
+@pytest.mark.slow
 def test_replacing_a_registry_entry_changes_the_program_that_generates(tmp_path, monkeypatch):
     relu = tw.llm.load(save_gpt2(tmp_path / "relu", activation_function="relu"))
     gelu = tw.llm.load(save_gpt2(tmp_path / "gelu"))

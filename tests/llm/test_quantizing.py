@@ -74,6 +74,7 @@ def test_wild_tokens_and_dead_inputs_do_not_spoil_the_rounding(spoiler):
         assert np.sqrt(np.square(error).mean()) < 0.15
 
 
+@pytest.mark.slow
 def test_the_command_writes_the_same_bytes_at_another_thread_count(folder, quantized, tmp_path):
     command = [Path(sys.executable).with_name("tilework"), "quantize", folder, tmp_path / "out"]
     environment = os.environ | {"TILEWORK_THREADS": "1" if settings.threads() > 1 else "3"}
@@ -125,6 +126,7 @@ def test_the_folder_is_in_format_version_1(quantized, tmp_path):
     np.testing.assert_allclose(tw.llm.load(out, weights="fp32").logits(TOKENS), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_folder_keeps_its_values_on_every_device(quantized, device):
     out, _ = quantized
     exact = tw.llm.load(out, weights="fp32").logits(TOKENS)
@@ -140,6 +142,7 @@ def test_the_folder_chats_and_is_not_quantized_again(folder, quantized):
     assert [path.name for path in out.parent.iterdir()] == ["model"]
 
 
+@pytest.mark.slow
 def test_the_report_is_measured_on_held_out_text(folder, tmp_path, monkeypatch, capsys):
     text = "A short text, of which the second half is held out from calibration."
     (tmp_path / "text.txt").write_text(text)
@@ -158,6 +161,7 @@ def test_the_report_is_measured_on_held_out_text(folder, tmp_path, monkeypatch, 
         assert report[key] == pytest.approx(float(loss.exp()), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["gpt2", "gemma3_text", "qwen3_moe"])
 def test_other_architectures_are_quantized(kind, tmp_path):
     experts = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
@@ -167,12 +171,14 @@ def test_other_architectures_are_quantized(kind, tmp_path):
     assert 0 < tw.llm.quantize(source, tmp_path / "out", tokens=512).kl_divergence < 0.03
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weights", "bound"), [("fp16", 1e-5), ("fp8", 0.01), ("fp4", 0.15)])
 def test_float_weights_stay_close(folder, weights, bound):
     expected = reference_logits(reference_model(folder), TOKENS)
     assert 0 < mean_kl(expected, tw.llm.load(folder, weights=weights).logits(TOKENS)) < bound
 
 
+@pytest.mark.slow
 def test_rows_that_do_not_divide_into_blocks_keep_their_values(tmp_path):
     source = save_llama(tmp_path / "source", intermediate_size=50)
     assert tw.llm.quantize(source, tmp_path / "out", tokens=512).kl_divergence < 0.03

@@ -157,6 +157,7 @@ def test_the_longest_chain_of_references_that_is_taken_compiles(model):
     assert model.generate("Hello", schema=chain(166), max_tokens=1).text == "{"
 
 
+@pytest.mark.slow
 def test_a_real_model_fills_in_a_schema_and_makes_a_forced_call():
     model = tw.llm.load(SMOLLM2_135M)
     schema = {"properties": {"city": {"type": "string"}}, "required": ["city"], "type": "object"}

@@ -63,12 +63,14 @@ def assert_logits_match(folder, tokens):
     np.testing.assert_allclose(logits, expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", TINY)
 def test_fp32_logits_match_on_tiny_models(tmp_path, case):
     save, settings = TINY[case]
     assert_logits_match(save(tmp_path, **settings), random_tokens(131))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [SMOLLM2_135M, SMOLLM2_360M, GPT2])
 def test_fp32_logits_and_greedy_tokens_match_on_real_models(name):
     model = tw.llm.load(name, weights="fp32")
@@ -79,6 +81,7 @@ def test_fp32_logits_and_greedy_tokens_match_on_real_models(name):
     assert model.generate(TEXT, max_tokens=24).token_ids == reference_greedy(reference, tokens, 24)
 
 
+@pytest.mark.slow
 def test_bf16_is_no_further_from_fp32_than_transformers_is():
     model, folder = tw.llm.load(SMOLLM2_135M, weights="bf16"), open_checkpoint(SMOLLM2_135M).folder
     tokens = model.encode(TEXT)
@@ -87,6 +90,7 @@ def test_bf16_is_no_further_from_fp32_than_transformers_is():
     assert mean_kl(exact, model.logits(tokens)) <= mean_kl(exact, theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("weights", "bound"), [("int8", 0.01), ("int4", 0.25)])
 def test_quantized_weights_stay_close_on_a_real_model(weights, bound):
     model = tw.llm.load(SMOLLM2_135M, weights=weights)
@@ -95,6 +99,7 @@ def test_quantized_weights_stay_close_on_a_real_model(weights, bound):
     assert mean_kl(exact, model.logits(tokens)) < bound
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["llama", "llama-odd", "llama-tied", "gpt2", "gpt2-odd"])
 @pytest.mark.parametrize(("weights", "bound"), [("bf16", 1e-3), ("int8", 2e-3), ("int4", 0.1)])
 def test_narrow_weights_stay_close(tmp_path, case, weights, bound):

@@ -51,6 +51,7 @@ def assert_logits_match(model, folder, tokens=TOKENS):
     np.testing.assert_allclose(model.logits(tokens), expected, atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_fp32_logits_and_greedy_tokens_match(tmp_path, case):
     model = tw.llm.load(save(tmp_path, case), weights="fp32")
@@ -59,6 +60,7 @@ def test_fp32_logits_and_greedy_tokens_match(tmp_path, case):
     assert model.generate(TOKENS[:60], max_tokens=8, temperature=0).token_ids == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "weights", "bound"),
     [("gemma3", "int8", 2e-3), ("qwen3_moe", "int4", 0.1)],
@@ -86,6 +88,7 @@ def test_gemma_reads_the_config_of_older_transformers(tmp_path):
     assert_logits_match(tw.llm.load(tmp_path), tmp_path)
 
 
+@pytest.mark.slow
 def test_gemma_runs_out_of_a_multimodal_checkpoint_in_either_layout(tmp_path):
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     vision |= {"num_hidden_layers": 1, "image_size": 28, "patch_size": 14}

@@ -1,6 +1,7 @@
 """Published models against ONNX Runtime, at lengths that must compile nothing new."""
 
 import numpy as np
+import pytest
 from huggingface_hub import hf_hub_download
 from onnx_models import MINILM, check, nothing_is_compiled, reference, sentences
 
@@ -13,6 +14,7 @@ def test_minilm_agrees_at_every_length():
     check(path, *(sentences(*each) for each in sizes), tolerance=5e-5)
 
 
+@pytest.mark.slow
 def test_quantized_minilm_is_as_close_to_the_float_model_as_onnx_runtime_is():
     """One rounding that differs changes all that follows, so the two cannot agree closely."""
     path = hf_hub_download(MINILM, "onnx/model_quantized.onnx")
@@ -24,6 +26,7 @@ def test_quantized_minilm_is_as_close_to_the_float_model_as_onnx_runtime_is():
         assert np.linalg.norm(ours) < 1.15 * np.linalg.norm(theirs)
 
 
+@pytest.mark.slow
 def test_a_piper_voice_agrees_though_its_length_depends_on_data():
     def phonemes(length, pace):
         return {

@@ -28,6 +28,7 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("case", load_cases(metafunc.config), ids=lambda case: case.name)
 
 
+@pytest.mark.slow
 def test_is_right_or_refused(case):
     reason = onnx_node_cases.refusal(case)
     if case.is_in_scope:

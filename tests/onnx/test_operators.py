@@ -207,6 +207,7 @@ BLOCKS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", [*MATHS, *WINDOWS, *RECURRENT, *TRANSFORMERS, *QUANTIZED, *BLOCKS], ids=str
 )

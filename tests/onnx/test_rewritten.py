@@ -51,6 +51,7 @@ def test_the_model_in_four_bits_agrees(plain):
     check(model, sentences(1, 16), sentences(3, 33), tolerance=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format", "expected"),
     [(None, "QAttention"), ("QOperator", "QLinearMatMul"), ("QDQ", "DequantizeLinear")],

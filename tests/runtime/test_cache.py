@@ -117,6 +117,7 @@ def press_ctrl_c():
     raise KeyboardInterrupt
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform == "win32", reason="It forks.")
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 @pytest.mark.parametrize("stop", [press_ctrl_c, lambda: os._exit(1)], ids=["Ctrl-C", "kill"])

@@ -113,6 +113,7 @@ def test_so_do_embedding_tokenizing_and_uploading(model, monkeypatch, caplog):
     assert not caplog.records
 
 
+@pytest.mark.slow
 def test_the_command_serves_logs_no_prompt_and_exits_cleanly(tmp_path):
     folder = save_llama(tmp_path)
     options = ["--port", "0", "--alias", NAME, "--kv-memory", "1MB", "--max-request-size", "1kB"]

@@ -39,6 +39,7 @@ def convolutions():
     return nn.Sequential(*layers, nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)).eval()
 
 
+@pytest.mark.slow
 def test_pytorch_finds_the_back_end_and_needs_no_compiler():
     script = (
         "import torch; f = torch.compile(lambda x: x.sin() + 1, backend='tilework');"
@@ -317,6 +318,7 @@ def test_a_users_own_operator_and_a_branch_run_in_pytorch():
 # Gradients
 
 
+@pytest.mark.slow
 def test_training_takes_the_steps_that_pytorch_takes():
     encoder = nn.TransformerEncoderLayer(16, 2, 32, 0.0, "gelu", batch_first=True)
     module = nn.Sequential(nn.Conv1d(4, 6, 3), nn.BatchNorm1d(6), nn.ReLU(), encoder)

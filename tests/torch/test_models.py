@@ -37,6 +37,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
 def test_a_model_agrees_with_pytorch_as_one_program(name, programs):
@@ -47,6 +48,7 @@ def test_a_model_agrees_with_pytorch_as_one_program(name, programs):
     assert len(programs) == 1
 
 
+@pytest.mark.slow
 def test_generation_compiles_nothing_as_its_cache_grows(programs):
     config = transformers.T5Config(
         vocab_size=100, d_model=32, d_kv=8, d_ff=64, num_layers=1, decoder_start_token_id=0

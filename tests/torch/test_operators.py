@@ -138,6 +138,7 @@ def assert_agrees(cases, translated, names):
     assert translated & {row for key, row in ROWS.items() if key.partition(".")[0] in names.split()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_a_row_agrees_with_pytorch(name, translated):
     counts = {torch.float32: 3 if len(ENTRIES[name]) < 3 else 2, torch.int64: 1}
@@ -152,6 +153,7 @@ def test_a_row_agrees_with_pytorch(name, translated):
     assert_agrees(cases, translated, CASES[name])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GRADIENTS)
 def test_a_backward_row_agrees_with_pytorch(name, translated):
     count = {"embedding": 20, "nll_loss": 8, "scaled_dot_product_attention": 5}.get(name, 3)

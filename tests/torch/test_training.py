@@ -92,6 +92,7 @@ MODELS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_trains_as_two_programs_that_never_checksum_a_weight(name, programs, monkeypatch):
     build, batch, layers = MODELS[name]
@@ -107,6 +108,7 @@ def test_a_model_trains_as_two_programs_that_never_checksum_a_weight(name, progr
     assert not {x.data_ptr() for x in checked} & {x.data_ptr() for x in model.parameters()}
 
 
+@pytest.mark.slow
 def test_a_new_length_trains_on_the_same_programs(programs):
     model, batches = gpt2(), [text(length) for length in (12, 9, 20)]
     for batch in batches:
@@ -121,6 +123,7 @@ def test_mixed_precision_follows_pytorchs(is_autocast):
     assert_trains_alike(gpt2(), [text() for _ in range(3)], 3e-3, **settings)
 
 
+@pytest.mark.slow
 def test_checkpointed_layers_train_alike():
     model = gpt2(use_cache=False)
     model.gradient_checkpointing_enable({"use_reentrant": False})

@@ -74,6 +74,7 @@ def answer(folder, **options):
     return done.text, done.finish_reason
 
 
+@pytest.mark.slow
 def test_a_model_learns_to_reply_and_to_stop(finished):
     out, report = finished
     assert answer(out) == (" Arr!", "stop")
@@ -83,6 +84,7 @@ def test_a_model_learns_to_reply_and_to_stop(finished):
     assert not (out / "checkpoint.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_lora_resumes_and_learns_over_quantized_weights(llama, data, tmp_path):
     options = RUN | {"steps": 60, "lora": True, "weights": "int4", "precision": "bf16"}
     expected = tw.train.finetune(llama, data, tmp_path / "whole", **options)
@@ -97,6 +99,7 @@ def test_lora_resumes_and_learns_over_quantized_weights(llama, data, tmp_path):
     assert answer(tmp_path, weights="int4") == (" Arr!", "stop")
 
 
+@pytest.mark.slow
 def test_accumulation_clipping_decay_and_warmup_are_pytorchs(llama, tmp_path):
     lines = [*LINES[:8], *({"text": "Yo ho " * n} for n in range(1, 5))]
     options = {"steps": 5, "batch_size": 2, "accumulate": 2, "learning_rate": 1e-3, "warmup": 2}
@@ -127,6 +130,7 @@ def test_accumulation_clipping_decay_and_warmup_are_pytorchs(llama, tmp_path):
     torch.testing.assert_close(trained, model.state_dict(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_run_that_is_interrupted_and_killed_resumes_to_the_same_bits(llama, data, tmp_path):
     flags = [*FLAGS, "--steps", "400", "--checkpoint-every", "1"]
     out, checkpoint = tmp_path / "out", tmp_path / "out" / "checkpoint.safetensors"

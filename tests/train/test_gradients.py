@@ -61,11 +61,13 @@ def save(folder, case):
     return save_gpt2(folder) if case == "gpt2" else save_decoder(folder, case, **CASES[case])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", [case for case in CASES if case not in ("llama", "qwen3_moe")])
 def test_gradients_of_packed_texts_match_transformers(tmp_path, case):
     assert_gradients_match(save(tmp_path, case))
 
 
+@pytest.mark.slow
 def test_experts_train_on_every_device(tmp_path, device):
     assert_gradients_match(save(tmp_path, "qwen3_moe"), device)
 
@@ -74,6 +76,7 @@ def test_recomputed_layers_have_the_same_gradients(tmp_path):
     assert_gradients_match(save(tmp_path, "llama"), recompute=True)
 
 
+@pytest.mark.slow
 def test_fifty_steps_of_gpt2_follow_pytorchs_losses():
     text = (
         "The lighthouse keeper climbed the stairs each evening at six. He trimmed the wick, wound "

@@ -73,6 +73,7 @@ def test_a_whole_model_is_saved_as_transformers_has_it(tmp_path, case):
     torch.testing.assert_close(saved.state_dict(), expected, rtol=0, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["gpt2", "phi3", "qwen3_moe", "gemma3"])
 def test_an_adapter_gives_the_same_logits_in_peft_as_here(tmp_path, case):
     base = save(tmp_path / "base", case)
@@ -87,6 +88,7 @@ def test_an_adapter_gives_the_same_logits_in_peft_as_here(tmp_path, case):
         )
 
 
+@pytest.mark.slow
 def test_an_adapter_over_a_gguf_file_trains_as_it_runs_and_survives_quantizing(llama, tmp_path):
     metadata, tensors = gguf_files.convert(reference_model(llama), [gguf_files.Type.Q4_0])
     base = gguf_files.write(

@@ -36,6 +36,7 @@ def ptx_of(gpu, function, *shapes, dtype=DType.BF16, **options):
     return "".join(compile_for(gpu, each).ptx for each in device.functions)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", [A100, H100], ids=name_of)
 @pytest.mark.parametrize("workload", WORKLOADS)
 def test_every_kernel_compiles(workload, gpu):

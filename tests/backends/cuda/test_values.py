@@ -103,6 +103,7 @@ def test_quantized_weights_are_right(simulator, variant, unit, format):
     assert units(simulator) == {unit} - {None}
 
 
+@pytest.mark.slow
 @every_driver
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=name_of)
 @pytest.mark.parametrize("is_transposed", [False, True])
@@ -160,6 +161,7 @@ def test_attention_is_right(simulator, variant, unit, dtype, width, causal):
     assert units(simulator) == {unit} - {None}
 
 
+@pytest.mark.slow
 @every_driver
 @pytest.mark.parametrize(
     ("dtype", "width", "page_size"), [(FP16, 64, 64), (BF16, 24, 16)], ids=name_of

@@ -39,6 +39,7 @@ def assert_clean_and_right(case, log, results):
         assert_close(actual, expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", staged.CASES)
 def test_a_staged_kernel_has_no_race_or_stray_access(watch, case):
     assert_clean_and_right(case, *watch(case, "plain"))

@@ -32,6 +32,7 @@ def instructions(code):
     return text
 
 
+@pytest.mark.slow
 @every_gpu
 # Without a matrix unit, that variant's kernels are the default's.
 @pytest.mark.parametrize("workload", [name for name in WORKLOADS if not name.endswith("-matrix")])

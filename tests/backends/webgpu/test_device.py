@@ -118,6 +118,7 @@ def test_maths_needs_no_fp64(like_metal):
     assert beyond_bounds(like_metal, np.float32, bounds) == []
 
 
+@pytest.mark.slow
 def test_a_llama_needs_no_fp64(like_metal, tmp_path):
     folder, prompt = save_llama(tmp_path), random_tokens(11)
     model = tw.llm.load(folder, device=like_metal)
@@ -126,6 +127,7 @@ def test_a_llama_needs_no_fp64(like_metal, tmp_path):
     assert model.generate(prompt, max_tokens=2, temperature=1.0, top_p=0.9, seed=0).token_ids
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("weights", ["bf16", "int4"])
 def test_narrow_tiles_of_a_wide_head_fit_in_shared_memory(lesser, tmp_path, monkeypatch, weights):
     # Lavapipe runs kernels that take too much, so their sizes are looked at.

@@ -48,6 +48,7 @@ def test_a_plain_encoder_with_a_head_gets_mean_pooling(tmp_path, model_type):
     assert_same_vectors(load_embedder(tmp_path), tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "include_prompt"),
     [("bert", True), ("distilbert", True), ("mpnet", True), ("mpnet", False)],

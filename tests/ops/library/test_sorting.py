@@ -32,6 +32,7 @@ def test_sorting_is_stable_with_nan_last(device, shape, axis, dtype):
     assert_same(order, np.argsort(x, axis, kind="stable"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [x for x in DType if x is not DType.BOOL], ids=str)
 def test_every_type_sorts_both_ways(dtype):
     x = cast(np.round(normal(300) * 3) if dtype.bits < 16 else with_ties((300,), dtype), dtype)
