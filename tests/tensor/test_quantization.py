@@ -181,6 +181,9 @@ def test_blocks_run_along_any_axis(device):
 
 @pytest.mark.parametrize("group", [128, 256])
 def test_a_format_with_long_blocks_needs_only_its_definition(group, device, request):
+    if isinstance(device, tw.runtime.GraphDevice):
+        pytest.skip("A graph names its formats, so another process must define them too.")
+
     def encode(xp, x):
         scale = xp.block_max(xp.abs(x)) * 2.0**-6
         return {"codes": xp.astype(xp.round(x / scale), tw.int8), "scale": scale}
