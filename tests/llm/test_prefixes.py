@@ -89,10 +89,10 @@ def test_a_large_cache_makes_room_for_its_idle_pages_in_one_copy(folder, monkeyp
 
 
 def test_the_longest_prefix_among_many_is_found_without_reading_them_all(model, monkeypatch):
-    generator, compared, common = random.Random(0), [], pages._common_length
+    generator, compared, common = random.Random(0), [], pages.common_length
     known = [generator.choices(range(3), k=12) for _ in range(100)]
     model.generate_batch(known, max_tokens=1)
-    monkeypatch.setattr(pages, "_common_length", lambda a, b: compared.append(a) or common(a, b))
+    monkeypatch.setattr(pages, "common_length", lambda a, b: compared.append(a) or common(a, b))
     for _ in range(30):
         prompt = generator.choices(range(3), k=12)
         assert cached(model, prompt) == max(common(each, prompt[:-1]) for each in known)

@@ -1,7 +1,6 @@
 """Holding a reply to a grammar: llguidance says which tokens may come next."""
 
 import functools
-import operator
 import re
 from collections.abc import Mapping, Set
 from itertools import takewhile
@@ -11,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tilework.errors import ArgumentError, UnsupportedError
 from tilework.llm.grammar import Grammar, call_grammar, reply_grammar
+from tilework.llm.overlap import common_length
 from tilework.llm.schema_limits import check_size
 from tilework.llm.tokenizer import Tokenizer
 from tilework.llm.tools import CallFormat, Toolbox
@@ -34,7 +34,7 @@ class Constraint:
         matcher, settled, guessed = state or (self._start.deep_copy(), 0, [])
         added = tokens[start + settled :]
         wanted = list(takewhile(lambda token: token not in self._end_tokens, added + drafted))
-        count = sum(takewhile(bool, map(operator.eq, guessed, wanted)))
+        count = common_length(guessed, wanted)
         if count < len(guessed):
             matcher.rollback(len(guessed) - count)
         count += matcher.try_consume_tokens(wanted[count:])

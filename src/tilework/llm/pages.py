@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from tilework.llm.overlap import common_length
 from tilework.llm.page_store import PageStore
 from tilework.llm.request import Request
 from tilework.llm.step import PAGE_TOKENS
@@ -162,7 +163,7 @@ class PagePool:
             wanted = request.tokens[start : min(start + PAGE_TOKENS, end)]
             pages, parents = [page for parent in parents for page in parent.nearest(wanted)], []
             for page in pages:
-                common = _common_length(page.tokens, wanted)
+                common = common_length(page.tokens, wanted)
                 if common and start + common > length:
                     best, length = page, start + common
                 if common == PAGE_TOKENS:
@@ -206,10 +207,3 @@ class PagePool:
         del self._idle[page]
         page.detach()
         self._free.append(page.index)
-
-
-def _common_length(a: list[int], b: list[int]) -> int:
-    if a == b:
-        return len(a)
-    differences = (i for i, (x, y) in enumerate(zip(a, b, strict=False)) if x != y)
-    return next(differences, min(len(a), len(b)))

@@ -1,9 +1,8 @@
 """A reply's text as its tokens arrive. A token costs the same however long the reply is."""
 
-import operator
 from collections.abc import Sequence
-from itertools import takewhile
 
+from tilework.llm.overlap import common_length
 from tilework.llm.tokenizer import Tokenizer
 
 # What the bytes of an unfinished character decode to.
@@ -49,7 +48,7 @@ class Detokenizer:
         if text.startswith(given):
             return text[len(given) :]
         # With byte fallback, a run of bytes is text only as a whole, so one can change its start.
-        return text[sum(takewhile(bool, map(operator.eq, text, given))) :]
+        return text[common_length(text, given) :]
 
 
 class StopFilter:

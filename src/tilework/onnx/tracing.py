@@ -9,6 +9,7 @@ import numpy as np
 
 from tilework.errors import ShapeError, TileworkError, UnsupportedError
 from tilework.ir import Dim, Shape, TensorType, symbol
+from tilework.ir.validation import MOST_DIMENSIONS
 from tilework.onnx.calls import call, scan_body
 from tilework.onnx.control import Enter, Pause
 from tilework.onnx.faults import blaming
@@ -22,8 +23,6 @@ from tilework.tensor.lazy import stream
 
 # Fusion stores few tensors, so only this keeps the others' indices from overflowing.
 _MOST_ELEMENTS = 1 << 40
-# As in NumPy.
-_MOST_AXES = 64
 
 
 def trace_stage(
@@ -137,9 +136,9 @@ class _Tracer:
 
     def _check_shape(self, shape: Shape) -> None:
         sizes = list(map(self._values.sizes.example, shape))
-        if len(sizes) > _MOST_AXES or math.prod(filter(None, sizes)) > _MOST_ELEMENTS:
+        if len(sizes) > MOST_DIMENSIONS or math.prod(filter(None, sizes)) > _MOST_ELEMENTS:
             raise ShapeError(
-                f"A tensor of shape {sizes} has more than {_MOST_AXES} axes or "
+                f"A tensor of shape {sizes} has more than {MOST_DIMENSIONS} axes or "
                 f"{_MOST_ELEMENTS:,} elements. Check the model and its inputs."
             )
 

@@ -1,12 +1,10 @@
 """From records to tokens, each marked with whether the model is to learn to write it."""
 
-import operator
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import partial
-from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +13,7 @@ from numpy.typing import NDArray
 from tilework.errors import ArgumentError, FormatError, NotFoundError, TileworkError
 from tilework.formats.checkpoint import TOKENIZER, Checkpoint
 from tilework.llm.chat import Message, as_text, read_chat_template
+from tilework.llm.overlap import common_length
 from tilework.llm.tokenizer import Tokenizer, check_unicode
 from tilework.train.data import Data, Record, numbered_lines, parse_record
 
@@ -184,7 +183,7 @@ class Encoder:
             whole = prompt + reply + closed.partition(_PLACEHOLDER)[2]
         given, tokens = map(self._tokenizer.encode_chat, (prompt, whole))
         # The prompt's last characters may join the reply's first in one token.
-        first = sum(takewhile(bool, map(operator.eq, given, tokens)))
+        first = common_length(given, tokens)
         example = Example.of(tokens[: first + self._reply_length(tokens[first:])], first)
         if not example.targets:
             raise FormatError(

@@ -1,6 +1,5 @@
 """RNN, GRU and LSTM. The inputs of all steps are projected at once, ahead of the loop."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -104,7 +103,7 @@ def _run(
     length = projected.shape[0]
     stride = _STRIDE
     if isinstance(length, int) and length > 0:
-        stride = math.ceil(length / math.ceil(length / _STRIDE))
+        stride = ceil_div(length, ceil_div(length, _STRIDE))
     turns = ceil_div(length, stride)
 
     def ordered(x: Tensor) -> Tensor:
