@@ -4,6 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilework as tw
 from tilework import dtypes
+from tilework.tensor.lazy import stream
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((2, 7, 19), dtype=np.float32)
@@ -140,3 +141,30 @@ def test_quantizing_matches_the_reference(format):
     weights[3, 40] = np.nan
     with pytest.raises(tw.ArgumentError, match="NaN"):
         tw.quantize(tw.asarray(weights), format)
+
+
+def test_a_call_of_several_operations_waits_as_one_step(graphs):
+    matrix = np.arange(12, dtype=np.float32).reshape(3, 4)
+    x = tw.asarray(matrix)
+    for _ in range(2):
+        y = tw.pad(x @ tw.std(x, axis=0, correction=1), 1, constant_values=7)
+        assert len(stream.gather([y.value], y.device).steps) == 3
+        expected = np.pad(matrix @ matrix.std(axis=0, ddof=1), 1, constant_values=7)
+        np.testing.assert_allclose(y.numpy(), expected, rtol=1e-6)
+    assert len(graphs) == 1
+
+
+def test_options_that_are_equal_but_not_alike_are_told_apart():
+    flags, x = tw.asarray([True, False]), tw.ones(1)
+    assert [tw.diff(flags, prepend=each).dtype for each in (True, 1)] == [tw.bool, tw.int64]
+    fills = [tw.pad(x, 1, constant_values=each).numpy()[0] for each in (0, -0.0)]
+    assert np.signbit(fills).tolist() == [False, True]
+    assert tw.sum(x, axis=0).item() == 1
+    with pytest.raises(tw.DTypeError, match="axis"):
+        tw.sum(x, axis=0.0)
+
+
+def test_a_waiting_call_can_be_captured_and_differentiated():
+    spread = tw.std(tw.asarray([1.0, 5.0]))
+    assert tw.jit(lambda x: x * spread)(tw.ones(2)).tolist() == [2, 2]
+    assert tw.grad(lambda x: tw.std(x))(tw.asarray([1.0, 5.0])).tolist() == [-0.5, 0.5]

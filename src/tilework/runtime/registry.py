@@ -90,6 +90,8 @@ class DeviceRegistry:
     def get_device(self, id: DeviceId | str) -> Device:
         """The one instance of this device, which is built when it is first asked for."""
         id = _as_id(id)
+        if (slot := self._slots.get(id)) and slot.device is not None:
+            return slot.device
         if not self.has_device(id):
             self._raise_unknown(id)
         slot = self._slots[id]

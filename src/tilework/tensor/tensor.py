@@ -27,7 +27,7 @@ from tilework.ir import (
 from tilework.runtime import Buffer, Device, DeviceId, get_device
 from tilework.tensor import temporaries, trees
 from tilework.tensor.lazy import stream
-from tilework.tensor.lazy.forms import Recipe, find_recipe, index_key, recipes, remember
+from tilework.tensor.lazy.recipes import Recipe, find_recipe, index_key, recipes, remember
 from tilework.tensor.lazy.stream import Value
 from tilework.tensor.methods import Methods, sibling
 from tilework.tensor.printing import format_values
@@ -182,7 +182,9 @@ class Tensor(Methods):
             return selected
         value, key = self._value or self.value, (self._type, plain)
         if (recipe := recipes.get(key)) is not None:
-            return Tensor(stream.follow(recipe, [value], (), None)[0])
+            for form, _ in recipe.parts:
+                (value,) = stream.record(form, (value,), (), None)
+            return Tensor(value)
         selected = Traced.__getitem__(self, index)
         if (recipe := _chain(value, selected.value)) is not None:
             remember(key, recipe)
@@ -322,7 +324,7 @@ def _record(
     home = None if inputs or stream.tracing.get() else get_device(device)
     if recipe.form is not None:
         return stream.record(recipe.form, tuple(inputs), scalars, home)
-    return stream.follow(recipe, inputs, scalars, home)
+    return stream.follow(recipe.parts, inputs, scalars, home)
 
 
 def _chain(first: Value, last: Value) -> Recipe | None:
@@ -333,7 +335,7 @@ def _chain(first: Value, last: Value) -> Recipe | None:
             return None
         forms.append(step.form)
         last = step.inputs[0]
-    return Recipe(tuple([(form, (place,)) for place, form in enumerate(forms[::-1])]), (), None)
+    return Recipe(tuple([(form, (place,)) for place, form in enumerate(forms[::-1])]))
 
 
 def _keeps_floats(attributes: dict[str, Any]) -> bool:

@@ -92,7 +92,7 @@ class Shared:
             for step in recording.steps:
                 inputs = [origins[x.id] for x in step.inputs]
                 for index in range(len(step.form.results)):
-                    key = step.form.operation, step.scalars, index, *inputs
+                    key = step.form.parts or step.form.operation, step.scalars, index, *inputs
                     origins.setdefault(step.id + index, self._steps.setdefault(key, _Origin(key)))
         return [origins[x.id] for x in values]
 

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Collection, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Self
-from weakref import WeakValueDictionary, getweakrefcount, ref
+from weakref import WeakValueDictionary, getweakrefcount
 
 from tilework.errors import DeviceError
 from tilework.runtime import Buffer, Device
@@ -106,8 +106,6 @@ def lift(outputs: Sequence[Value], variables: Collection[Value]) -> None:
     for device in {x.device for x in captured} - {None}:
         for value in sorted(stream.gather(captured, device).computed, key=by_id):
             if value.step and any(x.device is None or x in variables for x in value.step.inputs):
-                if value.pending is not None:
-                    value.pending.discard(ref(value))
                 value.device = value.pending = None
 
 

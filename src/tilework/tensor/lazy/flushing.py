@@ -74,8 +74,9 @@ def _compute(wanted: list[Value], device: Device) -> list[Value]:
     with _lock:
         recording = gather(wanted, device)
         # It would be an input that no step reads. The caller asks again for the others.
-        if any(x.step is None for x in wanted):
-            return []
+        for x in wanted:
+            if x.step is None:
+                return []
         # Keep what the user still holds too, or a loop that prints its loss would redo every step.
         asked = set(wanted)
         outputs = [x for x in recording.computed if x in asked or (x.handles and _is_dear(x))]
@@ -117,7 +118,7 @@ def _apart_from_risk(recording: Recording, updated: Sequence[Value]) -> list[Val
 
 
 def _run(plan: Plan, recording: Recording, outputs: Sequence[Value]) -> None:
-    inputs = [buffer_of(value) for value in recording.leaves]
+    inputs = [value.buffer or buffer_of(value) for value in recording.leaves]
     scalars = tuple([scalar for step in recording.steps for scalar in step.scalars])
     for value, buffer in zip(outputs, plan.run(inputs, scalars), strict=True):
         value.fill(buffer)

@@ -2,9 +2,9 @@
 
 import math
 import operator
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, TypeAlias
 
 from msgspec.structs import replace
 
@@ -14,17 +14,16 @@ from tilework.ir import (
     Attributes,
     Custom,
     GraphBuilder,
-    Number,
+    Node,
     OperationIr,
     Scalar,
     TensorIr,
-    TensorType,
     outline_of,
     plain_dtype,
     sizes_of,
 )
 
-_MOST_REMEMBERED = 4096
+MOST_REMEMBERED = 4096
 _VIEWS = frozenset(
     {"reshape", "slice", "permute_dims", "swap_dims", "flip", "broadcast_to", "unfold"}
 )
@@ -34,15 +33,27 @@ _WRITES = frozenset({"slice_assign", "put", "put_along_axis"})
 class Form:
     """An operation, apart from which tensors and numbers it is given. Compared by identity."""
 
+    parts: "Parts" = ()
+
     def __init__(self, operation: OperationIr) -> None:
         self.operation, self.name = operation, operation.name
         self.results = tuple(x.type for x in operation.results)
-        self.takes_scalars = len(operation.inputs()) < len(operation.operands)
+        self.scalar_count = len(operation.operands) - len(operation.inputs())
         self._row = None if isinstance(operation, Custom) else OPERATIONS[operation.name]
         self.is_elementwise = self._row is not None and self._row.elementwise
         self.is_view = self._row is not None and self.name in _VIEWS
         self.is_write = self._row is not None and self.name in _WRITES
         self.mark = hash(self.name) & 0xFFFF
+
+    def build(
+        self, builder: GraphBuilder, inputs: Sequence[Node], scalars: Iterator[Scalar]
+    ) -> Sequence[Node]:
+        """Add it to a graph, and give its results. It takes as many `scalars` as it needs."""
+        operation, tensors = self.operation, iter(inputs)
+        operands = [
+            next(scalars) if isinstance(x, Scalar) else next(tensors) for x in operation.operands
+        ]
+        return builder.copy(operation, operands)
 
     @cached_property
     def outline(self) -> Hashable:
@@ -135,7 +146,7 @@ class _Moved(Form):
         self._like, self._starts = like, starts
         self.name, self.results, self.mark = like.name, like.results, like.mark
         self.is_view, self.is_write = like.is_view, like.is_write
-        self.takes_scalars = self.is_elementwise = self.checks_indices = False
+        self.scalar_count, self.is_elementwise, self.checks_indices = 0, False, False
         self.outline = like.outline
         # The starts are the last sites.
         self.sizes = [*like.sizes[: len(like.sizes) - len(starts)], *starts]
@@ -148,6 +159,38 @@ class _Moved(Form):
         return replace(self._like.operation, attributes=attributes)
 
 
+# Each with the places of its inputs, among the call's tensors and then the results so far.
+Parts: TypeAlias = tuple[tuple[Form, tuple[int, ...]], ...]
+
+
+class Compound(Form):
+    """Operations that a stream holds as one step, whose results are those of the last.
+
+    Recording and running both cost by the step. Traces and tapes get the parts instead.
+    """
+
+    def __init__(self, parts: Parts) -> None:
+        forms = [form for form, _ in parts]
+        self.parts, self.results, self.is_write = parts, forms[-1].results, forms[-1].is_write
+        self.name = " ".join(form.name for form in forms)
+        self.mark = hash(self.name) & 0xFFFF
+        self.scalar_count = sum(form.scalar_count for form in forms)
+        self.is_elementwise = all(form.is_elementwise for form in forms)
+        self.checks_indices = any(form.checks_indices for form in forms)
+        self.outline = tuple((form.outline, places) for form, places in parts)
+        self.sizes = [size for form in forms for size in form.sizes]
+        self.is_view = self.is_join = False
+        self.offset = self._rooms = None
+
+    def build(
+        self, builder: GraphBuilder, inputs: Sequence[Node], scalars: Iterator[Scalar]
+    ) -> Sequence[Node]:
+        nodes = [*inputs]
+        for form, places in self.parts:
+            nodes += form.build(builder, [nodes[place] for place in places], scalars)
+        return nodes[-len(self.results) :]
+
+
 def form_of(op: OperationIr) -> Form:
     operands = [
         Scalar(type(x.value)()) if isinstance(x, Scalar) else TensorIr(0, x.shape, x.dtype)
@@ -157,71 +200,4 @@ def form_of(op: OperationIr) -> Form:
     return _intern(op.replace(operands, results))
 
 
-_intern = lru_cache(_MOST_REMEMBERED)(Form)
-
-
-class Recipe(NamedTuple):
-    """The operations that one call comes to. The results of the last are the call's."""
-
-    # Each with the places of its inputs, among the call's tensors and then the results so far.
-    steps: tuple[tuple[Form, tuple[int, ...]], ...]
-    # The Python type that each of the call's numbers is converted to.
-    kinds: tuple[type[Number], ...]
-    # The only step, if that takes the call's tensors as they are.
-    form: Form | None
-
-
-# By all that a call's recipe depends on.
-recipes: dict[Hashable, Recipe] = {}
-
-
-def remember(key: Hashable, recipe: Recipe) -> Recipe:
-    if len(recipes) >= _MOST_REMEMBERED:
-        recipes.clear()
-    recipes[key] = recipe
-    return recipe
-
-
-def find_recipe(
-    name: str, operands: Sequence[TensorType | Number], attributes: Mapping[str, Any]
-) -> Recipe:
-    """Raises whatever the call should."""
-    if name not in ("slice", "slice_assign") or "starts" not in attributes:
-        return _rehearse(name, operands, attributes)
-    # A loop over an index makes slices that differ only in where they start.
-    key = (*operands, name, *{**attributes, "starts": None}.items())
-    if (like := recipes.get(key)) and like.form and (form := like.form.moved(attributes["starts"])):
-        return Recipe(((form, like.steps[0][1]),), (), form)
-    return remember(key, _rehearse(name, operands, attributes))
-
-
-def _rehearse(
-    name: str, operands: Sequence[TensorType | Number], attributes: Mapping[str, Any]
-) -> Recipe:
-    builder = GraphBuilder()
-    given = [builder.input(*x) if isinstance(x, TensorType) else x for x in operands]
-    count = len(builder.operations)
-    builder.apply_many(name, *given, **attributes)
-    # A builder numbers its tensors in order, so their ids are their places.
-    operations = builder.operations[count:]
-    steps = tuple((form_of(op), tuple(x.id for x in op.inputs())) for op in operations)
-    kinds = tuple(type(x.value) for op in operations for x in op.operands if isinstance(x, Scalar))
-    is_direct = len(steps) == 1 and steps[0][1] == tuple(range(count))
-    return Recipe(steps, kinds, steps[0][0] if is_direct else None)
-
-
-def index_key(index: Any) -> Hashable | None:
-    """A hashable stand-in for an index of plain integers and slices, and None for any other."""
-    key: list[Hashable] = []
-    for item in index if type(index) is tuple else (index,):
-        if type(item) is slice:
-            bounds = item.start, item.stop, item.step
-            for bound in bounds:
-                if bound is not None and type(bound) is not int:
-                    return None
-            key.append(bounds)
-        elif type(item) is int or item is None or item is Ellipsis:
-            key.append(item)
-        else:
-            return None
-    return tuple(key)
+_intern = lru_cache(MOST_REMEMBERED)(Form)

@@ -11,14 +11,13 @@ from tilework.errors import OutOfMemoryError, TileworkError
 from tilework.ir import OperationIr, Scalar, TensorType
 from tilework.runtime import Buffer, Device
 from tilework.tensor.lazy.flushing import buffer_of, flush, read
-from tilework.tensor.lazy.forms import Form, Recipe, form_of
+from tilework.tensor.lazy.forms import Form, Parts, form_of
 from tilework.tensor.lazy.tape import Entry, Tape, taping
 from tilework.tensor.lazy.values import (
     Pending,
     Recording,
     Step,
     Value,
-    by_id,
     common_device,
     gather,
 )
@@ -48,42 +47,40 @@ _ids = itertools.count(step=1 << 16)
 
 
 class _Stream:
-    __slots__ = ("cuts", "forget", "pending", "trail", "write")
+    __slots__ = ("cuts", "pending", "trail", "write")
 
     def __init__(self) -> None:
         self.pending = Pending()
-        self.forget = self.pending.discard
         # A hash of the last few dozen operations' names, and its value at earlier drains.
         self.trail = 0
         self.cuts: set[int] = set()
         self.write: weakref.ref[Value] | None = None
 
-    def values(self) -> list[Value]:
-        alive = (reference() for reference in list(self.pending))
-        return sorted((x for x in alive if x is not None and x.step is not None), key=by_id)
-
     def is_due(self, form: Form) -> bool:
         # Each write is a kernel of its own, so several in one Program only add to its variety.
-        if form.is_write and self.write in self.pending:
+        if form.is_write and self.write and (last := self.write()) and last.pending is self.pending:
             return True
-        if len(self.pending) >= LEAST_PENDING and self.trail in self.cuts:
+        if self.trail in self.cuts and self._holds(LEAST_PENDING):
             return True
-        if len(self.pending) >= MOST_PENDING:
+        if self._holds(MOST_PENDING):
             if len(self.cuts) >= _MOST_CUTS:
                 self.cuts.clear()
             self.cuts.add(self.trail)
             return True
         if self.pending.allocated < MOST_PINNED_BYTES:
             return False
-        inputs = {x for value in self.values() if (step := value.step) for x in step.inputs}
+        inputs = {x for value in self.pending.prune() if (step := value.step) for x in step.inputs}
         pinned = [x.buffer.nbytes for x in inputs if x.buffer is not None and not x.handles]
         self.pending.allocated = sum(pinned) if sum(pinned) < MOST_PINNED_BYTES else 0
         return len(pinned) >= _FEWEST_PINNED and sum(pinned) >= MOST_PINNED_BYTES
 
     def drain(self) -> None:
-        _settle([x for x in self.values() if x.handles])
+        _settle([x for x in self.pending.prune() if x.handles])
         self.pending.clear()
-        self.pending.allocated = 0
+        self.pending.allocated, self.write = 0, None
+
+    def _holds(self, count: int) -> bool:
+        return len(self.pending) >= count and len(self.pending.prune()) >= count
 
 
 class _Local(threading.local):
@@ -134,11 +131,16 @@ def record(
             _settle([x])
         if x.tape is not None:
             tape = x.tape
+    if form.parts and (device is None or tape is not None or is_building()):
+        return follow(form.parts, inputs, scalars, device)
     if device is None:
         return _results(Step(next(_ids), form, inputs, scalars), None, None, tape)
 
+    # Most steps are let through without a call.
     if (
-        len(pending) >= LEAST_PENDING or form.is_write or pending.allocated >= MOST_PINNED_BYTES
+        len(pending) >= (LEAST_PENDING if stream.trail in stream.cuts else MOST_PENDING)
+        or form.is_write
+        or pending.allocated >= MOST_PINNED_BYTES
     ) and (not is_building() and stream.is_due(form)):
         stream.drain()
     if len(inputs) > _WIDEST_CONCAT and form.is_join and not (tape or is_building()):
@@ -146,20 +148,20 @@ def record(
     stream.trail = (stream.trail * 2 + form.mark) & _TRAIL_MASK
     results = _results(Step(next(_ids), form, inputs, scalars), device, pending, tape)
     for value in results:
-        pending.add(reference := weakref.ref(value, stream.forget))
-        if form.is_write:
-            stream.write = reference
+        pending.append(weakref.ref(value))
+    if form.is_write:
+        stream.write = pending[-1]
     return results
 
 
 def follow(
-    recipe: Recipe, inputs: list[Value], scalars: tuple[Scalar, ...], device: Device | None
+    parts: Parts, inputs: Sequence[Value], scalars: tuple[Scalar, ...], device: Device | None
 ) -> list[Value]:
-    """The results of a recipe's last step, or `inputs` if it has none."""
-    values, results = [*inputs], inputs
-    for form, places in recipe.steps:
-        operands = tuple([values[place] for place in places])
-        results = record(form, operands, scalars if form.takes_scalars else (), device)
+    """Record the parts one by one. Gives the results of the last, or `inputs` if there is none."""
+    values, results = [*inputs], [*inputs]
+    for form, places in parts:
+        own, scalars = scalars[: form.scalar_count], scalars[form.scalar_count :]
+        results = record(form, tuple(map(values.__getitem__, places)), own, device)
         values += results
     return results
 

@@ -21,14 +21,20 @@ if TYPE_CHECKING:
     from tilework.tensor.lazy.tape import Tape
 
 
-class Pending(set["weakref.ref[Value]"]):
-    """The values that one thread has recorded, that are still alive and not yet computed."""
+class Pending(list["weakref.ref[Value]"]):
+    """The values that one thread has recorded, in order. Some may have died or been computed."""
 
     __slots__ = ("allocated",)
 
     def __init__(self) -> None:
         # The bytes of the buffers that the thread's values have been given since it last looked.
         self.allocated = 0
+
+    def prune(self) -> "list[Value]":
+        """Forget those, and give the others."""
+        values = [x for reference in self if (x := reference()) and x.pending is self]
+        self[:] = map(weakref.ref, values)
+        return values
 
 
 class Step(msgspec.Struct, eq=False):
@@ -85,17 +91,12 @@ class Value(msgspec.Struct, eq=False, weakref=True):
             self.base, self.owns_buffer, self.buffer = base, base is None, buffer
         if (pending := self.pending) is not None:
             pending.allocated += buffer.nbytes
-        self._settle()
+        self.step = self.pending = None
 
     def fail(self, error: TileworkError) -> None:
         # A fresh one, since a traceback would keep the operands alive.
         self.failure = type(error)(*error.args)
-        self._settle()
-
-    def _settle(self) -> None:
-        pending, self.step, self.pending = self.pending, None, None
-        if pending is not None:
-            pending.discard(weakref.ref(self))
+        self.step = self.pending = None
 
 
 def common_device(values: Iterable[Value]) -> Device | None:
@@ -120,14 +121,15 @@ class Recording(NamedTuple):
 
     def wiring(self, outputs: Sequence[Value]) -> tuple[int, ...]:
         """Where each input and output comes from. With the forms, this determines the graph."""
-        places = {x.id: ~place for place, x in enumerate(self.leaves)}
-        wiring, count = [], 0
+        places: dict[int, int] = {}
         for step in self.steps:
-            for x in step.inputs:
-                wiring.append(places[x.id])
-            for index in range(len(step.form.results)):
-                places.setdefault(step.id + index, count)
-                count += 1
+            places[step.id] = len(places)
+            if step.results:
+                for id in range(step.id + 1, step.id + len(step.results)):
+                    places[id] = len(places)
+        for place, x in enumerate(self.leaves):
+            places[x.id] = ~place
+        wiring = [places[x.id] for step in self.steps for x in step.inputs]
         for x in outputs:
             wiring.append(places[x.id])
         return tuple(wiring)
@@ -141,12 +143,8 @@ class Recording(NamedTuple):
         builder = GraphBuilder()
         nodes = {x.id: builder.input(*x.type) for x in inputs}
         for step in self.steps:
-            operation, tensors, scalars = step.form.operation, iter(step.inputs), iter(step.scalars)
-            operands = [
-                next(scalars) if isinstance(x, Scalar) else nodes[next(tensors).id]
-                for x in operation.operands
-            ]
-            for id, node in enumerate(builder.copy(operation, operands), step.id):
+            operands, scalars = [nodes[x.id] for x in step.inputs], iter(step.scalars)
+            for id, node in enumerate(step.form.build(builder, operands, scalars), step.id):
                 nodes.setdefault(id, node)
         return builder.build([nodes[x.id] for x in outputs], donations)
 

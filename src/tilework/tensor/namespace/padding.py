@@ -12,6 +12,7 @@ from tilework.tensor.namespace.creation import arange, as_operand, beside
 from tilework.tensor.namespace.elementwise import clip, minimum
 from tilework.tensor.namespace.indexing import take
 from tilework.tensor.namespace.manipulation import concat
+from tilework.tensor.namespace.rehearsing import rehearsed
 from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
 __all__ = ["pad"]
@@ -34,6 +35,7 @@ _SOURCES: dict[str, Callable[[Tensor, Any], Tensor]] = {
 }
 
 
+@rehearsed
 def pad(x: Tensor, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Tensor:
     """`x` with elements added at both ends of each axis.
 

@@ -14,6 +14,7 @@ from tilework.tensor.namespace.data_types import result_type
 from tilework.tensor.namespace.elementwise import sqrt, square, where
 from tilework.tensor.namespace.manipulation import along, broadcast_to, concat, reshape
 from tilework.tensor.namespace.padding import pad
+from tilework.tensor.namespace.rehearsing import rehearsed
 from tilework.tensor.tensor import Tensor, apply, apply_many
 
 __all__ = [
@@ -28,6 +29,7 @@ class ValuesAndIndices(NamedTuple):
     indices: Tensor
 
 
+@rehearsed
 def sum(
     x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False
 ) -> Tensor:
@@ -36,6 +38,7 @@ def sum(
     return _reduce("any" if x.dtype is DType.BOOL else "sum", x, axis, keepdims)
 
 
+@rehearsed
 def prod(
     x: Tensor, /, *, axis: Axes = None, dtype: DType | None = None, keepdims: bool = False
 ) -> Tensor:
@@ -44,11 +47,13 @@ def prod(
     return _reduce("all" if x.dtype is DType.BOOL else "prod", x, axis, keepdims)
 
 
+@rehearsed
 def mean(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The arithmetic mean, along `axis` or overall. That of integers is FP32."""
     return _reduce("mean", x, axis, keepdims)
 
 
+@rehearsed
 def var(
     x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
@@ -56,6 +61,7 @@ def var(
     return _variance(x, axis, correction, keepdims).astype(result_type(x, 0.0))
 
 
+@rehearsed
 def std(
     x: Tensor, /, *, axis: Axes = None, correction: float = 0.0, keepdims: bool = False
 ) -> Tensor:
@@ -66,11 +72,13 @@ def std(
     return root.astype(result_type(x, 0.0))
 
 
+@rehearsed
 def max(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The largest element, along `axis` or overall. NaN wins."""
     return _reduce("max", as_numbers(x), axis, keepdims).astype(dtype_of(x))
 
 
+@rehearsed
 def min(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """The smallest element, along `axis` or overall. NaN wins."""
     return _reduce("min", as_numbers(x), axis, keepdims).astype(dtype_of(x))
@@ -81,26 +89,31 @@ def max_abs(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tenso
     return _reduce("max_abs", as_numbers(x), axis, keepdims).astype(dtype_of(x))
 
 
+@rehearsed
 def all(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether no element is zero, along `axis` or overall."""
     return _reduce("all", x, axis, keepdims)
 
 
+@rehearsed
 def any(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """Whether some element is not zero, along `axis` or overall."""
     return _reduce("any", x, axis, keepdims)
 
 
+@rehearsed
 def count_nonzero(x: Tensor, /, *, axis: Axes = None, keepdims: bool = False) -> Tensor:
     """How many elements are not zero, along `axis` or overall."""
     return sum(_widen(x, DType.BOOL), axis=axis, keepdims=keepdims)
 
 
+@rehearsed
 def argmax(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The index of the first largest element, along `axis` or in the flattened tensor."""
     return _search("argmax", x, axis, keepdims)[0]
 
 
+@rehearsed
 def argmin(x: Tensor, /, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """The index of the first smallest element, along `axis` or in the flattened tensor."""
     return _search("argmin", x, axis, keepdims)[0]
@@ -122,6 +135,7 @@ def min_with_indices(
     return ValuesAndIndices(values.astype(dtype_of(x)), indices)
 
 
+@rehearsed
 def cumulative_sum(
     x: Tensor,
     /,
@@ -136,6 +150,7 @@ def cumulative_sum(
     return _scan(name, x, axis, 0 if include_initial else None)
 
 
+@rehearsed
 def cumulative_prod(
     x: Tensor,
     /,
@@ -160,6 +175,7 @@ def cumulative_min(x: Tensor, /, *, axis: int | None = None) -> Tensor:
     return _scan("cumulative_min", x, axis)
 
 
+@rehearsed
 def diff(
     x: Tensor,
     /,

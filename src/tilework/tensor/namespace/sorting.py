@@ -22,6 +22,7 @@ from tilework.tensor.namespace.reductions import (
     max,
     min,
 )
+from tilework.tensor.namespace.rehearsing import rehearsed
 from tilework.tensor.tensor import Tensor, apply, apply_many, evaluate
 
 __all__ = [
@@ -52,12 +53,14 @@ class UniqueInverse(NamedTuple):
     inverse_indices: Tensor
 
 
+@rehearsed
 def sort(x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
     """The elements in order along `axis`. It is always stable, with NaN after every number."""
     ordered = apply("sort", as_numbers(x), axis=resolve_axis(x, axis), descending=bool(descending))
     return ordered.astype(dtype_of(x))
 
 
+@rehearsed
 def argsort(
     x: Tensor, /, *, axis: int = -1, descending: bool = False, stable: bool = True
 ) -> Tensor:
