@@ -2,21 +2,18 @@
 
 import math
 
-from tilework.dtypes import storage_bytes
 from tilework.errors import CompileError
-from tilework.ir import Dim, ceil_div, is_nonnegative
+from tilework.ir import Dim, ceil_div
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr, Variable
 from tilework.lower.frame import Frame, Point, Span
 from tilework.lower.group import GroupFrame
 from tilework.lower.loops import Function, Memory
+from tilework.lower.memory import is_uncached
 from tilework.lower.placement import Holder
 from tilework.lower.threads import Threads
 from tilework.lower.vector import VectorFrame
 from tilework.tile import ImplementationType, TileTargetRegistry, Tiling, ir
-
-# About what the last cache of a core holds.
-_STREAMED_BYTES = 32 << 20
 
 
 def lower(
@@ -74,8 +71,7 @@ def _is_streamed(kernel: ir.Kernel, buffer: ir.Parameter) -> bool:
     if any(isinstance(x, ir.Load) and x.view.buffer is buffer for x in statements):
         return False
     views = [write.view for x in statements if isinstance(x, ir.Store) for write in x.writes]
-    nbytes = storage_bytes(views[0].dtype, views[0].shape) if len(views) == 1 else 0
-    return is_nonnegative(nbytes - _STREAMED_BYTES)
+    return len(views) == 1 and is_uncached(views[0])
 
 
 def _enter_grid(frame: Frame, grid: ir.Axes, task: Expr) -> Expr:

@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
-from tilework.dtypes import DType
+from tilework.dtypes import DType, storage_bytes
 from tilework.errors import CompileError
+from tilework.ir import is_nonnegative
 from tilework.lower.expressions import (
     Expr,
     Ramp,
@@ -17,9 +18,16 @@ from tilework.lower.expressions import (
     where,
 )
 from tilework.lower.loops import Builder, Memory
+from tilework.tile import ir
 
 # In vectors.
 _WIDEST_WINDOW = 4
+# About what the last cache of a core holds.
+_CACHED_BYTES = 32 << 20
+
+
+def is_uncached(view: ir.View) -> bool:
+    return is_nonnegative(storage_bytes(view.dtype, view.shape) - _CACHED_BYTES)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tilework.lower.expressions import Expr
 from tilework.lower.frame import NOWHERE, Frame, Offsets, Point, reduce_lanes
 from tilework.lower.instructions import DotPlan, plan_dot
 from tilework.lower.loops import Memory
-from tilework.lower.memory import Address, load, store
+from tilework.lower.memory import Address, is_uncached, load, store
 from tilework.lower.placement import Holder, Placement, kept_dtype
 from tilework.lower.transpose import across_lines
 from tilework.lower.vector_dot import RegisterBlocking
@@ -28,6 +28,8 @@ _ROW_ALIGNMENT = 64
 # A larger tile would not fit in a core's caches, where recomputing it is cheaper than keeping it.
 _LARGEST_KEPT = 1 << 18
 _CACHE_LINE = 64
+# In bytes, how far ahead of a lone run of memory its prefetches are.
+_STREAM_AHEAD = 16 << 10
 _UNROLLED = 4
 _MANY_ROOTS = 9
 _LONG, _SHORT_FORMULA = 512, 48
@@ -192,10 +194,10 @@ class VectorFrame(Frame):
             storage = self.target.storage(Space.REGISTER)
             lines = code.allocate(x.dtype, round_up(rows, _LANES) * _LANES, storage)
         pitch = x.dtype.alignment * _LANES
-        is_side_by_side = (
-            is_across_lanes and nest.is_streaming and nest.lanes == _LANES and not self.plans
-        )
-        for outers in self._rows(nest, reduction, is_side_by_side and rows >= STREAMS):
+        is_long = is_across_lanes and nest.is_streaming and not self.plans
+        if in_fours := is_long and nest.lanes == _LANES and rows >= STREAMS:
+            nest.lone_stream = None
+        for outers in self._rows(nest, reduction, in_fours):
             totals = [code.register(identity, nest.lanes) for _ in outers]
             for step in nest.steps(reduction.axis):
                 for outer, total in zip(outers, totals, strict=True):
@@ -282,6 +284,9 @@ class _Nest:
             if x in frame.loaded and len(x.axes) > 1 and not x.axes[0].whole
         }
         frame.loaded.update(self.loads)
+        # A processor follows several runs of memory at its full rate, but not one alone.
+        vast = [x for x in self.loads if is_uncached(x.view)]
+        self.lone_stream = vast[0] if self.is_streaming and len(vast) == 1 else None
 
     def _choose_vector(
         self, axes: ir.Axes, written: Sequence[ir.Axis | None]
@@ -344,16 +349,22 @@ class _Nest:
 
     def _prefetch(self, point: Point) -> None:
         frame = self._frame
-        for x, axis in self.ahead.items():
-            if x in point.values and axis in x.axes and point.mask is None and _is_direct(x):
+        for x in self.loads:
+            if x not in point.values or point.mask is not None or not _is_direct(x):
+                continue
+            if (axis := self.ahead.get(x)) and axis in x.axes:
                 offset = point.offsets[axis] + frame.tiling.sizes[axis]
-                later = Point({**point.offsets, axis: offset})
-                address = frame.address(x.view, (frame.element(i, later) for i in x.operands))
-                if address.first is not None:
-                    for line in range(0, x.dtype.nbytes(self.lanes), _CACHE_LINE):
-                        frame.code.effect(
-                            "prefetch", address.memory, x.dtype.nbytes(address.first) + line
-                        )
+                self._fetch(x, Point({**point.offsets, axis: offset}), 0)
+            elif x is self.lone_stream:
+                self._fetch(x, point, _STREAM_AHEAD)
+
+    def _fetch(self, x: ir.Load, point: Point, beyond: int) -> None:
+        frame = self._frame
+        address = frame.address(x.view, (frame.element(i, point) for i in x.operands))
+        if address.first is not None:
+            start = x.dtype.nbytes(address.first) + beyond
+            for line in range(0, x.dtype.nbytes(self.lanes), _CACHE_LINE):
+                frame.code.effect("prefetch", address.memory, start + line)
 
     def steps(self, axis: ir.Axis) -> Iterator[tuple[Expr, Expr | None]]:
         """The offsets of each turn of a loop over `axis`, and their mask."""

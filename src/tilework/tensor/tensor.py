@@ -322,9 +322,7 @@ def _record(
 
     scalars = tuple(map(Scalar, map(operator.call, recipe.kinds, numbers))) if numbers else ()
     home = None if inputs or stream.tracing.get() else get_device(device)
-    if recipe.form is not None:
-        return stream.record(recipe.form, tuple(inputs), scalars, home)
-    return stream.follow(recipe.parts, inputs, scalars, home)
+    return recipe.record(tuple(inputs), scalars, home)
 
 
 def _chain(first: Value, last: Value) -> Recipe | None:

@@ -4,7 +4,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilework.ir import GraphBuilder, Number, Scalar, TensorType
+from tilework.runtime import Device
+from tilework.tensor.lazy import stream
 from tilework.tensor.lazy.forms import MOST_REMEMBERED, Compound, Form, Parts, form_of
+from tilework.tensor.lazy.values import Value
 
 
 class Recipe(NamedTuple):
@@ -17,6 +20,13 @@ class Recipe(NamedTuple):
     kinds: tuple[type[Number], ...] = ()
     # The numbers of a call that always has the same ones.
     scalars: tuple[Scalar, ...] = ()
+
+    def record(
+        self, inputs: tuple[Value, ...], scalars: tuple[Scalar, ...], device: Device | None
+    ) -> list[Value]:
+        if self.form is None:
+            return stream.follow(self.parts, inputs, scalars, device)
+        return stream.record(self.form, inputs, scalars, device)
 
 
 # By all that a call's recipe depends on.

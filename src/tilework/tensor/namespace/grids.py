@@ -7,6 +7,7 @@ from tilework.tensor.namespace.arguments import integer
 from tilework.tensor.namespace.creation import arange, finite_number, float_for
 from tilework.tensor.namespace.elementwise import floor, where
 from tilework.tensor.namespace.manipulation import broadcast_arrays
+from tilework.tensor.namespace.rehearsing import rehearsed
 from tilework.tensor.tensor import DeviceLike, Tensor, expect_tensor
 
 __all__ = ["eye", "linspace", "meshgrid", "tril", "triu"]
@@ -67,11 +68,13 @@ def eye(
     return (_diagonals(rows, columns, device) == _diagonal(k)).astype(dtype or DType.FP32)
 
 
+@rehearsed
 def tril(x: Tensor, /, *, k: int = 0) -> Tensor:
     """Each matrix, with zeros above diagonal `k`."""
     return where(_diagonals_of(x) <= _diagonal(k), x, False)
 
 
+@rehearsed
 def triu(x: Tensor, /, *, k: int = 0) -> Tensor:
     """Each matrix, with zeros below diagonal `k`."""
     return where(_diagonals_of(x) >= _diagonal(k), x, False)

@@ -15,6 +15,7 @@ from tilework.ir.indexing import resolve_index
 from tilework.tensor.lazy import stream
 from tilework.tensor.namespace.arguments import expect_integers, resolve_axis
 from tilework.tensor.namespace.creation import as_operand, asarray, beside
+from tilework.tensor.namespace.rehearsing import rehearsed
 from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
 __all__ = ["flat_nonzero", "nonzero", "put", "put_along_axis", "take", "take_along_axis"]
@@ -82,20 +83,21 @@ def assign(x: Tensor, key: Any, value: Any) -> Tensor:
     else:
         positions = _positions(parsed.indices)
         # The write may run in place, so an error that came later would cost the user `x`.
-        if not stream.tracing.get() and any(_holds_integers(item) for item in items):
-            _, inside = _from_front(positions, merged.shape[axis])
-            if not apply("all", inside, axes=tuple(range(inside.ndim))):
-                raise IndexOutOfRangeError(f"An index lies outside {x.type}. Use smaller ones.")
+        is_unchecked = not stream.tracing.get() and any(map(_holds_integers, items))
+        if is_unchecked and not _are_inside(positions, merged.shape[axis]):
+            raise IndexOutOfRangeError(f"An index lies outside {x.type}. Use smaller ones.")
         merged = put(merged, positions, values, axis=axis)
     return _assign_view(x, parsed.basic, parsed.split(merged, view.shape))
 
 
+@rehearsed
 def take(x: Tensor, indices: Tensor, /, *, axis: int | None = None) -> Tensor:
     """The slices at `indices`. Only a vector may leave out `axis`."""
     axis = resolve_axis(x, axis)
     return apply("take", x, _integers(x, indices, axis), axis=axis)
 
 
+@rehearsed
 def take_along_axis(x: Tensor, indices: Tensor, /, *, axis: int = -1) -> Tensor:
     """For each line along `axis`, the elements at that line's own `indices`."""
     axis = resolve_axis(x, axis)
@@ -295,6 +297,12 @@ def _positions(indices: list[_Index]) -> Tensor:
         position, inside = position * as_operand(size) + offset, inside & fits
     # One index out of range could otherwise name a valid place in the next row.
     return apply("where", inside, position, DType.INT64.max)
+
+
+@rehearsed
+def _are_inside(index: Tensor, size: Dim) -> Tensor:
+    wide, least = index.astype(DType.INT64), -size if plain_dtype(index.dtype).is_signed else 0
+    return apply("all", (wide >= least) & (wide < size), axes=tuple(range(index.ndim)))
 
 
 def _from_front(index: Tensor, size: Dim) -> tuple[Tensor, Tensor]:

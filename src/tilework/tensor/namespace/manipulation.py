@@ -18,6 +18,7 @@ from tilework.tensor.namespace.arguments import (
 )
 from tilework.tensor.namespace.creation import arange, as_operand, beside, zeros
 from tilework.tensor.namespace.indexing import put, read_size, take
+from tilework.tensor.namespace.rehearsing import rehearsed
 from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
 __all__ = [
@@ -50,6 +51,7 @@ def matrix_transpose(x: Tensor, /) -> Tensor:
     return expect_tensor(x).mT
 
 
+@rehearsed
 def moveaxis(x: Tensor, source: int | Sequence[int], destination: int | Sequence[int], /) -> Tensor:
     """`x` with the axes `source` at the places `destination`, and the others in their order."""
     sources, destinations = resolve_axes(x, source), resolve_axes(x, destination)
@@ -77,6 +79,7 @@ def broadcast_arrays(*arrays: Tensor) -> tuple[Tensor, ...]:
     return tuple(broadcast_to(x, shape) for x in arrays)
 
 
+@rehearsed
 def expand_dims(x: Tensor, /, axis: int | Sequence[int] = 0) -> Tensor:
     """`x` with new axes of one element, at these places in the result."""
     rank = expect_tensor(x).ndim + len(integers(axis, "axis"))
@@ -84,6 +87,7 @@ def expand_dims(x: Tensor, /, axis: int | Sequence[int] = 0) -> Tensor:
     return x.reshape([1 if each in new else next(sizes) for each in range(rank)])
 
 
+@rehearsed
 def squeeze(x: Tensor, /, axis: Axes = None) -> Tensor:
     """`x` without these axes of one element, or without all such."""
     axes = resolve_axes(x, axis)
@@ -92,6 +96,7 @@ def squeeze(x: Tensor, /, axis: Axes = None) -> Tensor:
     return x.reshape([size for each, size in enumerate(x.shape) if each not in axes or size != 1])
 
 
+@rehearsed
 def flip(x: Tensor, /, *, axis: Axes = None) -> Tensor:
     """The elements in reverse order along `axis`, or along all axes."""
     return apply("flip", x, axes=resolve_axes(x, axis))
@@ -125,6 +130,7 @@ def unstack(x: Tensor, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     return tuple(along(x, axis, index) for index in range(len(moveaxis(x, axis, 0))))
 
 
+@rehearsed
 def tile(x: Tensor, repetitions: Sequence[Dim], /) -> Tensor:
     """Whole copies of `x`, side by side. Either argument gains leading ones to match the other."""
     counts = as_shape(repetitions)
@@ -149,6 +155,7 @@ def repeat(x: Tensor, repeats: Dim | Tensor, /, *, axis: int | None = None) -> T
     return copies.reshape(replace_axis(x.shape, axis, size * count))
 
 
+@rehearsed
 def roll(x: Tensor, /, shift: int | Sequence[int], *, axis: Axes = None) -> Tensor:
     """Move elements toward the end, from where they come back in at the front."""
     shifts = integers(shift, "shift")

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from tilework.dtypes import DType
 from tilework.errors import ShapeError
 from tilework.ir import as_dtype, element_count
-from tilework.tensor.namespace.arguments import integer, integers, resolve_axes, resolve_axis
+from tilework.tensor.namespace.arguments import Axes, integer, integers, resolve_axes, resolve_axis
 from tilework.tensor.namespace.data_types import result_type
 from tilework.tensor.namespace.manipulation import expand_dims, moveaxis, roll
 from tilework.tensor.namespace.reductions import sum
+from tilework.tensor.namespace.rehearsing import rehearsed
 from tilework.tensor.tensor import Tensor, apply, expect_tensor
 
 __all__ = ["cross", "matmul", "tensordot", "vecdot"]
@@ -19,16 +20,24 @@ def matmul(x1: Tensor, x2: Tensor, /, *, dtype: DType | None = None) -> Tensor:
     return apply("matmul", x1, x2, dtype=None if dtype is None else as_dtype(dtype))
 
 
+@rehearsed
 def vecdot(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     """The dot products of the vectors along `axis`. The other axes broadcast."""
-    a, b = (moveaxis(x, resolve_axis(x, axis), -1) for x in (x1, x2))
-    if a.shape[-1] != b.shape[-1]:
+    shared = max(resolve_axis(x, axis) - x.ndim for x in (x1, x2))
+    a, b = (moveaxis(x, axis, shared) for x in (x1, x2))
+    if a.shape[shared] != b.shape[shared]:
         raise ShapeError(f"{x1.type} and {x2.type} differ along axis {axis}. Make them equal.")
+    return sum_of_products(a, b, shared)
+
+
+def sum_of_products(a: Tensor, b: Tensor, axes: Axes) -> Tensor:
+    """A narrow type's products are not rounded before they are summed."""
     dtype = result_type(a, b)
     wide = dtype.compute
-    return sum(a.astype(wide) * b.astype(wide), axis=-1, dtype=wide).astype(dtype)
+    return sum(a.astype(wide) * b.astype(wide), axis=axes, dtype=wide).astype(dtype)
 
 
+@rehearsed
 def tensordot(
     x1: Tensor, x2: Tensor, /, *, axes: int | tuple[Sequence[int], Sequence[int]] = 2
 ) -> Tensor:
@@ -66,6 +75,7 @@ def contract(a: Tensor, b: Tensor, batch_rank: int, summed_rank: int) -> Tensor:
     return matmul(left, right).reshape((*batch, *rows, *columns))
 
 
+@rehearsed
 def cross(x1: Tensor, x2: Tensor, /, *, axis: int = -1) -> Tensor:
     """The cross products of the 3-vectors along `axis`. The other axes broadcast."""
     rank = max(expect_tensor(x1).ndim, expect_tensor(x2).ndim)

@@ -5,7 +5,6 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from tilework.dtypes import DType
-from tilework.ir import TensorType
 from tilework.tensor.lazy import stream
 from tilework.tensor.lazy.recipes import Recipe, one_step, recipes, remember
 from tilework.tensor.tensor import Tensor
@@ -17,20 +16,23 @@ _PLAIN = frozenset({int, bool, str, type(None), DType})
 
 
 def rehearsed(function: Function) -> Function:
-    """For a function that takes a tensor first, and looks at no more of it than its type."""
+    """For a function that looks at no more of a tensor than its type, and acts alike in a trace."""
 
     @wraps(function)
     def record(*arguments: Any, **options: Any) -> Tensor:
-        x, rest = arguments[0] if arguments else None, arguments[1:]
-        if type(x) is not Tensor or not _are_plain(given := (*rest, *options.values())):
-            return function(*arguments, **options)
-        value = x.value
-        key = function, value.type, given, *options, *map(type, given)
-        if (recipe := recipes.get(key)) is None:
-            recipe = remember(key, _rehearse(lambda x: function(x, *rest, **options), value.type))
-        if recipe.form is None:
-            return function(*arguments, **options)
-        return Tensor(stream.record(recipe.form, (value,), recipe.scalars, None)[0])
+        inputs, given = [], [*options.values()]
+        for x in arguments:
+            if type(x) is Tensor:
+                inputs.append(x.value)
+            else:
+                given.append(x)
+        if inputs and _are_plain(given):
+            key = function, *options, *given, *map(type, arguments), *map(type, options.values())
+            key += tuple([x.type for x in inputs])
+            recipe = recipes.get(key) or remember(key, _rehearse(function, arguments, options))
+            if recipe.parts:
+                return Tensor(recipe.record(tuple(inputs), recipe.scalars, inputs[0].device)[0])
+        return function(*arguments, **options)
 
     return cast(Function, record)
 
@@ -42,16 +44,19 @@ def _are_plain(values: Iterable[Any]) -> bool:
     return True
 
 
-def _rehearse(function: Callable[[Tensor], Tensor], type: TensorType) -> Recipe:
-    x, token = stream.leaf(type, None), stream.tracing.set(True)
+def _rehearse(function: Callable[..., Tensor], arguments: Any, options: Any) -> Recipe:
+    """It has no parts unless it reads all of the call's tensors, and no others."""
+    given = [Tensor(stream.leaf(x.type, None)) if type(x) is Tensor else x for x in arguments]
+    inputs = [x.value for x in given if type(x) is Tensor]
+    token = stream.tracing.set(True)
     try:
-        result = function(Tensor(x)).value
+        result = function(*given, **options).value
     finally:
         stream.tracing.reset(token)
     steps, _, leaves = stream.gather([result], None)
-    if leaves != [x] or any(step.results for step in steps):
+    if {*leaves} != {*inputs} or any(step.results for step in steps):
         return Recipe(())
-    places = {x.id: 0} | {step.id: place for place, step in enumerate(steps, 1)}
-    parts = tuple((step.form, tuple(places[y.id] for y in step.inputs)) for step in steps)
+    ids = [x.id for x in inputs] + [step.id for step in steps]
+    parts = tuple((step.form, tuple(ids.index(x.id) for x in step.inputs)) for step in steps)
     scalars = tuple(scalar for step in steps for scalar in step.scalars)
-    return Recipe(parts, one_step(parts, 1), scalars=scalars)
+    return Recipe(parts, one_step(parts, len(inputs)), scalars=scalars)

@@ -14,8 +14,9 @@ from tilework.tensor.namespace.creation import arange
 from tilework.tensor.namespace.data_types import result_type
 from tilework.tensor.namespace.indexing import take_along_axis
 from tilework.tensor.namespace.manipulation import along, expand_dims
-from tilework.tensor.namespace.products import contract
+from tilework.tensor.namespace.products import contract, sum_of_products
 from tilework.tensor.namespace.reductions import sum as sum_axes
+from tilework.tensor.namespace.rehearsing import rehearsed
 from tilework.tensor.tensor import Tensor, expect_tensor
 
 __all__ = ["einsum"]
@@ -45,6 +46,7 @@ class _Term(NamedTuple):
         return _Term(along(self.tensor, axis, 0), self.labels[:axis] + self.labels[axis + 1 :])
 
 
+@rehearsed
 def einsum(subscripts: str, /, *operands: Tensor) -> Tensor:
     """NumPy's `einsum`, such as `einsum("...ij,...jk->...ik", a, b)`.
 
@@ -137,6 +139,10 @@ def _product(a: _Term, b: _Term, needed: Labels) -> _Term:
     summed = [label for label in a.labels if label not in needed]
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
+    if summed and not rows and not columns:
+        # As they lie, the sum can run along memory.
+        axes = [a.labels.index(label) for label in summed]
+        return _Term(sum_of_products(a.tensor, b.arranged(a.labels), axes), "".join(batch))
     left, right = a.arranged(batch + rows + summed), b.arranged(batch + summed + columns)
     return _Term(contract(left, right, len(batch), len(summed)), "".join(batch + rows + columns))
 
