@@ -118,6 +118,14 @@ class VectorFrame(Frame):
             with code.when(rest > 0):
                 yield whole, mask
 
+    def prefetch(self, x: ir.Load, point: Point, beyond: int = 0) -> None:
+        """Fetch the lines that `x` takes at `point`, or those `beyond` them by so many bytes."""
+        address = self.address(x.view, (self.element(i, point) for i in x.operands))
+        if address.first is not None:
+            start = x.dtype.nbytes(address.first) + beyond
+            for line in range(0, x.dtype.nbytes(address.position.lanes), _CACHE_LINE):
+                self.code.effect("prefetch", address.memory, start + line)
+
     def home(self, holder: Holder, point: Point) -> Address:
         """Where the elements at `point` of a kept tile are."""
         axes = self.order(holder)
@@ -354,17 +362,9 @@ class _Nest:
                 continue
             if (axis := self.ahead.get(x)) and axis in x.axes:
                 offset = point.offsets[axis] + frame.tiling.sizes[axis]
-                self._fetch(x, Point({**point.offsets, axis: offset}), 0)
+                frame.prefetch(x, Point({**point.offsets, axis: offset}))
             elif x is self.lone_stream:
-                self._fetch(x, point, _STREAM_AHEAD)
-
-    def _fetch(self, x: ir.Load, point: Point, beyond: int) -> None:
-        frame = self._frame
-        address = frame.address(x.view, (frame.element(i, point) for i in x.operands))
-        if address.first is not None:
-            start = x.dtype.nbytes(address.first) + beyond
-            for line in range(0, x.dtype.nbytes(self.lanes), _CACHE_LINE):
-                frame.code.effect("prefetch", address.memory, start + line)
+                frame.prefetch(x, point, _STREAM_AHEAD)
 
     def steps(self, axis: ir.Axis) -> Iterator[tuple[Expr, Expr | None]]:
         """The offsets of each turn of a loop over `axis`, and their mask."""

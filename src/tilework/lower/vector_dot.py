@@ -217,6 +217,7 @@ class RegisterBlocking:
         if factor.grain is self.columns:
             for column, mask in factor.vectors():
                 with self._accumulators(rows, [column]) as block, code.loop(0, words) as word:
+                    factor.prefetch_next_tile(word, column)
                     self._add_word(block, rows, word, [factor.words(word, column, mask)])
             return
         with code.loop(0, columns, lanes) as column, self._accumulators(rows, [column]) as block:

@@ -11,6 +11,7 @@ from tilework.ir import ceil_div, round_up
 from tilework.lower import expressions as ex
 from tilework.lower.expressions import Expr
 from tilework.lower.frame import Point
+from tilework.lower.memory import is_uncached
 from tilework.lower.transpose import across_lines, transpose
 from tilework.tile import Space, ir
 from tilework.tile.dot_tiling import runs_along
@@ -98,14 +99,20 @@ class Factor:
             lines = [ex.minimum(line, count - 1) for line in lines]
         return transpose([self.words(line, k, mask) for line in lines])
 
+    def prefetch_next_tile(self, word: Expr, start: Expr) -> None:
+        """Fetch what lies a tile further along the shared axis, if it comes from memory."""
+        k = word * self._depth + self._frame.tiling.sizes[self.shared]
+        for load, i in product(self._sources, range(self._depth)):
+            if is_uncached(load.view):
+                self._frame.prefetch(load, Point({self.shared: k + i, self.own: start}))
+
     def _prefetch(self, line: Expr, start: Expr) -> None:
         """Lines are too short for the processor's own prefetcher to get going."""
         frame, across = self._frame, self.own if self.grain is self.shared else self.shared
         step, last = self._per_word(across), frame.spans[across].length - 1
         for load, i in product(self._sources, range(step)):
             point = Point({across: ex.minimum(line * step + i, last), self.grain: start})
-            address = frame.address(load.view, (frame.element(x, point) for x in load.operands))
-            frame.code.effect("prefetch", address.memory, address.offset)
+            frame.prefetch(load, point)
 
     def _per_word(self, axis: ir.Axis) -> int:
         return self._depth if axis is self.shared else 1

@@ -94,7 +94,7 @@ def _product_sizes(
     tasks = ceil_div(most.tasks, batches)
     if rows <= FEW_ROWS:
         if grain(rhs) is dot.axes[1]:
-            across = max(ceil_div(columns, _STREAM_LENGTH), min(tasks, 2))
+            across = round_up(ceil_div(columns, _STREAM_LENGTH), min(tasks, 2))
             return rows, _share(columns, across, _COLUMNS), _STREAMS
         return rows, _COLUMNS, _STREAM_LENGTH
     if None in map(bounds.length, dot.axes):
