@@ -264,7 +264,8 @@ def test_near_misses_of_attention_are_left_as_they_are(name):
 @pytest.mark.parametrize("precision", ["bf16", "int8"])
 def test_attention_under_a_lower_precision_is_good_to_bf16(precision):
     device, layer, inputs = get_device("cpu"), layer_of(t5), (*QKV, added(FULL), BIAS)
-    _, (y,) = compiled(device, layer, *inputs, precision=precision)
+    kernels, (y,) = compiled(device, layer, *inputs, precision=precision)
+    assert kernels == ["permuted_attention"]
     error = np.abs(y - expected(layer, *inputs)[0]).max()
     has_instruction = any(each.lhs is DType.BF16 for each in device.target.dot_instructions)
     assert 2**-14 < error < 2**-6 if has_instruction else error < 2**-18

@@ -6,11 +6,11 @@ from functools import partial
 
 from tilework import tile
 from tilework.dtypes import INT8_BLOCKS, INT8_SHIFTED, DType, Quantized
-from tilework.ir import Dim, Node, TensorType, exact_div, is_nonnegative, plain_dtype
+from tilework.ir import Dim, Node, OperationIr, TensorType, exact_div, is_nonnegative, plain_dtype
 from tilework.lower import activation_formats
 from tilework.lower.instructions import byte_types
 from tilework.ops.fused import FusedOpMeta
-from tilework.ops.implementation import Decomposition, Element, Kernel, Reads
+from tilework.ops.implementation import Decomposition, Element, Kernel, PerOperation, Reads
 from tilework.ops.library.elementwise import gelu
 from tilework.ops.pattern import Pattern
 from tilework.ops.registry import Factory, Precision
@@ -178,10 +178,15 @@ def _converted(at: Position, result: TensorType, x: Ref) -> Tile:
     return x[at]
 
 
+def _needs_rounding(x: TensorType, weight: TensorType) -> bool:
+    is_deep = not is_nonnegative(_LEAST_ROUNDED_DEPTH - 1 - x.shape[-1])
+    are_floats = x.dtype in _NARROWABLE and plain_dtype(weight.dtype) in _NARROWABLE
+    return is_deep and are_floats and not x.dtype is weight.dtype is DType.BF16
+
+
 def _round_factors(x: Node, weight: Node) -> Sequence[Node]:
     """The right factor is staged anyway, so master weights need no narrow copy."""
-    is_deep = not is_nonnegative(_LEAST_ROUNDED_DEPTH - 1 - x.shape[-1])
-    if not (is_deep and x.dtype in _NARROWABLE and plain_dtype(weight.dtype) in _NARROWABLE):
+    if not _needs_rounding(x.type, weight.type):
         return x, weight
     if weight.dtype is not DType.BF16:
         weight = converted_in_passing(weight, DType.BF16)
@@ -249,16 +254,22 @@ def _sum_long_vectors(a: Node, b: Node, *, dtype: DType) -> Sequence[Node]:
     return total, a.apply("full", 1, shape=(1, 1), dtype=dtype)
 
 
-def _matmul(context: ExecutionContext, precision: Precision) -> Kernel:
+def _rounded_matmul(a: Node, b: Node, *, dtype: DType) -> Node:
+    return a.apply("matmul", *_round_factors(a, b), dtype=dtype)
+
+
+def _matmul(context: ExecutionContext, precision: Precision) -> Kernel | PerOperation:
     target = context.device.target
     options = {"target": target} if target.dot_instructions else {}
+    kernel = Kernel(matmul, writes_rows=True, prepare=_sum_long_vectors, options=options)
 
-    def prepare(a: Node, b: Node, *, dtype: DType) -> Sequence[Node]:
-        a, b = _sum_long_vectors(a, b, dtype=dtype)
-        is_rounded = rounds_factors(target, precision) and dtype in _NARROWABLE
-        return _round_factors(a, b) if is_rounded else (a, b)
+    def choose(op: OperationIr) -> Kernel | Decomposition:
+        # Patterns are sought after `prepare`, whose casts would hide attention's from them.
+        a, b = op.inputs()
+        is_rounded = op.results[0].dtype in _NARROWABLE and _needs_rounding(a.type, b.type)
+        return Decomposition(_rounded_matmul) if is_rounded else kernel
 
-    return Kernel(matmul, writes_rows=True, prepare=prepare, options=options)
+    return PerOperation(choose) if rounds_factors(target, precision) else kernel
 
 
 GATED_LINEARS = [
