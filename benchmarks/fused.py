@@ -9,6 +9,8 @@ import os
 import re
 import tempfile
 import time
+from collections.abc import Callable
+from functools import cache
 
 import numpy as np
 import torch
@@ -71,17 +73,25 @@ def seconds_of(run) -> float:
     return best_seconds(run, least=6)
 
 
-def bandwidth() -> float:
-    """The most that either library gets from memory, reading or copying, in bytes a second."""
-    # Far more than any cache holds.
+@cache
+def probes() -> list[tuple[int, Callable[[], object]]]:
+    """Each library's read and copy of far more than any cache holds, after the bytes it moves."""
     array = np.ones(8 * SIDE * SIDE, np.float32)
     ours, theirs, target = tw.asarray(array), torch.from_numpy(array), torch.empty(array.size)
     reads = (lambda: tw.evaluate(tw.sum(ours))), theirs.sum
     copies = (lambda: tw.evaluate(-ours)), (lambda: target.copy_(theirs))
-    return array.nbytes / min(*map(seconds_of, reads), min(map(seconds_of, copies)) / 2)
+    return [(array.nbytes, run) for run in reads] + [(2 * array.nbytes, run) for run in copies]
 
 
-def fused(name, case, peak: float) -> None:
+def timed(run: Callable[[], object], nbytes: int) -> tuple[float, str]:
+    """A virtual machine's bandwidth can halve within a minute, so each case measures its own."""
+    peak = max(moved / seconds_of(probe) for moved, probe in probes())
+    seconds = seconds_of(run)
+    share = nbytes / seconds / peak
+    return seconds, f"{seconds * 1e3:6.2f} ms {share:5.0%} of {peak / 1e9:3.0f} GB/s"
+
+
+def fused(name, case) -> None:
     rng = np.random.default_rng(0)
     arrays = rng.standard_normal((SIDE, SIDE), np.float32), rng.random(SIDE, np.float32)
     ours, theirs = list(map(tw.asarray, arrays)), list(map(torch.from_numpy, arrays))
@@ -100,25 +110,21 @@ def fused(name, case, peak: float) -> None:
     if case(np, *(x[..., :1] for x in arrays)) is not None:
         peers["NumPy"] = lambda: case(np, *arrays)
     best, peer = min((seconds_of(run), peer) for peer, run in peers.items())
-    seconds = seconds_of(lambda: tw.evaluate(case(tw, *ours)))
-    share = (arrays[0].nbytes + result.nbytes) / seconds / peak
+    seconds, share = timed(lambda: tw.evaluate(case(tw, *ours)), arrays[0].nbytes + result.nbytes)
     print(
-        f"{name:24} {seconds * 1e3:6.2f} ms {share:5.0%} of bandwidth {best / seconds:5.1f}x "
-        f"{peer:13} first call {first:.3f} s, 1/{their_first / first:.0f} of torch.compile's"
+        f"{name:24} {share} {best / seconds:5.1f}x {peer:13} "
+        f"first call {first:.3f} s, 1/{their_first / first:.0f} of torch.compile's"
     )
 
 
-def casts(peak: float) -> None:
+def casts() -> None:
     wide = tw.asarray(np.random.default_rng(0).standard_normal(SIDE * SIDE, np.float32))
     for dtype in (tw.float8_e4m3, tw.float8_e5m2, tw.float4_e2m1, tw.float4_e3m0):
         narrow = tw.astype(wide, dtype)
         tw.evaluate(narrow)
         for x, y in ((wide, narrow), (narrow, wide)):
-            seconds = seconds_of(lambda x=x, y=y: tw.evaluate(tw.astype(x, y.dtype)))
-            share = (x.nbytes + y.nbytes) / seconds / peak
-            print(
-                f"{f'{x.dtype} to {y.dtype}':24} {seconds * 1e3:6.2f} ms {share:5.0%} of bandwidth"
-            )
+            _, share = timed(lambda x=x, y=y: tw.evaluate(x.astype(y.dtype)), x.nbytes + y.nbytes)
+            print(f"{f'{x.dtype} to {y.dtype}':24} {share}")
 
 
 def overheads() -> None:
@@ -136,13 +142,11 @@ def main() -> None:
     parser.add_argument("--match", default="", help="only the cases with this pattern")
     pattern = parser.parse_args().match
 
-    peak = bandwidth()
-    print(f"Memory gives {peak / 1e9:.0f} GB/s")
     for name, case in CASES.items():
         if re.search(pattern, name):
-            fused(name, case, peak)
+            fused(name, case)
     if re.search(pattern, "casts"):
-        casts(peak)
+        casts()
     if re.search(pattern, "overheads"):
         overheads()
 
