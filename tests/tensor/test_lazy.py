@@ -4,7 +4,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tilework as tw
 from tilework import dtypes
-from tilework.tensor.lazy import stream
+from tilework.tensor.lazy import plans, stream
 
 RNG = np.random.default_rng(0)
 X, Y = RNG.standard_normal((2, 7, 19), dtype=np.float32)
@@ -168,3 +168,27 @@ def test_a_waiting_call_can_be_captured_and_differentiated():
     spread = tw.std(tw.asarray([1.0, 5.0]))
     assert tw.jit(lambda x: x * spread)(tw.ones(2)).tolist() == [2, 2]
     assert tw.grad(lambda x: tw.std(x))(tw.asarray([1.0, 5.0])).tolist() == [-0.5, 0.5]
+
+
+def test_a_tensor_can_be_a_shift_a_width_or_an_axis():
+    x, one = tw.asarray([1, 2, 3]), tw.asarray(1)
+    assert [tw.roll(x, one * n).tolist() for n in (1, 2)] == [[3, 1, 2], [2, 3, 1]]
+    assert tw.pad(x, one).tolist() == [0, 1, 2, 3, 0]
+    assert tw.tile(x, tw.asarray([2])).tolist() == [1, 2, 3] * 2
+    assert tw.squeeze(tw.expand_dims(x, one), one).shape == (3,)
+
+
+def test_calls_that_differ_in_a_number_share_a_plan():
+    x = tw.asarray(X)
+    plans.forget()
+    for k in range(1, 5):
+        assert_array_equal(tw.tril(x, k=k), np.tril(X, k))
+    assert len(plans._plans) == 1
+
+
+def test_tracing_leaves_no_growing_record_behind():
+    weight = tw.asarray([1.0, 2.0])
+    stream.drain()
+    for _ in range(2 * stream.MOST_PENDING):
+        tw.trace(lambda x: x + weight * 2, weight.type)
+    assert len(stream._local.stream.pending) <= stream.MOST_PENDING

@@ -60,6 +60,16 @@ def test_ordinary_factors_reach_the_best_instruction_without_gathers(name, dtype
     assert "gather" not in kernel.listings()["llvm"]
 
 
+@pytest.mark.parametrize(("rows", "is_fetched"), [(64, False), (4096, True)])
+@pytest.mark.parametrize(
+    "function", [lambda x, v: x.astype(DType.FP8_E4M3), lambda x, v: v @ x], ids=["cast", "product"]
+)
+def test_only_a_tensor_too_large_for_the_cache_is_fetched_ahead(function, rows, is_fetched):
+    specs = (tw.TensorSpec(shape, DType.FP32) for shape in ((rows, 4096), (rows,)))
+    (kernel,) = explain(tw.trace(function, *specs), build_cpu("avx2")).kernels
+    assert ("prefetch" in kernel.listings()["llvm"]) == is_fetched
+
+
 def test_the_check_for_imports_sees_a_runtime_helper():
     text = "define half @narrow(double %x) { %y = fptrunc double %x to half \n ret half %y }"
     processor = Processor("x86_64-unknown-linux-gnu", "x86-64", frozenset())

@@ -284,3 +284,10 @@ def test_a_recognized_activation_is_part_of_a_longer_pattern():
 
     kernels, _ = compiled(get_device("cpu"), gated, *(normal(4, 8, seed=i) for i in range(3)))
     assert kernels == ["gated_linear"]
+
+
+def test_a_product_of_long_vectors_stays_a_shared_sum_under_bf16():
+    x = np.full(1 << 17, 1.003, np.float32)
+    kernels, (y,) = compiled(get_device("cpu"), lambda f, a, b: [a @ b], x, x, precision="bf16")
+    assert "reduce_add" in kernels[0]
+    np.testing.assert_allclose(y, x.astype(float) @ x, rtol=1e-4)

@@ -181,7 +181,8 @@ def _converted(at: Position, result: TensorType, x: Ref) -> Tile:
 def _needs_rounding(x: TensorType, weight: TensorType) -> bool:
     is_deep = not is_nonnegative(_LEAST_ROUNDED_DEPTH - 1 - x.shape[-1])
     are_floats = x.dtype in _NARROWABLE and plain_dtype(weight.dtype) in _NARROWABLE
-    return is_deep and are_floats and not x.dtype is weight.dtype is DType.BF16
+    are_rounded = x.dtype is weight.dtype is DType.BF16
+    return is_deep and are_floats and not are_rounded
 
 
 def _round_factors(x: Node, weight: Node) -> Sequence[Node]:
@@ -255,7 +256,8 @@ def _sum_long_vectors(a: Node, b: Node, *, dtype: DType) -> Sequence[Node]:
 
 
 def _rounded_matmul(a: Node, b: Node, *, dtype: DType) -> Node:
-    return a.apply("matmul", *_round_factors(a, b), dtype=dtype)
+    factors = _round_factors(*_sum_long_vectors(a, b, dtype=dtype))
+    return a.apply("matmul", *factors, dtype=dtype)
 
 
 def _matmul(context: ExecutionContext, precision: Precision) -> Kernel | PerOperation:

@@ -166,7 +166,8 @@ Parts: TypeAlias = tuple[tuple[Form, tuple[int, ...]], ...]
 class Compound(Form):
     """Operations that a stream holds as one step, whose results are those of the last.
 
-    Recording and running both cost by the step. Traces and tapes get the parts instead.
+    Recording and running both cost by the step. It has no `operation` of its own, so traces and
+    tapes get the parts instead.
     """
 
     def __init__(self, parts: Parts) -> None:
@@ -180,6 +181,7 @@ class Compound(Form):
         self.outline = tuple((form.outline, places) for form, places in parts)
         self.sizes = [size for form in forms for size in form.sizes]
         self.is_view = self.is_join = False
+        # It is no run of its operand's bytes, and cannot be `moved`.
         self.offset = self._rooms = None
 
     def build(

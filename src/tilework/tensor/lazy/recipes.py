@@ -1,6 +1,7 @@
 """The operations that a call comes to, remembered by the types of its arguments."""
 
 from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from tilework.ir import GraphBuilder, Number, Scalar, TensorType
@@ -46,7 +47,11 @@ def one_step(parts: Parts, input_count: int) -> Form | None:
     # A view or a join may need no kernel, which shows only if it is a step of its own.
     if all(form.is_view for form, _ in parts) or parts[-1][0].is_join:
         return None
-    return Compound(parts)
+    return _intern(parts)
+
+
+# Plans are found by the identity of their forms.
+_intern = lru_cache(MOST_REMEMBERED)(Compound)
 
 
 def find_recipe(

@@ -57,6 +57,11 @@ class _Stream:
         self.write: weakref.ref[Value] | None = None
 
     def is_due(self, form: Form) -> bool:
+        if is_building():
+            # Nothing may run now, but trace after trace must not fill the list with dead values.
+            if len(self.pending) >= 2 * self.pending.kept:
+                self.pending.prune()
+            return False
         # Each write is a kernel of its own, so several in one Program only add to its variety.
         if form.is_write and self.write and (last := self.write()) and last.pending is self.pending:
             return True
@@ -141,7 +146,7 @@ def record(
         len(pending) >= (LEAST_PENDING if stream.trail in stream.cuts else MOST_PENDING)
         or form.is_write
         or pending.allocated >= MOST_PINNED_BYTES
-    ) and (not is_building() and stream.is_due(form)):
+    ) and stream.is_due(form):
         stream.drain()
     if len(inputs) > _WIDEST_CONCAT and form.is_join and not (tape or is_building()):
         return [_join(inputs, form.results[0], device)]

@@ -24,16 +24,18 @@ if TYPE_CHECKING:
 class Pending(list["weakref.ref[Value]"]):
     """The values that one thread has recorded, in order. Some may have died or been computed."""
 
-    __slots__ = ("allocated",)
+    __slots__ = ("allocated", "kept")
 
     def __init__(self) -> None:
         # The bytes of the buffers that the thread's values have been given since it last looked.
         self.allocated = 0
+        # Its length when it was last pruned.
+        self.kept = 0
 
     def prune(self) -> "list[Value]":
-        """Forget those, and give the others."""
+        """Keep only the values that are alive and still pending, and give them."""
         values = [x for reference in self if (x := reference()) and x.pending is self]
-        self[:] = map(weakref.ref, values)
+        self[:], self.kept = map(weakref.ref, values), len(values)
         return values
 
 

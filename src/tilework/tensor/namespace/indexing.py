@@ -83,8 +83,8 @@ def assign(x: Tensor, key: Any, value: Any) -> Tensor:
     else:
         positions = _positions(parsed.indices)
         # The write may run in place, so an error that came later would cost the user `x`.
-        is_unchecked = not stream.tracing.get() and any(map(_holds_integers, items))
-        if is_unchecked and not _are_inside(positions, merged.shape[axis]):
+        needs_check = not stream.tracing.get() and any(map(_holds_integers, items))
+        if needs_check and not _are_inside(positions, merged.shape[axis]):
             raise IndexOutOfRangeError(f"An index lies outside {x.type}. Use smaller ones.")
         merged = put(merged, positions, values, axis=axis)
     return _assign_view(x, parsed.basic, parsed.split(merged, view.shape))

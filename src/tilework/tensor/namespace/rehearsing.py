@@ -5,6 +5,7 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from tilework.dtypes import DType
+from tilework.errors import TileworkError
 from tilework.tensor.lazy import stream
 from tilework.tensor.lazy.recipes import Recipe, one_step, recipes, remember
 from tilework.tensor.tensor import Tensor
@@ -16,7 +17,7 @@ _PLAIN = frozenset({int, bool, str, type(None), DType})
 
 
 def rehearsed(function: Function) -> Function:
-    """For a function that looks at no more of a tensor than its type, and acts alike in a trace."""
+    """For a function that skips no check in a trace, and asks nothing of a tensor's device."""
 
     @wraps(function)
     def record(*arguments: Any, **options: Any) -> Tensor:
@@ -29,7 +30,7 @@ def rehearsed(function: Function) -> Function:
         if inputs and _are_plain(given):
             key = function, *options, *given, *map(type, arguments), *map(type, options.values())
             key += tuple([x.type for x in inputs])
-            recipe = recipes.get(key) or remember(key, _rehearse(function, arguments, options))
+            recipe = recipes.get(key) or remember(key, _recipe_of(function, arguments, options))
             if recipe.parts:
                 return Tensor(recipe.record(tuple(inputs), recipe.scalars, inputs[0].device)[0])
         return function(*arguments, **options)
@@ -44,13 +45,16 @@ def _are_plain(values: Iterable[Any]) -> bool:
     return True
 
 
-def _rehearse(function: Callable[..., Tensor], arguments: Any, options: Any) -> Recipe:
-    """It has no parts unless it reads all of the call's tensors, and no others."""
+def _recipe_of(function: Callable[..., Tensor], arguments: Any, options: Any) -> Recipe:
+    """A recipe without parts stands for a call that has to be made each time."""
     given = [Tensor(stream.leaf(x.type, None)) if type(x) is Tensor else x for x in arguments]
     inputs = [x.value for x in given if type(x) is Tensor]
     token = stream.tracing.set(True)
     try:
         result = function(*given, **options).value
+    except TileworkError:
+        # The call itself will say what is wrong, unless it was to read a tensor as a number.
+        return Recipe(())
     finally:
         stream.tracing.reset(token)
     steps, _, leaves = stream.gather([result], None)
