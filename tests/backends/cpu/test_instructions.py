@@ -65,7 +65,8 @@ def test_ordinary_factors_reach_the_best_instruction_without_gathers(name, dtype
     "function", [lambda x, v: x.astype(DType.FP8_E4M3), lambda x, v: v @ x], ids=["cast", "product"]
 )
 def test_only_a_tensor_too_large_for_the_cache_is_fetched_ahead(function, rows, is_fetched):
-    specs = (tw.TensorSpec(shape, DType.FP32) for shape in ((rows, 4096), (rows,)))
+    # A product reads rows of whole blocks in place, and leaves those to the processor.
+    specs = (tw.TensorSpec(shape, DType.FP32) for shape in ((rows, 4099), (rows,)))
     (kernel,) = explain(tw.trace(function, *specs), build_cpu("avx2")).kernels
     assert ("prefetch" in kernel.listings()["llvm"]) == is_fetched
 
